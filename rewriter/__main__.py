@@ -1,0 +1,3 @@
+from rewriter.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,1 @@
+"""The project on disk: its root, its settings, our backups and the manifest."""
