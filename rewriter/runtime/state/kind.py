@@ -1,0 +1,146 @@
+"""What an adapter says about a family of objects: how to read one, write one, and make one."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable
+from typing import Any
+
+import xxhash
+
+Parts = dict[Any, Any]
+Recipe = tuple[Callable[..., Any], tuple[Any, ...]]
+
+
+class Unsavable(Exception):
+    """Raised by a kind for an object that cannot be saved. The message ends the sentence "it cannot be saved: ..."."""
+
+
+class Leftover(Unsavable):
+    """Raised by `recipe` for an object that holds nothing worth a warning, such as a closed file."""
+
+
+class Inexact(Exception):
+    """Raised during a restore that cannot be exact. The run falls back on an earlier state."""
+
+
+class Kind:
+    """The default is an object with no parts, which set-up can make and a checkpoint cannot."""
+
+    phase = 1
+    """Writes happen in this order: 0 plain containers and instances, 1 most others, 2 iterators, 3 generators."""
+
+    weak = False
+    """Remember the object by a weak reference, so that we do not keep large leftovers alive."""
+
+    def read(self, obj: Any) -> Parts:
+        """Return the object's parts by string or integer keys, without disturbing it. The values are walked in turn.
+
+        A part has changed when it is another object than at the loop's entry, or an unequal plain value. So an array
+        or list that is made afresh by each call is saved every time, whereas bytes and tuples of numbers are compared.
+        """
+        return {}
+
+    def write(self, obj: Any, parts: Parts) -> None:
+        """Make `read(obj)` give `parts`, in place. A part that could not be saved keeps its value, or is absent."""
+
+    def recipe(self, obj: Any) -> Recipe:
+        """Return a function and its arguments that make a blank like `obj`, for one that was made inside the loop.
+
+        The arguments are walked like parts. They exist when the function is called, but are not yet written to.
+        """
+        raise Unsavable(f"a {type(obj).__name__} that was made inside the loop cannot be made again")
+
+    def fixed(self, obj: Any) -> object:
+        """Return a plain value for what `write` cannot change. Once it differs, the object is saved as a new one."""
+        return None
+
+    def needs_winding(self, obj: Any, parts: Parts) -> bool:
+        """Tell whether `wind` must run before `write` can."""
+        return False
+
+    def wind(self, obj: Any, parts: Parts) -> None:
+        """Run code that brings the object to where it can be written, such as starting workers or building layers.
+
+        All other state is in place by then, and is written again afterwards, so side effects on it do no harm.
+        """
+
+    def unreadable(self, obj: Any) -> str | None:
+        """Return why part of the object's state is hidden from `read`, if it is.
+
+        An iterator that a loop draws from is then moved by replay. Anything else is named in a warning.
+        """
+        return None
+
+    def weights(self, obj: Any) -> dict[str, Weight] | None:
+        """For a model, return where each of its weights lies, so that `checkpoints export` can find them."""
+        return None
+
+
+Weight = tuple[object, str, tuple[int, ...], int, tuple[int, ...]]
+"""The object of a `Memory` kind, a safetensors dtype, the shape, the offset in bytes, and the strides in elements."""
+
+
+class Handle(Kind):
+    """A link to the world outside, such as a logger. It holds no training state, and stays as set-up made it."""
+
+    def recipe(self, obj: Any) -> Recipe:
+        raise Leftover
+
+
+class Memory(Kind):
+    """An object that owns a run of bytes. They are hashed to see a change, and stored as a tensor.
+
+    Give `address` for bytes in ordinary memory, or else `fetch` and `put`.
+    """
+
+    weak = True
+
+    def size(self, obj: Any) -> int:
+        raise NotImplementedError
+
+    def address(self, obj: Any) -> int | None:
+        return None
+
+    def fetch(self, obj: Any, into: memoryview) -> None:
+        """Copy the bytes out. The copy may be left running until `settle`."""
+        raise NotImplementedError
+
+    def settle(self) -> None:
+        """Wait for every copy that `fetch` began."""
+
+    def put(self, obj: Any, data: memoryview) -> None:
+        window(self.address(obj) or 0, len(data))[:] = data
+
+    def digest(self, obj: Any) -> str:
+        address = self.address(obj)
+        if address is not None:
+            return xxhash.xxh3_128_hexdigest(window(address, self.size(obj)))
+        copy = memoryview(bytearray(self.size(obj)))
+        self.fetch(obj, copy)
+        self.settle()
+        return xxhash.xxh3_128_hexdigest(copy)
+
+    def allocator(self, obj: Any) -> Callable[[int], memoryview] | None:
+        """Return a function that allocates the buffers for `fetch`, if ordinary memory will not do."""
+        return None
+
+    def borrowed(self, obj: Any) -> bool:
+        """Tell whether the bytes may belong to another library's object, as after `torch.from_numpy`."""
+        return False
+
+    def borrow(self, lender: memoryview, *args: Any) -> Any:
+        """Make an object over another's bytes. `args` are those of the recipe."""
+        raise NotImplementedError
+
+
+def window(address: int, size: int) -> memoryview:
+    """Return a view of raw memory. The caller keeps its owner alive."""
+    if not size:
+        return memoryview(bytearray())
+    return _from_memory(address, size, 0x200)  # type: ignore[no-any-return]  # 0x200 is PyBUF_WRITE
+
+
+_from_memory = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
+    ("PyMemoryView_FromMemory", ctypes.pythonapi)
+)
