@@ -1,0 +1,24 @@
+"""Checkpoints on disk. Knows no framework and never unpickles; docs/format.md describes the files."""
+
+from rewriter.store.checkpoint import Checkpoint
+from rewriter.store.link import Link, Tensor
+from rewriter.store.problems import Damaged, NewerFormat, Untrusted
+from rewriter.store.run import Run, create_run, list_runs, next_number, open_checkpoint, open_run, plan_run
+from rewriter.store.writer import Writer
+
+__all__ = [
+    "Checkpoint",
+    "Damaged",
+    "Link",
+    "NewerFormat",
+    "Run",
+    "Tensor",
+    "Untrusted",
+    "Writer",
+    "create_run",
+    "list_runs",
+    "next_number",
+    "open_checkpoint",
+    "open_run",
+    "plan_run",
+]

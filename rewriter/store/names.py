@@ -1,0 +1,47 @@
+"""The names of the files in a run's `checkpoints` folder. A file with any other name is not ours."""
+
+import os
+import re
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from rewriter.store import disk
+
+FOLDER = "checkpoints"
+
+Kind = Literal["json", "pending", "aside", "safetensors"]
+_NAME = re.compile(r"(\d{8,})\.rank(\d+)\.(?:(json|pending|aside)|[0-9a-f]{12}\.safetensors)")
+
+
+class Entry(NamedTuple):
+    """A manifest (committed, being written, or set aside) or a data file."""
+
+    number: int
+    rank: int
+    kind: Kind
+    name: str
+
+
+def manifest(number: int, rank: int, kind: Kind = "json") -> str:
+    return f"{number:08d}.rank{rank}.{kind}"
+
+
+def new_data_file(number: int, rank: int) -> str:
+    return f"{number:08d}.rank{rank}.{disk.token()}.safetensors"
+
+
+def parse(name: str) -> Entry | None:
+    match = _NAME.fullmatch(name)
+    if match is None:
+        return None
+    kind: Kind = match[3] or "safetensors"  # type: ignore[assignment]
+    return Entry(int(match[1]), int(match[2]), kind, name)
+
+
+def scan(folder: Path) -> list[Entry]:
+    """Return our files in the folder, oldest checkpoint first."""
+    try:
+        found = os.listdir(folder)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    return sorted(entry for entry in map(parse, found) if entry)

@@ -1,0 +1,98 @@
+"""Mapping data files into memory, and checking them against their manifests."""
+
+import contextlib
+import errno
+import mmap
+import os
+import threading
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import xxhash
+
+from rewriter.store.link import DataFile, Extent, StoredLink
+from rewriter.store.problems import Damaged
+
+Progress = Callable[[int, int], None]
+
+_CHUNK = 64 << 20
+_BYTES_PER_THREAD = 16 << 20
+_MOST_THREADS = 8
+
+
+class MappedFiles:
+    """The data of some links. The mappings last as long as any view of them."""
+
+    def __init__(self, folder: Path, links: Iterable[StoredLink]) -> None:
+        self._folder = folder
+        self._views: dict[str, memoryview] = {}
+        self._extents: set[Extent] = set()
+        for link in links:
+            self._extents.update(link.extents())
+            for name, file in link.files.items():
+                if name not in self._views:
+                    self._views[name] = _map(folder / name, file)
+                    self._extents.add(Extent(name, 0, file.header_size, file.header_digest))
+
+    def view(self, extent: Extent) -> memoryview:
+        return self._views[extent.file][extent.offset : extent.offset + extent.size]
+
+    def check(self, progress: Progress | None = None) -> None:
+        """Raise `Damaged` unless every checksum holds. `progress(done, total)` is called on this thread, in bytes."""
+        todo = sorted(self._extents, reverse=True)
+        total = sum(extent.size for extent in todo)
+        count = max(1, min(total // _BYTES_PER_THREAD, _cores(), _MOST_THREADS))
+        done = [0] * count
+        unproven = set(todo)
+
+        def work(slot: int) -> None:
+            while True:
+                try:
+                    extent = todo.pop()
+                except IndexError:
+                    return
+                view, hasher = self.view(extent), xxhash.xxh3_128()
+                for start in range(0, extent.size, _CHUNK):
+                    hasher.update(view[start : start + _CHUNK])
+                    done[slot] += min(_CHUNK, extent.size - start)
+                    if progress and slot == 0:
+                        progress(sum(done), total)
+                if hasher.hexdigest() == extent.digest:
+                    unproven.remove(extent)
+
+        threads = [threading.Thread(target=work, args=(slot,), name="detrain-check") for slot in range(1, count)]
+        for thread in threads:
+            thread.start()
+        try:
+            work(0)
+        finally:
+            todo.clear()
+            for thread in threads:
+                thread.join()
+        if unproven:
+            raise Damaged(f"{self._folder / min(unproven).file} does not match its checksum")
+        if progress:
+            progress(total, total)
+
+
+def _map(path: Path, expected: DataFile) -> memoryview:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            size = os.fstat(file.fileno()).st_size
+            if size != expected.size:
+                raise Damaged(f"{path} has {size} bytes where {expected.size} were written")
+            # A private mapping is writable, which frameworks ask for, and still shares the page cache. The system may
+            # refuse one that is larger than memory, and some FUSE filesystems refuse any.
+            for access in (mmap.ACCESS_COPY, mmap.ACCESS_READ):
+                with contextlib.suppress(OSError):
+                    return memoryview(mmap.mmap(file.fileno(), 0, access=access))
+            return memoryview(bytearray(file.readall()))
+    except OSError as error:
+        if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
+            raise  # Our trouble and not the file's: it must not be set aside for this.
+        reason = "is missing" if error.errno == errno.ENOENT else f"cannot be read ({error.strerror})"
+        raise Damaged(f"{path} {reason}") from error
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

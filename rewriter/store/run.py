@@ -1,0 +1,182 @@
+"""A run's folder and its record."""
+
+import itertools
+import os
+import re
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from rewriter.errors import DetrainError
+from rewriter.store import disk, locks, names, sealed
+from rewriter.store.checkpoint import Checkpoint
+from rewriter.store.problems import Damaged, NewerFormat
+from rewriter.store.survey import survey
+
+RUNS = "runs"
+# Without its record no checkpoint of a run can be found, so there are two copies.
+RECORD_NAMES = ("run.json", "run.spare.json")
+_RUN_NAME = re.compile(r"\d{8}-\d{6}-.+")
+
+
+class Run:
+    """One folder under `CKPT_DIR/runs`. `record` is the runtime's; change it only through `update`."""
+
+    def __init__(self, folder: Path, record: dict[str, Any], created: float, refusal: str | None = None) -> None:
+        self.folder = folder
+        self.record = record
+        self.created = created
+        self._refusal = refusal
+        self._unsaved: dict[str, Any] = {}
+        self._ranks: set[int] = set()
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.folder)!r})"
+
+    def check_format(self) -> None:
+        """Raise `NewerFormat` for a later release's run. It is listed, so as to stop only whoever would use it."""
+        if self._refusal:
+            raise NewerFormat(self._refusal)
+
+    def record_files(self) -> list[Path]:
+        return [self.folder / name for name in RECORD_NAMES]
+
+    def update(self, **fields: Any) -> None:
+        """Change some fields of the record, atomically and durably. After an OSError the next call writes them."""
+        self.check_format()
+        sealed.seal({"record": fields})  # What is not JSON must not get into the record and spoil every later update.
+        self._unsaved.update(fields)
+        try:
+            self.record.update(open_run(self.folder).record)  # Another rank may have added to it.
+        except DetrainError:
+            disk.make_folder(self.folder)
+        self.record.update(self._unsaved)
+        data = sealed.seal({"created": self.created, "record": self.record}, indent=1)
+        for path in self.record_files():
+            disk.replace(path, data)
+        disk.sync_folder(self.folder)
+        self._unsaved.clear()
+
+    def acquire(self, rank: int = 0) -> bool:
+        """Take the rank's place in this run until `release` or the process ends. False if another process has it."""
+        taken = locks.acquire(self.folder, rank)
+        if taken:
+            self._ranks.add(rank)
+        return taken
+
+    def release(self) -> None:
+        while self._ranks:
+            locks.release(self.folder, self._ranks.pop())
+
+    def is_live(self) -> bool:
+        """Whether any process, this one included, holds any rank."""
+        return any(locks.is_held(self.folder, rank) for rank in locks.ranks_seen(self.folder))
+
+    def checkpoints(self) -> list[Checkpoint]:
+        """Return the checkpoints that every rank committed, newest first. Only `load` tells whether one is sound."""
+        self.check_format()
+        groups = survey(self.folder / names.FOLDER).groups
+        return [Checkpoint(self, group) for group in groups if group.complete or group.problem]
+
+    def prepare(self) -> None:
+        """Make ready for a save, even if the folder could not be written before or was deleted under us."""
+        if self._unsaved or not os.path.exists(self.folder / RECORD_NAMES[0]):
+            self.update()
+        if not all(locks.renew(self.folder, rank) for rank in tuple(self._ranks)):
+            raise DetrainError(f"another process has taken over {self.folder}; stop one of the two")
+        disk.make_folder(self.folder / names.FOLDER)
+
+
+def create_run(ckpt_dir: Path, record: dict[str, Any]) -> Run:
+    """Make a new run, whose folder no other call gets. It is not locked yet."""
+    home = Path(os.path.abspath(ckpt_dir), RUNS)
+    disk.make_folder(home)
+    for count in itertools.count(1):
+        run = plan_run(ckpt_dir, record, suffix=f"-{count}" if count > 1 else "")
+        try:
+            run.folder.mkdir(disk.FOLDER_MODE)
+        except FileExistsError:
+            continue
+        break
+    run.update()
+    disk.sync_folder(home)
+    return run
+
+
+def plan_run(ckpt_dir: Path, record: dict[str, Any], *, suffix: str | None = None) -> Run:
+    """Return a run that is not on disk yet, for when `create_run` failed. Each save tries to create it."""
+    now = time.time()
+    host = re.sub(r"[^A-Za-z0-9_-]", "_", locks.host().partition(".")[0])[:40] or "host"
+    name = f"{time.strftime('%Y%m%d-%H%M%S', time.localtime(now))}-{host}"
+    name += f"-{disk.token()}" if suffix is None else suffix
+    return Run(Path(os.path.abspath(ckpt_dir), RUNS, name), dict(record), now)
+
+
+def open_run(folder: Path) -> Run:
+    folder = Path(os.path.abspath(folder))
+    problem = None
+    for name in RECORD_NAMES:
+        try:
+            data = (folder / name).read_bytes()
+            body = sealed.unseal(data, folder / name)
+            return Run(folder, body["record"], body["created"])
+        except NewerFormat as error:
+            record = sealed.loose(data).get("record")
+            return Run(folder, record if isinstance(record, dict) else {}, folder.stat().st_mtime, str(error))
+        except (FileNotFoundError, NotADirectoryError):
+            continue
+        except (Damaged, OSError, KeyError) as error:
+            problem = problem or error
+    if problem or names.scan(folder / names.FOLDER):
+        raise Damaged(f"the record of the run in {folder} is unusable ({problem or 'run.json is missing'})")
+    raise DetrainError(f"{folder} is not a run's folder; `detrain-rewrite checkpoints list` shows the runs")
+
+
+def list_runs(ckpt_dir: Path, on_damaged: Callable[[Damaged], None] | None = None) -> list[Run]:
+    """Return the runs, newest first. One whose record is lost in both copies goes to `on_damaged` instead."""
+    home = Path(ckpt_dir, RUNS)
+    try:
+        found = sorted(os.listdir(home))
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    runs = []
+    for name in found:
+        try:
+            runs.append(open_run(home / name))
+        except Damaged as error:
+            # Users have folders named `runs` too, and may well have a `run.json` in them.
+            if on_damaged and _RUN_NAME.fullmatch(name):
+                on_damaged(error)
+        except DetrainError:
+            continue
+    return sorted(runs, key=lambda run: (run.created, run.folder.name), reverse=True)
+
+
+def open_checkpoint(path: Path) -> Checkpoint:
+    """Open the checkpoint that one of its manifests names, or the newest one of a run's folder."""
+    path = Path(os.path.abspath(os.path.expanduser(path)))
+    entry = names.parse(path.name)
+    hint = "`detrain-rewrite checkpoints list` shows what there is"
+    if not path.exists():
+        raise DetrainError(f"there is no checkpoint at {path}; {hint}")
+    if entry and entry.kind == "json":
+        found = [each for each in open_run(path.parent.parent).checkpoints() if each.number == entry.number]
+        lack = f"{path} is not a whole checkpoint, since not every rank wrote its part"
+    elif path.is_dir():
+        inside = path.name == names.FOLDER and not (path / RECORD_NAMES[0]).exists()
+        found = open_run(path.parent if inside else path).checkpoints()
+        lack = f"the run in {path} has no checkpoint"
+    else:
+        found, lack = [], f"{path} is neither a checkpoint's manifest nor a run's folder"
+    if not found:
+        raise DetrainError(f"{lack}; {hint}")
+    return found[0]
+
+
+def next_number(run: Run) -> int:
+    """Return a number above that of every file in the run, so that no leftover can join a new checkpoint.
+
+    All ranks get the same answer, provided that each asks before any of them saves.
+    """
+    return 1 + max((entry.number for entry in names.scan(run.folder / names.FOLDER)), default=0)

@@ -1,0 +1,154 @@
+"""Saving in the background, one checkpoint at a time, without ever raising into training."""
+
+import contextlib
+import copy
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from rewriter.errors import DetrainError
+from rewriter.store import names, retention
+from rewriter.store.link import Link, StoredLink
+from rewriter.store.part import Part
+from rewriter.store.run import Run
+from rewriter.store.saving import Save
+from rewriter.store.survey import Survey, survey
+
+
+class Writer:
+    """Writes one rank's parts. The callbacks run on the background thread.
+
+    `on_commit(number, seconds)` tells that the part is durable, and how long that took. Until then its links count as
+    unwritten: after `on_failure` the next `submit` reads their memory again.
+    """
+
+    def __init__(
+        self,
+        run: Run,
+        *,
+        rank: int = 0,
+        ranks: int = 1,
+        keep: int = 3,
+        max_size: int | None = None,
+        on_failure: Callable[[Exception], None],
+        on_commit: Callable[[int, float], None],
+    ) -> None:
+        self.run = run
+        self._folder = run.folder / names.FOLDER
+        self._rank, self._ranks = rank, ranks
+        self._keep, self._max_size = keep, max_size
+        self._on_failure, self._on_commit = on_failure, on_commit
+        self._process = os.getpid()
+        self._idle = threading.Event()
+        self._idle.set()
+        self._thread: threading.Thread | None = None
+        self._attempt: int | None = None
+        self._last: Part | None = None
+        self._manifests: dict[str, Part] = {}
+        self._undiscarded: int | None = None
+        self._told_of_ranks = False
+
+    @property
+    def busy(self) -> bool:
+        """Whether `submit` would have to wait."""
+        return os.getpid() == self._process and not self._idle.is_set()
+
+    def submit(self, number: int, links: list[Link], meta: dict[str, Any]) -> None:
+        """Wait for the save before, then start this one. Numbers rise, and all ranks submit the same ones."""
+        if os.getpid() != self._process:  # A forked child has a copy of us, but the run is its parent's.
+            return
+        self.wait()
+        if self._attempt is None:
+            self._attempt = number
+        with self._reporting():
+            part = Part(number, self._rank, self._ranks, self._attempt, 0.0, copy.deepcopy(meta), [])
+            job = (part, list(links), time.perf_counter(), threading.Event())
+            # Not a daemon, so the interpreter waits for it at exit; and gone between saves, so most forks meet none.
+            thread = threading.Thread(target=self._work, args=job, name="detrain-writer", daemon=False)
+            # Once the interpreter has begun to exit, nobody would wait for a thread.
+            if threading.main_thread().is_alive():
+                with contextlib.suppress(RuntimeError):
+                    thread.start()
+                    self._thread, self._idle = thread, job[-1]
+                    return
+            self._work(*job)
+
+    def wait(self) -> None:
+        """Return when no submitted memory will be read again."""
+        if os.getpid() == self._process and self._thread is not threading.current_thread():
+            # Not `join`: interrupted by Ctrl-C, it can mark a running thread as ended, and exit would not wait for it.
+            self._idle.wait()
+
+    def finish(self) -> None:
+        """Keep only the last checkpoint."""
+        if os.getpid() != self._process:
+            return
+        self.wait()
+        with self._reporting():
+            found = survey(self._folder, self._manifests)
+            retention.remove(found, retention.surplus(found, found.complete[:1]))
+
+    def discard_after(self, number: int) -> None:
+        """Set aside what follows the checkpoint that is resumed. Each rank calls this before any of them saves."""
+        self.wait()
+        self._undiscarded = number
+        with self._reporting():
+            self._discard()
+
+    def _discard(self) -> None:
+        if self._undiscarded is not None:
+            retention.set_aside(self._folder, self._undiscarded)
+            self._undiscarded = None
+
+    def _work(self, part: Part, links: list[Link], started: float, done: threading.Event) -> None:
+        try:
+            with self._reporting():
+                self.run.prepare()
+                self._discard()
+                Save(self._folder, part, self._last.links if self._last else self._inherit(links)).commit(links)
+                for link, stored in zip(links, part.links, strict=True):
+                    link.stored = stored
+                self._last = self._manifests[names.manifest(part.number, part.rank)] = part
+                with self._reporting():
+                    self._on_commit(part.number, time.perf_counter() - started)
+                if self._rank == 0:
+                    self._prune(survey(self._folder, self._manifests))
+        finally:
+            links.clear()
+            done.set()
+
+    def _inherit(self, links: list[Link]) -> list[StoredLink]:
+        """Clear the remains of killed writers, which may be what fills the disk, and find the links that were loaded.
+
+        Other stored links have not been checked by this process, so nothing new may build on them.
+        """
+        found = survey(self._folder, self._manifests)
+        # The pending manifests stay until a later one is committed: `next_number` must not go down meanwhile.
+        left = retention.remains(found, self._rank, self._attempt or 0)
+        retention.remove(found, [entry for entry in left if entry.kind == "safetensors"])
+        loaded = {link.id for link in links}
+        parts = [group.parts[self._rank] for group in reversed(found.groups) if self._rank in group.parts]
+        return [stored for part in parts for stored in part.links if stored.id in loaded]
+
+    def _prune(self, found: Survey) -> None:
+        # Windows refuses to delete a file that is mapped or open. It goes at a later save.
+        with contextlib.suppress(*([PermissionError] if os.name == "nt" else [])):
+            kept = retention.worth_keeping(found, self._keep, self._max_size)
+            retention.remove(found, retention.surplus(found, kept))
+        if len(retention.waiting(found)) > retention.MOST_WAITING and not self._told_of_ranks:
+            self._told_of_ranks = True
+            raise DetrainError(
+                f"the last {retention.MOST_WAITING} checkpoints lack the part of some rank; "
+                f"check that all {self._ranks} ranks can write to {self._folder}"
+            )
+
+    @contextlib.contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            # The usual cause of a failing callback is a closed or full standard error, which leaves nobody to tell.
+            with contextlib.suppress(Exception):
+                self._on_failure(error)
