@@ -1,0 +1,62 @@
+"""`detrain-rewrite scan`: the training loops, and the evidence for each."""
+
+import argparse
+import json
+from pathlib import Path
+
+from rewriter.cli.console import show, tell
+from rewriter.cli.scripts import add_loop_options, describe, find_scripts, named_places, warn_of_obstacles
+from rewriter.source.finder import Finding
+from rewriter.source.modules import Library
+from rewriter.workspace.paths import shown
+from rewriter.workspace.settings import load_settings
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("paths", nargs="+", type=Path, metavar="PATH", help="a script, or a folder of them")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    add_loop_options(parser)
+    parser.epilog = "examples:\n  detrain-rewrite scan train.py\n  detrain-rewrite scan --json experiments/"
+
+
+def main(args: argparse.Namespace) -> int:
+    library = Library()
+    scripts = find_scripts(args.paths)
+    for root in {script.root for script in scripts}:
+        load_settings(root)
+    places = named_places(args, scripts)
+    surveys = [script.survey(places, library) for script in scripts]
+    findings = list({(one.file, one.site): one for survey in surveys for one in survey.findings}.values())
+    if args.json:
+        show(json.dumps({"loops": [_as_json(finding) for finding in findings]}, indent=2))
+    else:
+        for finding in findings:
+            evidence = finding.evidence
+            through = f", through {' > '.join(evidence.through)}" if evidence.through else ""
+            show(f"{shown(finding.file)}:{finding.site.line}: {describe(finding)}", "bold")
+            show(f"    {evidence.rule}: {evidence.text}  ({shown(evidence.file)}:{evidence.line}{through})")
+            if finding.obstacle:
+                show(f"    cannot be resumed: {finding.obstacle}", "yellow")
+        if not findings:
+            tell("no training loop found; name one with --loop FILE:LINE, or watch a run with `detrain-rewrite trace`")
+    warn_of_obstacles(surveys, findings if args.json else [])
+    return 0
+
+
+def _as_json(finding: Finding) -> dict[str, object]:
+    evidence = finding.evidence
+    return {
+        "file": shown(finding.file),
+        "line": finding.site.line,
+        "kind": finding.site.kind,
+        "role": finding.role,
+        "resumable": finding.obstacle is None,
+        "obstacle": finding.obstacle,
+        "evidence": {
+            "rule": evidence.rule,
+            "code": evidence.text,
+            "file": shown(evidence.file),
+            "line": evidence.line,
+            "through": list(evidence.through),
+        },
+    }

@@ -1,0 +1,54 @@
+"""`detrain-rewrite status`: the instrumented files, and the runs that can be resumed."""
+
+import argparse
+import os
+from pathlib import Path
+
+from rewriter.cli.console import show
+from rewriter.cli.runs import is_finished, prospects, stored_runs, title
+from rewriter.source.remove import is_instrumented
+from rewriter.workspace.legacy import listed_path
+from rewriter.workspace.locate import entries_here, folders_here, root_for
+from rewriter.workspace.manifest import Entry, Manifest, digest
+from rewriter.workspace.paths import shown
+from rewriter.workspace.project import find_root
+from rewriter.workspace.settings import load_settings
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "example:\n  detrain-rewrite status"
+
+
+def main(args: argparse.Namespace) -> int:
+    load_settings(find_root(Path.cwd()))
+    folders = folders_here()
+    files = []
+    for folder in folders:
+        manifest, root = Manifest(folder), root_for(folder, Path.cwd())
+        files += [f"{shown(entry.path)}: {_state(entry)}" for entry in entries_here(manifest, root)]
+        for line in manifest.unhashed:
+            path = listed_path(line, root)
+            files.append(f"{shown(path)}: listed with no hashes" if path else f"{line}: outside this project")
+    _section("Files", files, "No file is listed as instrumented.")
+
+    runs = [run for folder in folders for run in stored_runs(folder)]
+    unfinished = [f"{title(run)}: {prospects(run)}" for run in runs if not is_finished(run)]
+    _section("Unfinished runs", unfinished, "No run is unfinished.")
+    if finished := len(runs) - len(unfinished):
+        show(f"{finished} finished; `detrain-rewrite checkpoints list` shows all runs.")
+    return 0
+
+
+def _state(entry: Entry) -> str:
+    if not os.path.isfile(entry.path):
+        return "gone"
+    data = entry.path.read_bytes()
+    if not is_instrumented(data):
+        return "no longer holds our calls; `detrain-rewrite restore` clears its backups"
+    return "instrumented" if digest(data) in entry.written else "instrumented, edited since"
+
+
+def _section(heading: str, lines: list[str], otherwise: str) -> None:
+    show(f"{heading}:" if lines else otherwise, "bold" if lines else None)
+    for line in lines:
+        show(f"  {line}")

@@ -1,0 +1,165 @@
+"""Our calls, as they stand in a syntax tree: recognising, adding and dropping them."""
+
+import ast
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+ALIAS = "_detrain"
+RUNTIME = "rewriter.runtime"
+
+Kind = Literal["for", "while", "call"]
+Wrappable = ast.For | ast.AsyncFor | ast.While | ast.Call
+
+WRAPPERS: dict[Kind, str] = {"for": "loop", "while": "loop_while", "call": "fit"}
+_FIELDS: dict[Kind, str] = {"for": "iter", "while": "test", "call": "func"}
+
+
+@dataclass(frozen=True)
+class Site:
+    """A place to wrap.
+
+    `index` counts the file's loops and calls, ours aside, so a site holds for the file both with and without
+    our calls. `line` is for people, and is that of the file as it was read.
+    """
+
+    kind: Kind
+    line: int
+    index: int
+
+
+def kind_of(node: Wrappable) -> Kind:
+    return "call" if isinstance(node, ast.Call) else "while" if isinstance(node, ast.While) else "for"
+
+
+def subject_of(node: Wrappable) -> ast.expr:
+    """Return what gets wrapped: the iterable, the test or the callee."""
+    subject: ast.expr = getattr(node, _FIELDS[kind_of(node)])
+    return subject
+
+
+def _called(node: ast.AST) -> str | None:
+    match node:
+        case ast.Call(func=ast.Attribute(value=ast.Name(id="_detrain"), attr=name)):
+            return name
+    return None
+
+
+def is_wrapper(node: ast.AST) -> bool:
+    return (
+        isinstance(node, ast.Call)
+        and _called(node) in WRAPPERS.values()
+        and len(node.args) == 1
+        and not node.keywords
+        and not isinstance(node.args[0], ast.Starred)
+    )
+
+
+def is_start(node: ast.AST) -> bool:
+    return isinstance(node, ast.Expr) and _called(node.value) == "start"
+
+
+def is_import(node: ast.AST) -> bool:
+    match node:
+        case ast.Import(names=[ast.alias(name="rewriter.runtime", asname="_detrain")]):
+            return True
+        # What a linter's fix makes of it.
+        case ast.ImportFrom(module="rewriter", level=0, names=[ast.alias(name="runtime", asname="_detrain")]):
+            return True
+    return False
+
+
+def is_header(node: ast.AST) -> bool:
+    return is_start(node) or is_import(node)
+
+
+def users_nodes(tree: ast.AST) -> Iterator[ast.AST]:
+    """Yield every node but ours, parents first, in an order that our calls do not change."""
+    pending = [tree]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, ast.Call) and is_wrapper(node):
+            pending.append(node.args[0])
+        elif not (isinstance(node, ast.stmt) and is_header(node)):
+            yield node
+            pending += reversed(list(ast.iter_child_nodes(node)))
+
+
+def wrappables(tree: ast.AST) -> list[Wrappable]:
+    """Return the nodes that `Site.index` counts."""
+    return [node for node in users_nodes(tree) if isinstance(node, Wrappable)]
+
+
+def wrapped_sites(tree: ast.Module) -> list[Site]:
+    nodes = enumerate(wrappables(tree))
+    return [Site(kind_of(node), node.lineno, index) for index, node in nodes if is_wrapper(subject_of(node))]
+
+
+def users_own_alias(tree: ast.Module) -> int | None:
+    """Return the first line on which the user's code binds or uses our name."""
+    for node in users_nodes(tree):
+        if isinstance(node, ast.alias):
+            names = [node.asname or node.name.partition(".")[0]]
+        elif isinstance(node, ast.keyword):
+            continue
+        else:
+            names = [getattr(node, field, "") for field in ("id", "arg", "name", "rest")]
+        if ALIAS in names:
+            return int(getattr(node, "lineno", 1))
+    return None
+
+
+def has_calls(tree: ast.Module) -> bool:
+    nodes = [node for node in ast.walk(tree) if is_header(node) or is_wrapper(node)]
+    # Without our import, `_detrain.loop(...)` is ours only if the name is nobody else's.
+    return any(map(is_import, nodes)) or (bool(nodes) and users_own_alias(tree) is None)
+
+
+def rewrite_tree(tree: ast.Module, sites: Iterable[Site]) -> ast.Module:
+    """Wrap the sites in place, keeping every line number. Adds no header, and leaves calls that are there."""
+    nodes = wrappables(tree)
+    for site in sites:
+        if site.index >= len(nodes) or kind_of(nodes[site.index]) != site.kind:
+            raise ValueError(f"the {site.kind} on line {site.line} is not in this tree")
+        subject = subject_of(nodes[site.index])
+        if not is_wrapper(subject):
+            name = ast.copy_location(ast.Name(ALIAS, ast.Load()), subject)
+            callee = ast.copy_location(ast.Attribute(name, WRAPPERS[site.kind], ast.Load()), subject)
+            setattr(nodes[site.index], _FIELDS[site.kind], ast.copy_location(ast.Call(callee, [subject], []), subject))
+    return tree
+
+
+def unwrap_tree(tree: ast.Module) -> ast.Module:
+    """Drop our calls in place, keeping every line number."""
+
+    def bare(value: object) -> object:
+        while isinstance(value, ast.Call) and is_wrapper(value):
+            value = value.args[0]
+        return value
+
+    for node in users_nodes(tree):
+        for field, value in ast.iter_fields(node):
+            if isinstance(value, list) and value:
+                kept = [bare(item) for item in value if not is_header(item)]
+                setattr(node, field, kept if kept or node is tree else [ast.copy_location(ast.Pass(), value[0])])
+            elif isinstance(value, ast.Call):
+                setattr(node, field, bare(value))
+    return tree
+
+
+def same_tree(first: ast.AST, second: ast.AST) -> bool:
+    """Compare all but positions, without recursion."""
+    pending: list[tuple[object, object]] = [(first, second)]
+    while pending:
+        left, right = pending.pop()
+        if type(left) is not type(right):
+            return False
+        if isinstance(left, ast.AST):
+            pending += [(getattr(left, field, None), getattr(right, field, None)) for field in left._fields]
+        elif isinstance(left, list) and isinstance(right, list):
+            if len(left) != len(right):
+                return False
+            pending += zip(left, right, strict=True)
+        elif left != right:
+            return False
+    return True

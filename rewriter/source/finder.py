@@ -1,0 +1,198 @@
+"""From signs of training, to the loops that repeat them and the loops around those."""
+
+import ast
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Literal
+
+from rewriter.source import calls, sweeps
+from rewriter.source.calls import Site, Wrappable
+from rewriter.source.graph import Edge, Graph
+from rewriter.source.scopes import Event, Loop, Scope
+from rewriter.source.signs import Sign
+from rewriter.source.words import last_name, quote
+
+
+@dataclass(frozen=True)
+class Evidence:
+    rule: str
+    text: str
+    file: Path
+    line: int
+    through: tuple[str, ...] = ()  # the functions between the loop and that line
+
+
+@dataclass(frozen=True)
+class Finding:
+    file: Path
+    site: Site
+    role: Literal["step", "outer", "trainer"]
+    evidence: Evidence
+    obstacle: str | None = None  # why it is not wrapped
+
+
+@dataclass(frozen=True)
+class _Fact:
+    """Something that happens when an event runs: an update, or a whole training loop."""
+
+    evidence: Evidence
+    is_loop: bool
+    hidden_by: str | None = None
+
+
+@dataclass
+class _Trail:
+    """What is known so far. Facts spread from a sign out through its loops, and then to each caller."""
+
+    loops: dict[Loop, _Fact] = field(default_factory=dict)
+    outer: set[Loop] = field(default_factory=set)
+    hidden: dict[Loop, str] = field(default_factory=dict)
+    seen: set[tuple[Scope, tuple[object, ...], bool, bool]] = field(default_factory=set)
+
+
+class Finder:
+    def __init__(self, graph: Graph, named: Sequence[tuple[Scope, Wrappable]] = ()) -> None:
+        self._graph, self._named = graph, named
+        self._callers: dict[Scope, list[tuple[Scope, Edge]]] = defaultdict(list)
+        for scope, body in graph.bodies.items():
+            for edge in body.edges:
+                self._callers[edge.callee].append((scope, edge))
+        self._traced = self._traced_functions()
+        self._indexes: dict[Scope, dict[Wrappable, int]] = {}
+
+    def findings(self) -> list[Finding]:
+        found = self._find(is_last_resort=False) or self._find(is_last_resort=True)
+        return sorted(found, key=lambda one: (one.file != self._graph.roots[0].path, one.file, one.site.index))
+
+    def _find(self, *, is_last_resort: bool) -> list[Finding]:
+        trail, trainers = _Trail(), {}
+        pending: list[tuple[Scope, Event, _Fact, ast.expr | None]] = []
+        for scope, event, sign in self._signs():
+            if sign.is_weak and not is_last_resort:
+                continue
+            evidence = Evidence(sign.rule, quote(event.node), scope.path, event.node.lineno)
+            fact = _Fact(evidence, bool(sign.trainer), sign.obstacle if sign.hides_state else None)
+            pending.append((scope, event, fact, sign.changed))
+            if sign.trainer and isinstance(event.node, ast.Call) and event.node not in trainers:
+                in_string = "it stands inside an f-string; give it a line of its own" if event.in_f_string else None
+                obstacle = sign.obstacle or in_string or self._obstacle(scope)
+                trainers[event.node] = self._finding(scope, event.node, "trainer", evidence, obstacle)
+        for scope, node in self._named:
+            for loop in scope.loops:
+                if loop.node is node:
+                    evidence = Evidence("named", "given with --loop", scope.path, node.lineno)
+                    trail.loops[loop] = _Fact(evidence, is_loop=False)
+                    pending.append(
+                        (
+                            scope,
+                            Event(ast.Call(node, [], []), loop.parent, (), None, False),
+                            _Fact(evidence, True),
+                            None,
+                        )
+                    )
+
+        for scope, event, fact, changed in pending:
+            fact = self._climb(trail, event, fact, changed, is_last_resort)
+            key = (scope, event.guards, fact.is_loop, bool(fact.hidden_by))
+            if key in trail.seen:
+                continue
+            trail.seen.add(key)
+            fact = replace(fact, evidence=replace(fact.evidence, through=(scope.name, *fact.evidence.through)))
+            for caller, edge in self._callers[scope]:
+                if edge.encloses and not _is_switched_off(event, edge):
+                    pending.append((caller, edge.event, fact, None))
+                    call = edge.event.node
+                    if is_last_resort and isinstance(call, ast.Call) and last_name(call.func) in ("scan", "fori_loop"):
+                        obstacle = "the loop is compiled, so Python never sees its steps"
+                        trainers[call] = self._finding(caller, call, "trainer", fact.evidence, obstacle)
+
+        found = list(trainers.values())
+        for loop, fact in trail.loops.items():
+            obstacle = trail.hidden.get(loop) or self._obstacle(loop.scope)
+            role: Literal["step", "outer"] = "outer" if loop in trail.outer else "step"
+            found.append(self._finding(loop.scope, loop.node, role, fact.evidence, obstacle))
+        return found
+
+    @staticmethod
+    def _climb(trail: _Trail, event: Event, fact: _Fact, changed: ast.expr | None, is_last_resort: bool) -> _Fact:
+        """Mark the loops around an event, and return what its function amounts to."""
+        loop = event.loop
+        while loop:
+            is_sweep = not fact.is_loop and (
+                sweeps.names_parts(loop)
+                or (
+                    sweeps.picks_part(loop, event, changed)
+                    and not (is_last_resort and not loop.parent and not loop.scope.parent)
+                )
+            )
+            if not is_sweep:
+                trail.loops.setdefault(loop, fact)
+                if fact.is_loop and trail.loops[loop].is_loop:
+                    trail.outer.add(loop)
+                elif not fact.is_loop and trail.loops[loop].is_loop:
+                    trail.loops[loop] = fact
+                    trail.outer.discard(loop)
+                if fact.hidden_by:
+                    trail.hidden[loop] = fact.hidden_by
+                fact = replace(fact, is_loop=True)
+            loop = loop.parent
+        return fact
+
+    def _signs(self) -> Iterable[tuple[Scope, Event, Sign]]:
+        for scope, body in self._graph.bodies.items():
+            yield from ((scope, event, sign) for event, sign in body.signs)
+        for scope, node in self._named:
+            for event in scope.events:
+                if event.node is node:
+                    yield scope, event, Sign(trainer="named", rule="named")
+
+    def _traced_functions(self) -> dict[Scope, str]:
+        """Return the functions that run only while a compiler traces them."""
+        graph = self._graph
+        plain = [scope for scope in graph.bodies if not self._callers[scope] and scope not in graph.compiled]
+        is_plain = set(plain)
+        for scope in plain:
+            for edge in graph.bodies[scope].edges:
+                if edge.callee not in is_plain and edge.callee not in graph.compiled:
+                    is_plain.add(edge.callee)
+                    plain.append(edge.callee)
+        traced = {scope: compiler for scope, compiler in graph.compiled.items() if scope in graph.bodies}
+        pending = list(traced)
+        for scope in pending:
+            for edge in graph.bodies[scope].edges:
+                if edge.callee not in is_plain and edge.callee not in traced:
+                    traced[edge.callee] = traced[scope]
+                    pending.append(edge.callee)
+        return traced
+
+    def _obstacle(self, scope: Scope) -> str | None:
+        if scope in self._traced:
+            return f"it runs inside {self._traced[scope]}"
+        if isinstance(scope.node, ast.AsyncFunctionDef):
+            return f"{scope.name} is a coroutine"
+        return f"{scope.name} is a generator" if scope.is_generator else None
+
+    def _finding(
+        self,
+        scope: Scope,
+        node: Wrappable,
+        role: Literal["step", "outer", "trainer"],
+        evidence: Evidence,
+        obstacle: str | None,
+    ) -> Finding:
+        module = scope.module
+        if module not in self._indexes:
+            self._indexes[module] = {one: index for index, one in enumerate(calls.wrappables(module.node))}
+        site = Site(calls.kind_of(node), node.lineno, self._indexes[module][node])
+        return Finding(scope.path, site, role, evidence, obstacle)
+
+
+def _is_switched_off(event: Event, edge: Edge) -> bool:
+    """Whether this call's arguments rule the event out, as `step(batch, train=False)` does."""
+    constants = dict(edge.constants)
+    return any(
+        name in constants and (not constants[name] if wanted is ... else constants[name] != wanted)
+        for name, wanted in event.guards
+    )

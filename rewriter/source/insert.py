@@ -1,0 +1,89 @@
+"""Adding our calls to a file's bytes, with proof that nothing else changed."""
+
+import ast
+from collections.abc import Sequence
+
+import libcst as cst
+
+from rewriter.errors import DetrainError
+from rewriter.source import calls
+from rewriter.source.calls import ALIAS, Site
+from rewriter.source.header import IMPORT, header_edit, prelude_length
+from rewriter.source.remove import strip
+from rewriter.source.text import NEWLINE, Edit, Source
+
+_HOLE = "SUBJECT"
+
+
+def instrument(data: bytes, sites: Sequence[Site], *, start: str | None, name: str = "<source>") -> bytes:
+    """Return the file with exactly these sites wrapped, and with the `start` call if one is given.
+
+    A file that already says the same, however it is laid out, comes back as it is.
+    """
+    current = Source(data, name)
+    current.check_depth()
+    current.check_compiles()
+    bare = strip(data, name)
+    source = current if bare == data else Source(bare, name)
+    if ALIAS in source.text and (line := calls.users_own_alias(current.tree)):
+        raise DetrainError(f"{name}:{line} has a name of its own, {ALIAS}, that would shadow ours; rename it")
+
+    wanted = calls.rewrite_tree(source.parse(), sites)
+    place = prelude_length(wanted)
+    wanted.body[place:place] = ast.parse(f"{IMPORT}\n{start or ''}").body
+    if bare != data and _says_the_same(current, wanted):
+        return data
+
+    nodes = calls.wrappables(source.tree) if sites else []
+    edits = [header_edit(source, start)]
+    for index in sorted({site.index for site in sites}):
+        edits += _wrap(source, nodes[index])
+    result = source.apply(edits)
+    try:
+        written = Source(result, name)
+        written.check_compiles()
+        proven = calls.same_tree(written.tree, wanted) and strip(result, name) == bare
+    except DetrainError:
+        proven = False
+    if not proven:
+        raise DetrainError(
+            f"cannot prove that rewriting {name} is reversible, so nothing was changed; "
+            "use `detrain-rewrite run`, which touches no file"
+        )
+    return result
+
+
+def _says_the_same(current: Source, wanted: ast.Module) -> bool:
+    """Compare with our import left out: an import sorter is free to move and respell it."""
+    found, expected = ([node for node in tree.body if not calls.is_import(node)] for tree in (current.tree, wanted))
+    has_import = len(found) == len(current.tree.body) - 1
+    return has_import and calls.same_tree(ast.Module(found, []), ast.Module(expected, []))
+
+
+def _wrap(source: Source, node: calls.Wrappable) -> list[Edit]:
+    """Let libcst shape the call, and take only its two ends: libcst does not give every byte back.
+
+    Whatever we add besides the call is spelled so that `strip` can tell: doubled parentheses for a pair that
+    was not there, and a space inside the call for a space put before it.
+    """
+    start, end = source.span(calls.subject_of(node))
+    argument = cst.Name(_HOLE)
+    if not _stands_as_argument(source.text[start:end]):
+        argument = argument.with_changes(lpar=[cst.LeftParen()] * 2, rpar=[cst.RightParen()] * 2)
+    space = " " if source.text[start - 1 : start].isalpha() else ""  # as in `for x in[1, 2]:`
+    call = cst.Call(
+        func=cst.Attribute(cst.Name(ALIAS), cst.Name(calls.WRAPPERS[calls.kind_of(node)])),
+        args=[cst.Arg(argument)],
+        whitespace_before_args=cst.SimpleWhitespace(space),
+    )
+    opening, closing = cst.Module([]).code_for_node(call).split(_HOLE)
+    return [Edit(start, start, space + opening), Edit(end, end, closing)]
+
+
+def _stands_as_argument(text: str) -> bool:
+    """False for a bare tuple or `yield`. `ast` cannot tell, as it forgets parentheses."""
+    try:
+        call = cst.parse_expression("f(" + NEWLINE.sub("\n", text) + ")")
+    except (cst.ParserSyntaxError, cst.CSTValidationError, RecursionError):
+        return False
+    return isinstance(call, cst.Call) and len(call.args) == 1 and not isinstance(call.args[0].comma, cst.Comma)
