@@ -77,6 +77,10 @@ def is_held(folder: Path, rank: int) -> bool:
     return False
 
 
+def path(folder: Path, rank: int) -> Path:
+    return Path(os.path.realpath(folder), f"rank{rank}.lock")
+
+
 def ranks_seen(folder: Path) -> list[int]:
     try:
         return sorted(int(match[1]) for match in map(LOCK_NAME.fullmatch, os.listdir(folder)) if match)
@@ -89,7 +93,7 @@ def host() -> str:
 
 
 def _key(folder: Path, rank: int) -> tuple[int, Path]:
-    return os.getpid(), Path(os.path.realpath(folder), f"rank{rank}.lock")
+    return os.getpid(), path(folder, rank)
 
 
 def _lock(descriptor: int, *, only_test: bool = False) -> None:

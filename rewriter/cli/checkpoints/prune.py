@@ -1,0 +1,78 @@
+"""`checkpoints prune`."""
+
+import argparse
+import re
+import time
+
+from rewriter.cli.checkpoints import choosing, display
+from rewriter.cli.console import show
+from rewriter.errors import DetrainError
+from rewriter.store import NewerFormat, Run
+from rewriter.store.pruning import USERS_FOLDERS, Pruned, prune
+
+HELP = "free space; by default every run keeps its newest sound checkpoint"
+
+_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("runs", nargs="*", metavar="RUN", help="only these runs")
+    parser.add_argument("--older-than", metavar="AGE", help="only runs that have not saved for so long: 12h, 30d, 2w")
+    parser.add_argument("--keep", type=int, default=1, metavar="N", help="checkpoints that a run keeps (default: 1)")
+    whole = parser.add_mutually_exclusive_group()
+    whole.add_argument("--finished", action="store_true", help="remove finished runs whole")
+    whole.add_argument("--all", action="store_true", help="remove unfinished runs too: they can then not be resumed")
+    parser.add_argument("--logs", action="store_true", help="also remove the runs' logs/ folders")
+    parser.add_argument("--models", action="store_true", help="also remove the runs' models/ folders")
+    parser.add_argument("-n", "--dry-run", action="store_true", help="say what would go, and remove nothing")
+
+
+def main(args: argparse.Namespace) -> int:
+    if args.keep < 1:
+        raise DetrainError("--keep must be at least 1; use --finished or --all to remove whole runs")
+    cutoff = None if args.older_than is None else time.time() - _seconds(args.older_than)
+    folders = [name for name in USERS_FOLDERS if getattr(args, name)]
+    freed = 0
+    for run in choosing.runs(args.runs):
+        whole = args.all or (args.finished and run.record.get("state") == "finished")
+        try:
+            if cutoff is not None and _last_saved(run) > cutoff:
+                continue
+            result = prune(run, keep=0 if whole else args.keep, folders=folders, dry_run=args.dry_run)
+        except NewerFormat as error:
+            result = Pruned(run, skipped=str(error))
+        freed += result.freed
+        _report(result, "would remove" if args.dry_run else "removed")
+    show(f"{'would free' if args.dry_run else 'freed'} {display.size(freed)}" if freed else "nothing to free")
+    return 0
+
+
+def _seconds(text: str) -> float:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhdw])", text.strip())
+    if match is None:
+        raise DetrainError(f"--older-than {text!r} is not an age; write a number and a unit, such as 12h, 30d or 2w")
+    return float(match[1]) * _UNITS[match[2]]
+
+
+def _last_saved(run: Run) -> float:
+    return max([run.created, *(checkpoint.time or 0 for checkpoint in run.checkpoints())])
+
+
+def _report(result: Pruned, verb: str) -> None:
+    name = display.plain(result.run.folder.name)
+    if result.skipped:
+        show(f"{name}: left alone: {result.skipped}")
+        return
+    gone = ["the run"] if result.whole else []
+    if result.checkpoints:
+        gone.append(display.counted(len(result.checkpoints), "checkpoint"))
+    if result.journal_files:
+        files = display.counted(result.journal_files, "file")
+        gone.append(f"journal/ ({files}, with the script's output files that were set aside)")
+    gone += [f"{folder}/" for folder in result.users_folders]
+    if gone or result.freed:
+        kept = f"; kept checkpoint {display.plain(result.kept)}" if result.kept else ""
+        show(f"{name}: {verb} {', '.join(gone) or 'leftovers'}, {display.size(result.freed)}{kept}")
+    for left in result.left:
+        reason = f"--{left} removes it" if left in USERS_FOLDERS else "it is not ours"
+        show(f"{name}: kept {display.plain(left)} ({reason})")

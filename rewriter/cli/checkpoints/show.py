@@ -1,0 +1,84 @@
+"""`checkpoints show`."""
+
+import argparse
+from typing import Any
+
+from rewriter.cli.checkpoints import choosing, display, listing
+from rewriter.cli.console import show
+from rewriter.store.export import find_models
+from rewriter.store.link import StoredLink
+
+HELP = "show what a checkpoint holds, under the script's own names"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("checkpoint", nargs="?", metavar="CHECKPOINT", help="default: the one saved last")
+    parser.add_argument("--rank", type=int, default=0, metavar="N", help="whose part to show (default: 0)")
+    parser.add_argument("--check", action="store_true", help="also read every byte, and fail if any is damaged")
+    parser.add_argument("--json", action="store_true", help="print JSON, with every tensor")
+
+
+def main(args: argparse.Namespace) -> int:
+    checkpoint = choosing.candidates(args.checkpoint)[0]
+    with choosing.remedy_for_damage():
+        links = checkpoint.describe(args.rank)
+        if args.check:
+            with display.progress("checking") as progress:
+                checkpoint.load(args.rank, progress=progress)
+    facts = {
+        "run": listing.describe_run(checkpoint.run),
+        **listing.describe_checkpoint(checkpoint),
+        "rank": args.rank,
+        "checked": args.check,
+        "links": list(map(_describe_link, links)),
+        "models": [
+            {
+                "name": name,
+                "stored": [key for key, source in weights.items() if source],
+                "left_to_setup": [key for key, source in weights.items() if not source],
+            }
+            for name, weights in find_models(links).items()
+        ],
+    }
+    if args.json:
+        display.as_json(facts)
+    else:
+        _print(facts, display.age(checkpoint.time))
+    return 0
+
+
+def _describe_link(link: StoredLink) -> dict[str, Any]:
+    return {
+        **{key: link.meta.get(key) for key in ("loop", "count", "ended")},
+        "bytes": sum(extent.size for extent in link.extents()),
+        "variables": link.meta.get("variables", []),
+        "tensors": [
+            {"name": name, "dtype": dtype, "shape": shape, "bytes": extent.size, "file": extent.file}
+            for name, dtype, shape, extent in link.tensors
+        ],
+    }
+
+
+def _print(facts: dict[str, Any], age: str) -> None:
+    show(listing.headline(facts["run"]), "bold")
+    where = display.plain(f"step {facts['step']}, {display.plain(facts['position'])}")
+    show(f"checkpoint {facts['number']}: {where}; {display.size(facts['bytes'])}, saved {age}")
+    show(facts["path"])
+    if facts["checked"]:
+        show("every checksum holds", "green")
+    for link in facts["links"]:
+        done = f"{'ended' if link['ended'] else 'saved'} after {display.counted(link['count'] or 0, 'iteration')}"
+        show(f"\nloop at {display.plain(link['loop'])}, {done} ({display.size(link['bytes'])})", "bold")
+        variables = sorted(link["variables"], key=lambda variable: (-variable["bytes"], variable["name"]))
+        rows = [
+            (each["name"], each["type"], display.size(each["bytes"]) if each["bytes"] else "") for each in variables
+        ]
+        if rows:
+            display.table(("variable", "type", "size"), rows, right=("size",))
+        else:
+            show("  no variable had changed")
+    if facts["models"]:
+        show("\nfor `checkpoints export`", "bold")
+        counts = [(model["name"], len(model["stored"]), len(model["left_to_setup"])) for model in facts["models"]]
+        headings = ("model", "weights stored", "left to set-up")
+        display.table(headings, counts, right=headings[1:])
