@@ -1,0 +1,5 @@
+"""The files that the script writes."""
+
+
+def install(process: object) -> None:
+    """Called before the run is opened."""
