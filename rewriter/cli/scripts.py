@@ -56,7 +56,7 @@ def find_scripts(paths: Iterable[Path], *, are_named: bool = True) -> list[Scrip
             continue
         data = read_bytes(path, str(path))
         is_script = (
-            is_python(path.name) or not path.suffix or b"python" in data.partition(b"\n")[0] and data[:2] == b"#!"
+            is_python(path.name) or not path.suffix or (b"python" in data.partition(b"\n")[0] and data[:2] == b"#!")
         )
         if not is_script or ".orig" in path.suffix:
             if path.suffix == ".ipynb" or b"\0" in data:

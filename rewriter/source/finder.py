@@ -3,14 +3,14 @@
 import ast
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from rewriter.source import calls, sweeps
 from rewriter.source.calls import Site, Wrappable
 from rewriter.source.graph import Edge, Graph
-from rewriter.source.scopes import Event, Loop, Scope
+from rewriter.source.scopes import Event, Guard, Loop, Scope
 from rewriter.source.signs import Sign
 from rewriter.source.words import last_name, quote
 
@@ -35,21 +35,27 @@ class Finding:
 
 @dataclass(frozen=True)
 class _Fact:
-    """Something that happens when an event runs: an update, or a whole training loop."""
+    """An update, or a whole training loop, on its way out through the loops and callers around it."""
 
     evidence: Evidence
     is_loop: bool
     hidden_by: str | None = None
 
 
-@dataclass
-class _Trail:
-    """What is known so far. Facts spread from a sign out through its loops, and then to each caller."""
+class _Lead(NamedTuple):
+    """A fact, and the place at which it happens."""
 
-    loops: dict[Loop, _Fact] = field(default_factory=dict)
-    outer: set[Loop] = field(default_factory=set)
-    hidden: dict[Loop, str] = field(default_factory=dict)
-    seen: set[tuple[Scope, tuple[object, ...], bool, bool]] = field(default_factory=set)
+    fact: _Fact
+    scope: Scope
+    loop: Loop | None
+    guards: tuple[Guard, ...] = ()
+    changed: ast.expr | None = None
+
+
+def _lead(fact: _Fact, scope: Scope, event: Event, changed: ast.expr | None = None) -> _Lead:
+    if changed is None and isinstance(event.node, ast.Call) and isinstance(event.node.func, ast.Attribute):
+        changed = event.node.func.value
+    return _Lead(fact, scope, event.loop, event.guards, changed)
 
 
 class Finder:
@@ -67,75 +73,55 @@ class Finder:
         return sorted(found, key=lambda one: (one.file != self._graph.roots[0].path, one.file, one.site.index))
 
     def _find(self, *, is_last_resort: bool) -> list[Finding]:
-        trail, trainers = _Trail(), {}
-        pending: list[tuple[Scope, Event, _Fact, ast.expr | None]] = []
+        trainers: dict[ast.Call, Finding] = {}
+        loops: dict[Loop, _Fact] = {}
+        leads = []
         for scope, event, sign in self._signs():
             if sign.is_weak and not is_last_resort:
                 continue
             evidence = Evidence(sign.rule, quote(event.node), scope.path, event.node.lineno)
             fact = _Fact(evidence, bool(sign.trainer), sign.obstacle if sign.hides_state else None)
-            pending.append((scope, event, fact, sign.changed))
+            leads.append(_lead(fact, scope, event, sign.changed))
             if sign.trainer and isinstance(event.node, ast.Call) and event.node not in trainers:
                 in_string = "it stands inside an f-string; give it a line of its own" if event.in_f_string else None
-                obstacle = sign.obstacle or in_string or self._obstacle(scope)
-                trainers[event.node] = self._finding(scope, event.node, "trainer", evidence, obstacle)
+                trainers[event.node] = self._finding(scope, event.node, "trainer", evidence, sign.obstacle or in_string)
         for scope, node in self._named:
-            for loop in scope.loops:
-                if loop.node is node:
-                    evidence = Evidence("named", "given with --loop", scope.path, node.lineno)
-                    trail.loops[loop] = _Fact(evidence, is_loop=False)
-                    pending.append(
-                        (
-                            scope,
-                            Event(ast.Call(node, [], []), loop.parent, (), None, False),
-                            _Fact(evidence, True),
-                            None,
-                        )
-                    )
+            for loop in (loop for loop in scope.loops if loop.node is node):
+                loops[loop] = _Fact(Evidence("named", "given with --loop", scope.path, node.lineno), is_loop=False)
+                leads.append(_Lead(replace(loops[loop], is_loop=True), scope, loop.parent))
 
-        for scope, event, fact, changed in pending:
-            fact = self._climb(trail, event, fact, changed, is_last_resort)
-            key = (scope, event.guards, fact.is_loop, bool(fact.hidden_by))
-            if key in trail.seen:
+        seen = set()
+        for lead in leads:
+            fact = self._climb(lead, loops, is_last_resort)
+            if (key := (lead.scope, lead.guards, fact.is_loop, fact.hidden_by)) in seen:
                 continue
-            trail.seen.add(key)
-            fact = replace(fact, evidence=replace(fact.evidence, through=(scope.name, *fact.evidence.through)))
-            for caller, edge in self._callers[scope]:
-                if edge.encloses and not _is_switched_off(event, edge):
-                    pending.append((caller, edge.event, fact, None))
-                    call = edge.event.node
-                    if is_last_resort and isinstance(call, ast.Call) and last_name(call.func) in ("scan", "fori_loop"):
-                        obstacle = "the loop is compiled, so Python never sees its steps"
-                        trainers[call] = self._finding(caller, call, "trainer", fact.evidence, obstacle)
-
-        found = list(trainers.values())
-        for loop, fact in trail.loops.items():
-            obstacle = trail.hidden.get(loop) or self._obstacle(loop.scope)
-            role: Literal["step", "outer"] = "outer" if loop in trail.outer else "step"
-            found.append(self._finding(loop.scope, loop.node, role, fact.evidence, obstacle))
-        return found
+            seen.add(key)
+            fact = replace(fact, evidence=replace(fact.evidence, through=(lead.scope.name, *fact.evidence.through)))
+            for caller, edge in self._callers[lead.scope]:
+                if not edge.encloses or _is_switched_off(lead.guards, edge):
+                    continue
+                leads.append(_lead(fact, caller, edge.event))
+                call = edge.event.node
+                if is_last_resort and isinstance(call, ast.Call) and last_name(call.func) in ("scan", "fori_loop"):
+                    obstacle = "the loop is compiled, so Python never sees its steps"
+                    trainers[call] = self._finding(caller, call, "trainer", fact.evidence, obstacle)
+        return list(trainers.values()) + [
+            self._finding(loop.scope, loop.node, "outer" if fact.is_loop else "step", fact.evidence, fact.hidden_by)
+            for loop, fact in loops.items()
+        ]
 
     @staticmethod
-    def _climb(trail: _Trail, event: Event, fact: _Fact, changed: ast.expr | None, is_last_resort: bool) -> _Fact:
-        """Mark the loops around an event, and return what its function amounts to."""
-        loop = event.loop
+    def _climb(lead: _Lead, loops: dict[Loop, _Fact], is_last_resort: bool) -> _Fact:
+        """Mark the loops around a place, and return what its function amounts to."""
+        fact, loop = lead.fact, lead.loop
         while loop:
-            is_sweep = not fact.is_loop and (
-                sweeps.names_parts(loop)
-                or (
-                    sweeps.picks_part(loop, event, changed)
-                    and not (is_last_resort and not loop.parent and not loop.scope.parent)
-                )
-            )
-            if not is_sweep:
-                trail.loops.setdefault(loop, fact)
-                if fact.is_loop and trail.loops[loop].is_loop:
-                    trail.outer.add(loop)
-                elif not fact.is_loop and trail.loops[loop].is_loop:
-                    trail.loops[loop] = fact
-                    trail.outer.discard(loop)
-                if fact.hidden_by:
-                    trail.hidden[loop] = fact.hidden_by
+            is_only_hope = is_last_resort and not loop.parent and not loop.scope.parent
+            if fact.is_loop or not (
+                sweeps.names_parts(loop) or (sweeps.picks_part(loop, lead.changed) and not is_only_hope)
+            ):
+                known = loops.get(loop, fact)
+                best = fact if known.is_loop and not fact.is_loop else known
+                loops[loop] = replace(best, hidden_by=known.hidden_by or fact.hidden_by)
                 fact = replace(fact, is_loop=True)
             loop = loop.parent
         return fact
@@ -186,13 +172,13 @@ class Finder:
         if module not in self._indexes:
             self._indexes[module] = {one: index for index, one in enumerate(calls.wrappables(module.node))}
         site = Site(calls.kind_of(node), node.lineno, self._indexes[module][node])
-        return Finding(scope.path, site, role, evidence, obstacle)
+        return Finding(scope.path, site, role, evidence, obstacle or self._obstacle(scope))
 
 
-def _is_switched_off(event: Event, edge: Edge) -> bool:
-    """Whether this call's arguments rule the event out, as `step(batch, train=False)` does."""
+def _is_switched_off(guards: tuple[Guard, ...], edge: Edge) -> bool:
+    """Whether this call's arguments rule a statement out, as `step(batch, train=False)` does."""
     constants = dict(edge.constants)
     return any(
         name in constants and (not constants[name] if wanted is ... else constants[name] != wanted)
-        for name, wanted in event.guards
+        for name, wanted in guards
     )

@@ -8,23 +8,23 @@ from dataclasses import dataclass, field
 from rewriter.source.scopes import Event, FunctionNode, Scope
 from rewriter.source.signs import Context, Sign, read_sign
 from rewriter.source.values import Instance, Method, Value, Values
-from rewriter.source.words import last_name, split, words_of
+from rewriter.source.words import last_name, split, vocabulary, words_of
 
 _PASSES = 4
 
 # What these are given runs in another process or thread, or later: a loop around the call does not enclose it.
-_LAUNCHERS = frozenset(
+_LAUNCHERS = vocabulary(
     "Process Thread apply_async delayed imap imap_unordered map_async partial remote spawn start_processes starmap "
-    "submit".split()
+    "submit"
 )
-_COMPILERS = frozenset("fori_loop function jit njit pjit pmap scan script while_loop".split())
-_COMMANDS = frozenset("automain callback command group main on".split())
+_COMPILERS = vocabulary("fori_loop function jit njit pjit pmap scan script while_loop")
+_COMMANDS = vocabulary("automain callback command group main on")
 # Names too common to say, alone, which class is meant.
-_COMMON_METHODS = frozenset(
-    "__init__ add append apply backward close eval forward get load main reset run save start step train update".split()
+_COMMON_METHODS = vocabulary(
+    "__init__ add append apply backward close eval forward get load main reset run save start step train update"
 )
-_DOERS = frozenset(
-    "agent agents alg algo algorithm engine exp experiment learner policy runner solver task trainer worker".split()
+_DOERS = vocabulary(
+    "agent agents alg algo algorithm engine exp experiment learner policy runner solver task trainer worker"
 )
 
 

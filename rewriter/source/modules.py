@@ -10,12 +10,13 @@ from rewriter.errors import DetrainError
 from rewriter.source import calls
 from rewriter.source.scopes import Imported, Scope, index_module
 from rewriter.source.text import Source, read_bytes
-from rewriter.source.words import chain, last_name
+from rewriter.source.words import chain, last_name, vocabulary
 from rewriter.workspace.paths import in_environment, shown
 
-# A checkout of one of these is still the library, which its adapter looks after.
-_LIBRARIES = frozenset(
-    "accelerate jax keras lightning lightning_fabric numpy pytorch_lightning rewriter tensorflow torch transformers".split()
+# A checkout of one of these is still the library, and not the user's code.
+_LIBRARIES = vocabulary(
+    "accelerate flax jax keras lightning lightning_fabric numpy optax pytorch_lightning rewriter scipy sklearn "
+    "tensorflow torch transformers"
 )
 _DYNAMIC_IMPORTS = ("import_module", "__import__")
 

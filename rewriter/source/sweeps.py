@@ -2,17 +2,18 @@
 
 import ast
 
-from rewriter.source.scopes import Assigned, Event, Loop
-from rewriter.source.words import last_name, names_in, split
+from rewriter.source.scopes import Assigned, Loop
+from rewriter.source.words import last_name, names_in, split, vocabulary
 
-_PARTS = frozenset(
+_PARTS = vocabulary(
     "biases children grads gradients groups layer layers modules optimisers optimizers optims opts parameters params "
-    "variables vars weights".split()
+    "variables vars weights"
 )
-_PROGRESS = frozenset(
+_PROGRESS = vocabulary(
     "batch batches data dataloader dataset episode episodes epoch epochs iter iteration iterations iters loader "
-    "samples step steps".split()
+    "samples step steps"
 )
+_EXAMPLES = vocabulary("corpus examples pairs ratings sentences train training")
 
 
 def names_parts(loop: Loop) -> bool:
@@ -23,20 +24,18 @@ def names_parts(loop: Loop) -> bool:
     return bool(words & _PARTS) and not (words | _heads(loop.node.target)) & _PROGRESS
 
 
-def picks_part(loop: Loop, event: Event, changed: ast.expr | None) -> bool:
+def picks_part(loop: Loop, changed: ast.expr | None) -> bool:
     """Whether each turn changes something else: `self.W[i] -= ...`, or `opt.step()` for each `opt`."""
     if not isinstance(loop.node, ast.For):
         return False
-    if changed is None and isinstance(event.node, ast.Call) and isinstance(event.node.func, ast.Attribute):
-        changed = event.node.func.value
-    if changed is None or (_heads(loop.node.iter) | _heads(loop.node.target)) & _PROGRESS:
+    if changed is None or (_heads(loop.node.iter) | _heads(loop.node.target)) & (_PROGRESS | _EXAMPLES):
         return False
-    used = _variables(changed)
+    used, lines = _variables(changed), range(loop.node.lineno, (loop.node.end_lineno or 0) + 1)
     for name in list(used):  # layer = self.layers[i]
         for given in loop.scope.names.get(name, ()):
-            if isinstance(given, Assigned) and isinstance(given.value, ast.Subscript | ast.Attribute):
-                if loop.node.lineno <= given.value.lineno <= (loop.node.end_lineno or 0):
-                    used |= _variables(given.value)
+            value = given.value if isinstance(given, Assigned) else None
+            if isinstance(value, ast.Subscript | ast.Attribute) and value.lineno in lines:
+                used |= _variables(value)
     return not used.isdisjoint(names_in(loop.node.target))
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from rewriter.source.modules import Modules
 from rewriter.source.scopes import Assigned, FunctionNode, Imported, Scope
-from rewriter.source.words import last_name
+from rewriter.source.words import last_name, vocabulary
 
 
 @dataclass(frozen=True)
@@ -31,12 +31,13 @@ _MAX_DEPTH = 40
 _MAX_DOTS = 10
 
 # Calls that give back what they were given, as far as its methods go.
-_RETURN_ARGUMENT = frozenset(
+_RETURN_ARGUMENT = vocabulary(
     "DataParallel DistributedDataParallel FullyShardedDataParallel ModuleDict ModuleList compile copy deepcopy dict "
-    "enumerate iter list next prepare prepare_model reversed setup setup_module sorted tuple unwrap_model".split()
+    "enumerate iter list next prepare prepare_model reversed setup setup_module sorted tuple unwrap_model"
 )
-_RETURN_RECEIVER = frozenset("copy cpu cuda double eval float get half items pop requires_grad_ to values".split())
-_RETURN_ANYTHING = frozenset("import_module instantiate load loads locate".split())
+_RETURN_RECEIVER = vocabulary("copy cpu cuda double eval float get half items pop requires_grad_ to values")
+_RUN_ARGUMENT = vocabulary("experimental_run experimental_run_v2 run step submit")
+_RETURN_ANYTHING = vocabulary("import_module instantiate load loads locate")
 
 
 def _merge(groups: Iterable[Iterable[Value]]) -> Found:
@@ -147,19 +148,23 @@ class Values:
         if found:
             return _merge(found)
         names = {last_name(node.func), *(callee.rpartition(".")[2] for callee in callees if isinstance(callee, str))}
-        if isinstance(node.func, ast.Attribute) and node.func.attr in _RETURN_RECEIVER:
-            if not (node.func.attr == "copy" and node.args):
-                return self.of(node.func.value, scope)
+        is_copier = "copy" in names and node.args
+        if isinstance(node.func, ast.Attribute) and node.func.attr in _RETURN_RECEIVER and not is_copier:
+            return self.of(node.func.value, scope)
         given = _merge(self.of(argument, scope) for argument in node.args)
         if names & _RETURN_ARGUMENT:
             return _merge([given, *(self.of(keyword.value, scope) for keyword in node.keywords if "dict" in names)])
         if "partial" in names:
             return self.of(node.args[0], scope) if node.args else ()
         # `jax.jit(step)` and the like stand for the function that they were given.
-        functions = [value for value in given if isinstance(getattr(value, "node", None), FunctionNode)]
-        methods = [value for value in given if isinstance(value, Method)]
+        is_wrapper = not names & _RUN_ARGUMENT and all(isinstance(other, ast.Constant) for other in node.args[1:])
+        functions = [
+            value
+            for value in (given if is_wrapper else ())
+            if isinstance(value, Method) or (isinstance(value, Scope) and not value.is_class)
+        ]
         made = [f"{callee}()" for callee in callees if isinstance(callee, str) and callee.count("(") < _MAX_DOTS]
-        return _merge([functions, methods, [] if names & _RETURN_ANYTHING else made])
+        return _merge([functions, [] if names & _RETURN_ANYTHING else made])
 
     def _result(self, function: Scope, position: int | None) -> Found:
         return _merge(self.of(value, function, position) for value in function.returns)
@@ -175,7 +180,7 @@ class Values:
             found = [self._parameter(name, scope)] if name in scope.parameters else []
             for given in scope.names.get(name, ()):
                 # `model = model.to(device)` sees what the name has been given so far.
-                self._known[key] = _merge(found[-1:] + [self._known[key]])
+                self._known[key] = _merge([self._known[key], *found[-1:]])
                 found.append(self._given(given, scope))
             if not found:
                 found = [self._starred(name, star, scope) for star in scope.names.get("*", ())]

@@ -5,6 +5,10 @@ import functools
 import re
 
 
+def vocabulary(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
 @functools.cache
 def split(name: str) -> frozenset[str]:
     """`optimizerD_2` gives optimizer and d."""

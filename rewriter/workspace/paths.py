@@ -85,13 +85,12 @@ def walk(folder: Path, wanted: Callable[[str], bool] = is_python) -> Iterator[Pa
             entries = sorted(listing, key=lambda entry: entry.name)
         below = []
         for entry in entries:
+            path = current / entry.name
             if entry.is_dir(follow_symlinks=False):
-                path = current / entry.name
                 if entry.name not in _NEVER_ENTERED and not is_environment(path) and not _ignored(path, "/", rules):
                     below.append((path, rules))
-            elif wanted(entry.name) and entry.is_file(follow_symlinks=False):
-                if not _ignored(current / entry.name, "", rules):
-                    yield current / entry.name
+            elif wanted(entry.name) and entry.is_file(follow_symlinks=False) and not _ignored(path, "", rules):
+                yield path
         pending += reversed(below)
 
 

@@ -36,7 +36,8 @@ def apply_gradients(context: Context) -> Sign | None:
 @rule("optax-update")
 def optax_update(context: Context) -> Sign | None:
     call = context.event.node
-    return Sign() if isinstance(call, ast.Call) and last_name(call.func) == "apply_updates" else None
+    is_update = isinstance(call, ast.Call) and last_name(call.func) == "apply_updates" and not context.is_own
+    return Sign() if is_update else None
 
 
 @rule("train-on-batch")

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from rewriter.source.scopes import Assigned, Scope
 from rewriter.source.signs.rule import Context, Sign, rule
-from rewriter.source.words import last_name, names_in, split, words_of
+from rewriter.source.words import last_name, names_in, split, vocabulary, words_of
 
 OBSTACLE = "its variables live in a TensorFlow 1 session, which a checkpoint cannot reach"
 
@@ -18,7 +18,7 @@ _UPDATE_NAME = re.compile(
     r"|apply_grad.*|update(_ops?|_step|_batch|_model)?|updates)|(train|opt|optim)_[a-z]|[acdg]train_op",
     re.IGNORECASE,
 )
-_NOT_AN_UPDATE = frozenset("acc accuracy data init initializer is iterator loss metric metrics summary x y".split())
+_NOT_AN_UPDATE = vocabulary("acc accuracy data init initializer is iterator loss metric metrics summary x y")
 _SESSION = re.compile(r"^tensorflow\..*Session\(\)|managed_session")
 
 

@@ -2,13 +2,17 @@
 
 import ast
 import re
+from dataclasses import replace
 
 from rewriter.source.signs import sessions
 from rewriter.source.signs.rule import Context, Sign, rule
 from rewriter.source.words import last_name, split
 
-_KERAS = re.compile(r"(keras\w*|tf_keras|tensorflow|transformers\.TF\w+)\.(?!.*(preprocessing|[tT]okenizer|wrappers))")
+_KERAS = re.compile(
+    r"(keras\w*|tf_keras|tensorflow\.(\w+\.)*keras|transformers\.TF\w+)\.(?!.*(preprocessing|[tT]okenizer|wrappers))"
+)
 _KERAS_OPTIONS = {"callbacks", "epochs", "initial_epoch", "steps_per_epoch", "validation_data", "validation_split"}
+_FIT_OF_THEIR_OWN = ("lightgbm", "sklearn", "tensorflow.contrib", "tflearn", "xgboost")
 _LIGHTNING = ("lightning", "pytorch_lightning")
 _TRANSFORMERS = re.compile(r"(transformers|trl|sentence_transformers)\..*Trainer\(\)$")
 _PREPARES_DATA = re.compile(r"preprocessing|feature_|decomposition|impute|[tT]okeniz|Scaler|Encoder\(|Vectorizer")
@@ -21,7 +25,7 @@ _OTHERS = {
     "fit_generator": "",
     "fit_one_cycle": "",
     "learn": r"baselines|^sb3|^sbx",
-    "run": r"^ignite\..*(trainer|Engine)|Trainer\(|Runner",
+    "run": r"^ignite\..*(trainer|Engine)|Trainer\(|^(mm\w+|rl_games|catalyst)\..*Runner",
     "train": r"Trainer|Runner|[eE]stimator|^(xgboost|lightgbm|catboost|ultralytics|gensim|ray)\.|learning\.train",
     "train_and_evaluate": ".",
     "train_model": r"^(simpletransformers|allennlp|mm\w+)\.",
@@ -65,10 +69,7 @@ def keras_fit(context: Context) -> Sign | None:
     assert isinstance(call, ast.Call)
     if any(map(_KERAS.match, origins)):
         return Sign(trainer="Keras")
-    if any(
-        origin.startswith(("sklearn", "xgboost", "lightgbm", "tflearn")) or _PREPARES_DATA.search(origin)
-        for origin in origins
-    ):
+    if any(origin.startswith(_FIT_OF_THEIR_OWN) or _PREPARES_DATA.search(origin) for origin in origins):
         return None
     likely = _KERAS_OPTIONS & {keyword.arg for keyword in call.keywords} or "model" in split(last_name(receiver))
     return Sign(trainer="Keras") if likely and context.imports("keras", "tensorflow", "tf_keras") else None
@@ -86,38 +87,38 @@ def transformers_train(context: Context) -> Sign | None:
     return None
 
 
+@rule("lightning-cli")
+def lightning_cli(context: Context) -> Sign | None:
+    call = context.event.node
+    if not isinstance(call, ast.Call):
+        return None
+    origins = [*context.origins(call), *(f"{origin}()" for origin in context.origins(call.func))]
+    if not any(origin.endswith(".LightningCLI()") for origin in origins) or last_name(call.func)[:1].islower():
+        return None
+    if any(keyword.arg == "run" and getattr(keyword.value, "value", True) is False for keyword in call.keywords):
+        return None
+    return Sign(trainer="LightningCLI", obstacle="it calls fit itself; give it run=False, and call cli.trainer.fit")
+
+
 @rule("other-trainer")
 def other_trainer(context: Context) -> Sign | None:
     call = context.event.node
     if not isinstance(call, ast.Call) or context.is_own:
         return None
     name, origins = last_name(call.func), context.origins(call.func)
+    said = split(last_name(call.func.value)) if isinstance(call.func, ast.Attribute) else frozenset()
     if name == "minimize" and call.args and last_name(call.args[0]) in ("sess", "session"):
         return Sign(trainer="TensorFlow 1", obstacle=sessions.OBSTACLE, hides_state=True)
+    sets_mode = name == "train" and not call.keywords and all(isinstance(one, ast.Constant) for one in call.args)
+    if "evaluator" in said or (sets_mode and said & {"model", "net"}):
+        return None
     for origin in origins:
         library = origin.partition(".")[0]
-        if origin.endswith(".LightningCLI"):
-            if any(keyword.arg == "run" and getattr(keyword.value, "value", 1) is False for keyword in call.keywords):
-                return None
-            return Sign(
-                trainer="LightningCLI",
-                obstacle="LightningCLI calls fit itself; give it run=False and call cli.trainer.fit",
-            )
         if _CLASSICAL.search(origin):
             return _without_adapter(library, is_weak=True)
         if name in _OTHERS and re.search(_OTHERS[name], origin) and not _PREPARES_DATA.search(origin):
-            if not (
-                name == "run"
-                and re.search(
-                    "[eE]valuator|^(asyncio|unittest|click|typer)",
-                    origin + last_name(getattr(call.func, "value", call)),
-                )
-            ):
-                return _without_adapter(library if library != "tensorflow" else f"tensorflow's {name}")
-    if not origins and isinstance(call.func, ast.Attribute):
-        is_trainer = name in ("fit", "train") and split(last_name(call.func.value)) & {"trainer", "estimator", "learn"}
-        if name in ("fit_generator", "fit_one_cycle", "fine_tune") or is_trainer:
-            return Sign(
-                trainer=name, obstacle=f"the library behind {name} has no adapter", is_weak=True, is_whole=False
-            )
+            return _without_adapter(f"{library}'s {name}")
+    is_trainer = name in ("fit", "train") and said & {"trainer", "estimator", "learn"}
+    if said and not origins and (is_trainer or name in ("fit_generator", "fit_one_cycle", "fine_tune")):
+        return replace(_without_adapter(f"a library's {name}", is_weak=True), is_whole=False)
     return None
