@@ -16,7 +16,10 @@ _OPENING = re.compile(rb'\{"format": (\d{1,9}), "checksum": "([0-9a-f]{32})",')
 
 
 def digest(data: bytes | memoryview) -> str:
-    return xxhash.xxh3_128_hexdigest(data)
+    # Before xxhash 4 only `update` lets other threads run, and training must go on meanwhile.
+    hasher = xxhash.xxh3_128()
+    hasher.update(data)
+    return hasher.hexdigest()
 
 
 def seal(body: dict[str, Any], *, indent: int | None = None) -> bytes:

@@ -70,16 +70,20 @@ class Writer:
             # Once the interpreter has begun to exit, nobody would wait for a thread.
             if threading.main_thread().is_alive():
                 with contextlib.suppress(RuntimeError):
-                    thread.start()
                     self._thread, self._idle = thread, job[-1]
+                    thread.start()
                     return
             self._work(*job)
 
     def wait(self) -> None:
         """Return when no submitted memory will be read again."""
-        if os.getpid() == self._process and self._thread is not threading.current_thread():
-            # Not `join`: interrupted by Ctrl-C, it can mark a running thread as ended, and exit would not wait for it.
-            self._idle.wait()
+        thread = self._thread
+        if os.getpid() != self._process or thread is None or thread is threading.current_thread():
+            return
+        # Not `join`: interrupted by Ctrl-C, it can mark a running thread as ended, and exit would not wait for it.
+        while not self._idle.wait(1):
+            if thread.ident is None:  # Ctrl-C came before it was started.
+                self._idle.set()
 
     def finish(self) -> None:
         """Keep only the last checkpoint."""
