@@ -10,7 +10,14 @@ from pathlib import Path
 import rewriter
 from rewriter.cli.console import show, tell
 from rewriter.cli.diff import show_diff
-from rewriter.cli.scripts import Script, add_loop_options, find_scripts, named_places, warn_of_obstacles
+from rewriter.cli.scripts import (
+    Script,
+    add_loop_options,
+    collector_paused,
+    find_scripts,
+    named_places,
+    warn_of_obstacles,
+)
 from rewriter.errors import DetrainError
 from rewriter.source.calls import Site
 from rewriter.source.header import start_call
@@ -57,6 +64,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = EXAMPLES
 
 
+@collector_paused()
 def main(args: argparse.Namespace) -> int:
     if args.seed_only and (args.loop or args.from_trace is not None):
         raise DetrainError("--seed-only wraps no loop, so it cannot go with --loop or --from-trace; drop one")

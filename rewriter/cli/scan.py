@@ -5,7 +5,14 @@ import json
 from pathlib import Path
 
 from rewriter.cli.console import show, tell
-from rewriter.cli.scripts import add_loop_options, describe, find_scripts, named_places, warn_of_obstacles
+from rewriter.cli.scripts import (
+    add_loop_options,
+    collector_paused,
+    describe,
+    find_scripts,
+    named_places,
+    warn_of_obstacles,
+)
 from rewriter.source.finder import Finding
 from rewriter.source.modules import Library
 from rewriter.workspace.paths import shown
@@ -19,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "examples:\n  detrain-rewrite scan train.py\n  detrain-rewrite scan --json experiments/"
 
 
+@collector_paused()
 def main(args: argparse.Namespace) -> int:
     library = Library()
     scripts = find_scripts(args.paths)

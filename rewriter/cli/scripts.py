@@ -1,9 +1,12 @@
 """The scripts and loops that a command line names, for `scan` and `instrument`."""
 
 import argparse
+import atexit
+import contextlib
+import gc
 import json
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -28,6 +31,19 @@ class Script:
     def survey(self, places: dict[Path, list[Place]], library: Library) -> Survey:
         loops = places.get(self.path, [])
         return survey(self.path, root=self.root, loops=loops, library=library, is_known_script=self.is_named)
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """Syntax trees are many small objects with no cycles, so searching them for garbage only takes time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    atexit.register(gc.freeze)  # nor is there any need for the search at exit
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def add_loop_options(parser: argparse.ArgumentParser) -> None:

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from rewriter.source.nodes import children, walk
+
 ALIAS = "_detrain"
 RUNTIME = "rewriter.runtime"
 
@@ -39,9 +41,12 @@ def subject_of(node: Wrappable) -> ast.expr:
 
 
 def _called(node: ast.AST) -> str | None:
-    match node:
-        case ast.Call(func=ast.Attribute(value=ast.Name(id="_detrain"), attr=name)):
-            return name
+    if (
+        isinstance(node, ast.Call)
+        and isinstance(node.func, ast.Attribute)
+        and getattr(node.func.value, "id", "") == ALIAS
+    ):
+        return node.func.attr
     return None
 
 
@@ -70,7 +75,7 @@ def is_import(node: ast.AST) -> bool:
 
 
 def is_header(node: ast.AST) -> bool:
-    return is_start(node) or is_import(node)
+    return is_start(node) or (isinstance(node, ast.Import | ast.ImportFrom) and is_import(node))
 
 
 def users_nodes(tree: ast.AST) -> Iterator[ast.AST]:
@@ -82,7 +87,7 @@ def users_nodes(tree: ast.AST) -> Iterator[ast.AST]:
             pending.append(node.args[0])
         elif not (isinstance(node, ast.stmt) and is_header(node)):
             yield node
-            pending += reversed(list(ast.iter_child_nodes(node)))
+            pending += reversed(children(node))
 
 
 def wrappables(tree: ast.AST) -> list[Wrappable]:
@@ -110,7 +115,9 @@ def users_own_alias(tree: ast.Module) -> int | None:
 
 
 def has_calls(tree: ast.Module) -> bool:
-    nodes = [node for node in ast.walk(tree) if is_header(node) or is_wrapper(node)]
+    if any(map(is_import, tree.body)):
+        return True
+    nodes = [node for node in walk(tree) if is_header(node) or is_wrapper(node)]
     # Without our import, `_detrain.loop(...)` is ours only if the name is nobody else's.
     return any(map(is_import, nodes)) or (bool(nodes) and users_own_alias(tree) is None)
 
@@ -121,12 +128,16 @@ def rewrite_tree(tree: ast.Module, sites: Iterable[Site]) -> ast.Module:
     for site in sites:
         if site.index >= len(nodes) or kind_of(nodes[site.index]) != site.kind:
             raise ValueError(f"the {site.kind} on line {site.line} is not in this tree")
-        subject = subject_of(nodes[site.index])
-        if not is_wrapper(subject):
-            name = ast.copy_location(ast.Name(ALIAS, ast.Load()), subject)
-            callee = ast.copy_location(ast.Attribute(name, WRAPPERS[site.kind], ast.Load()), subject)
-            setattr(nodes[site.index], _FIELDS[site.kind], ast.copy_location(ast.Call(callee, [subject], []), subject))
+        wrap_node(nodes[site.index])
     return tree
+
+
+def wrap_node(node: Wrappable) -> None:
+    subject, kind = subject_of(node), kind_of(node)
+    if not is_wrapper(subject):
+        name = ast.copy_location(ast.Name(ALIAS, ast.Load()), subject)
+        callee = ast.copy_location(ast.Attribute(name, WRAPPERS[kind], ast.Load()), subject)
+        setattr(node, _FIELDS[kind], ast.copy_location(ast.Call(callee, [subject], []), subject))
 
 
 def unwrap_tree(tree: ast.Module) -> ast.Module:
@@ -145,21 +156,3 @@ def unwrap_tree(tree: ast.Module) -> ast.Module:
             elif isinstance(value, ast.Call):
                 setattr(node, field, bare(value))
     return tree
-
-
-def same_tree(first: ast.AST, second: ast.AST) -> bool:
-    """Compare all but positions, without recursion."""
-    pending: list[tuple[object, object]] = [(first, second)]
-    while pending:
-        left, right = pending.pop()
-        if type(left) is not type(right):
-            return False
-        if isinstance(left, ast.AST):
-            pending += [(getattr(left, field, None), getattr(right, field, None)) for field in left._fields]
-        elif isinstance(left, list) and isinstance(right, list):
-            if len(left) != len(right):
-                return False
-            pending += zip(left, right, strict=True)
-        elif left != right:
-            return False
-    return True

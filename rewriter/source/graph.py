@@ -176,7 +176,7 @@ class Graph:
         known = self.values.arguments.setdefault((function, name), {})
         if argument not in known:
             known[argument] = None
-            self._learnt = True
+            self._learnt = self._learnt or self.values.has_read(function, name)
 
     def _note_compiler(self, function: Scope) -> None:
         for decorator in function.decorators:

@@ -9,7 +9,8 @@ from rewriter.errors import DetrainError
 from rewriter.source import calls
 from rewriter.source.calls import ALIAS, Site
 from rewriter.source.header import IMPORT, header_edit, prelude_length
-from rewriter.source.remove import strip
+from rewriter.source.nodes import same_tree
+from rewriter.source.remove import cut_calls, strip
 from rewriter.source.text import NEWLINE, Edit, Source
 
 _HOLE = "SUBJECT"
@@ -22,28 +23,30 @@ def instrument(data: bytes, sites: Sequence[Site], *, start: str | None, name: s
     """
     current = Source(data, name)
     current.check_depth()
-    current.check_compiles()
     bare = strip(data, name)
-    source = current if bare == data else Source(bare, name)
-    if ALIAS in source.text and (line := calls.users_own_alias(current.tree)):
+    if ALIAS in current.text and (line := calls.users_own_alias(current.tree)):
         raise DetrainError(f"{name}:{line} has a name of its own, {ALIAS}, that would shadow ours; rename it")
+    source = current if bare == data else Source(bare, name)
+    everything = calls.wrappables(source.tree) if sites else []
+    nodes = [everything[index] for index in sorted({site.index for site in sites})]
+    edits = [header_edit(source, start), *(edit for node in nodes for edit in _wrap(source, node))]
 
-    wanted = calls.rewrite_tree(source.parse(), sites)
+    # The same change, made to the tree, is what the new text must parse to.
+    wanted = source.tree
+    for node in nodes:
+        calls.wrap_node(node)
     place = prelude_length(wanted)
     wanted.body[place:place] = ast.parse(f"{IMPORT}\n{start or ''}").body
     if bare != data and _says_the_same(current, wanted):
         return data
 
-    nodes = calls.wrappables(source.tree) if sites else []
-    edits = [header_edit(source, start)]
-    for index in sorted({site.index for site in sites}):
-        edits += _wrap(source, nodes[index])
     result = source.apply(edits)
     try:
         written = Source(result, name)
         written.check_compiles()
-        proven = calls.same_tree(written.tree, wanted) and strip(result, name) == bare
+        proven = same_tree(written.tree, wanted) and cut_calls(written) == bare
     except DetrainError:
+        current.check_compiles()  # the fault may be the file's own
         proven = False
     if not proven:
         raise DetrainError(
@@ -57,7 +60,7 @@ def _says_the_same(current: Source, wanted: ast.Module) -> bool:
     """Compare with our import left out: an import sorter is free to move and respell it."""
     found, expected = ([node for node in tree.body if not calls.is_import(node)] for tree in (current.tree, wanted))
     has_import = len(found) == len(current.tree.body) - 1
-    return has_import and calls.same_tree(ast.Module(found, []), ast.Module(expected, []))
+    return has_import and same_tree(ast.Module(found, []), ast.Module(expected, []))
 
 
 def _wrap(source: Source, node: calls.Wrappable) -> list[Edit]:
@@ -66,9 +69,10 @@ def _wrap(source: Source, node: calls.Wrappable) -> list[Edit]:
     Whatever we add besides the call is spelled so that `strip` can tell: doubled parentheses for a pair that
     was not there, and a space inside the call for a space put before it.
     """
-    start, end = source.span(calls.subject_of(node))
+    subject = calls.subject_of(node)
+    start, end = source.span(subject)
     argument = cst.Name(_HOLE)
-    if not _stands_as_argument(source.text[start:end]):
+    if isinstance(subject, ast.Tuple | ast.Yield | ast.YieldFrom) and not _stands_as_argument(source.text[start:end]):
         argument = argument.with_changes(lpar=[cst.LeftParen()] * 2, rpar=[cst.RightParen()] * 2)
     space = " " if source.text[start - 1 : start].isalpha() else ""  # as in `for x in[1, 2]:`
     call = cst.Call(

@@ -43,6 +43,7 @@ class Library:
 
     def _index(self, path: Path) -> Scope:
         source = Source(read_bytes(path, shown(path)), shown(path))
+        source.check_depth()
         if calls.ALIAS in source.text and calls.has_calls(source.tree):
             self.wrapped[path] = calls.wrapped_sites(source.tree)
             header = [node for node in source.tree.body if calls.is_header(node)]

@@ -10,6 +10,7 @@ from rewriter.errors import DetrainError
 from rewriter.source import calls
 from rewriter.source.calls import ALIAS
 from rewriter.source.header import ALLOW_LATE_IMPORTS, KEEP_PLACE, MARK
+from rewriter.source.nodes import same_tree, walk
 from rewriter.source.text import NEWLINE, Edit, Source
 
 _OUR_COMMENT = re.compile(rf"{re.escape(MARK)}(\s*{re.escape(KEEP_PLACE)})?[ \t]*")
@@ -43,17 +44,24 @@ def strip(data: bytes, name: str = "<source>") -> bytes:
     if line := calls.users_own_alias(source.tree):
         raise DetrainError(f"{name}:{line} uses {ALIAS} in a way that we did not write; rename or remove that use")
     wanted = calls.unwrap_tree(source.parse())
-    wrappers = [node for node in ast.walk(source.tree) if isinstance(node, ast.Call) and calls.is_wrapper(node)]
-    header = list(_header_edits(source))
     # Dropping the parentheses is wrong only where the user has built a larger expression around our call.
     for keep_parentheses in (False, True):
-        result = source.apply(
-            [*header, *(edit for node in wrappers for edit in _unwrap(source, node, keep_parentheses))]
-        )
+        result = cut_calls(source, keep_parentheses=keep_parentheses)
         with contextlib.suppress(DetrainError):
-            if calls.same_tree(Source(result, name).tree, wanted):
+            if same_tree(Source(result, name).tree, wanted):
                 return result
     raise DetrainError(f"cannot take our calls out of {name} without changing its meaning; remove `{ALIAS}` by hand")
+
+
+def cut_calls(source: Source, *, keep_parentheses: bool = False) -> bytes:
+    """Return what `strip` would, unchecked."""
+    edits = []
+    for node in walk(source.tree):
+        if isinstance(node, ast.Call) and calls.is_wrapper(node):
+            edits += _unwrap(source, node, keep_parentheses)
+        elif isinstance(getattr(node, "body", None), list):
+            edits += _header_edits(source, node)
+    return source.apply(edits)
 
 
 def _unwrap(source: Source, call: ast.Call, keep_parentheses: bool) -> list[Edit]:
@@ -98,26 +106,25 @@ def _parses(text: str) -> bool:
     return True
 
 
-def _header_edits(source: Source) -> Iterator[Edit]:
-    for parent in ast.walk(source.tree):
-        for field in ("body", "orelse", "finalbody"):
-            block = getattr(parent, field, None)
-            if not isinstance(block, list):
+def _header_edits(source: Source, parent: ast.AST) -> Iterator[Edit]:
+    for field in ("body", "orelse", "finalbody"):
+        block = getattr(parent, field, None)
+        if not isinstance(block, list):
+            continue
+        emptied = parent is not source.tree and all(map(calls.is_header, block))
+        for index, statement in enumerate(block):
+            if not calls.is_header(statement):
                 continue
-            emptied = parent is not source.tree and all(map(calls.is_header, block))
-            for index, statement in enumerate(block):
-                if not calls.is_header(statement):
-                    continue
-                if emptied and index == 0:
-                    start, end = source.span(statement)
-                    mark = re.compile(rf"[ \t]*{_OUR_COMMENT.pattern}").match(source.text, end)
-                    yield Edit(start, mark.end() if mark else end, "pass")
-                    continue
-                yield from _drop_statement(source, statement)
-                if calls.is_start(statement):
-                    yield from _drop_lines_above(source, statement, block[index - 1] if index else parent)
-                elif index == 0 and parent is source.tree and statement.lineno == 1 and len(block) > 1:
-                    yield from _drop_blank_lines(source, statement.end_lineno or 1, block[1])
+            if emptied and index == 0:
+                start, end = source.span(statement)
+                mark = re.compile(rf"[ \t]*{_OUR_COMMENT.pattern}").match(source.text, end)
+                yield Edit(start, mark.end() if mark else end, "pass")
+                continue
+            yield from _drop_statement(source, statement)
+            if calls.is_start(statement):
+                yield from _drop_lines_above(source, statement, block[index - 1] if index else parent)
+            elif index == 0 and parent is source.tree and statement.lineno == 1 and len(block) > 1:
+                yield from _drop_blank_lines(source, statement.end_lineno or 1, block[1])
 
 
 def _drop_statement(source: Source, statement: ast.stmt) -> Iterator[Edit]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from rewriter.source.nodes import children
 from rewriter.source.words import last_name
 
 LoopNode = ast.For | ast.AsyncFor | ast.While
@@ -108,7 +109,10 @@ def index_module(tree: ast.Module, path: Path) -> Scope:
     pending: list[tuple[ast.AST, _Place]] = [(tree, _Place(module))]
     while pending:
         node, place = pending.pop()
-        if isinstance(node, ast.Name | ast.Constant | ast.expr_context):
+        if isinstance(node, ast.Attribute):  # most nodes are of these three kinds, and hold nothing to record
+            pending.append((node.value, place))
+            continue
+        if node.__class__ in (ast.Name, ast.Constant):
             continue
         if isinstance(node, ast.stmt):
             place = _Place(place.scope, place.loop, place.guards, node)
@@ -139,7 +143,7 @@ def _parts(node: ast.AST, place: _Place) -> list[tuple[ast.AST, _Place]]:
         return [(node.test, place), *((part, inside) for part in node.body), *((part, place) for part in node.orelse)]
     if isinstance(node, ast.JoinedStr):
         place = place._replace(in_f_string=True)
-    return [(child, place) for child in ast.iter_child_nodes(node)]
+    return [(child, place) for child in children(node)]
 
 
 def _guards(test: ast.expr) -> tuple[Guard, ...]:

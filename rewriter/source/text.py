@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rewriter.errors import DetrainError
+from rewriter.source.nodes import is_deeper
 
 MAX_BYTES = 10_000_000
 MAX_DEPTH = 500
@@ -47,12 +48,8 @@ class Source:
         self._compile(0)
 
     def check_depth(self) -> None:
-        level: list[ast.AST] = [self.tree]
-        for _ in range(MAX_DEPTH):
-            level = [child for node in level for child in ast.iter_child_nodes(node)]
-            if not level:
-                return
-        raise self._too_deep()
+        if is_deeper(self.tree, MAX_DEPTH):
+            raise self._too_deep()
 
     def line(self, index: int) -> str:
         """Return a line with its ending, counting from 0."""

@@ -41,7 +41,8 @@ _RETURN_ANYTHING = vocabulary("import_module instantiate load loads locate")
 
 
 def _merge(groups: Iterable[Iterable[Value]]) -> Found:
-    return tuple(dict.fromkeys(value for group in groups for value in group))[:_MAX_VALUES]
+    values = [value for group in groups for value in group]
+    return tuple(values if len(values) < 2 else dict.fromkeys(values))[:_MAX_VALUES]
 
 
 class Values:
@@ -55,6 +56,9 @@ class Values:
     def forget(self) -> None:
         """Start afresh, now that more is known of the arguments that functions get."""
         self._known.clear()
+
+    def has_read(self, scope: Scope, name: str) -> bool:
+        return (scope, name) in self._known
 
     def of(self, node: ast.expr, scope: Scope, position: int | None = None) -> Found:
         key = (node, position)

@@ -90,10 +90,10 @@ def transformers_train(context: Context) -> Sign | None:
 @rule("lightning-cli")
 def lightning_cli(context: Context) -> Sign | None:
     call = context.event.node
-    if not isinstance(call, ast.Call):
+    if not isinstance(call, ast.Call) or not last_name(call.func)[:1].isupper():
         return None
     origins = [*context.origins(call), *(f"{origin}()" for origin in context.origins(call.func))]
-    if not any(origin.endswith(".LightningCLI()") for origin in origins) or last_name(call.func)[:1].islower():
+    if not any(origin.endswith(".LightningCLI()") for origin in origins):
         return None
     if any(keyword.arg == "run" and getattr(keyword.value, "value", True) is False for keyword in call.keywords):
         return None
