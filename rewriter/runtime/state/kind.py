@@ -20,6 +20,10 @@ class Leftover(Unsavable):
     """Raised by `recipe` for an object that holds nothing worth a warning, such as a closed file."""
 
 
+class NotNow(Exception):
+    """Raised by a kind for an object that will be savable at a later safe point. The save waits for that."""
+
+
 class Inexact(Exception):
     """Raised during a restore that cannot be exact. The run falls back on an earlier state."""
 
@@ -32,6 +36,12 @@ class Kind:
 
     weak = False
     """Remember the object by a weak reference, so that we do not keep large leftovers alive."""
+
+    frozen = False
+    """The parts cannot be replaced, as in a tuple. Once one differs, the object is saved as a new one."""
+
+    ordered = True
+    """The keys of `read` find the same parts in another process. A set's do not."""
 
     def read(self, obj: Any) -> Parts:
         """Return the object's parts by string or integer keys, without disturbing it. The values are walked in turn.
@@ -70,6 +80,18 @@ class Kind:
 
         An iterator that a loop draws from is then moved by replay. Anything else is named in a warning.
         """
+        return None
+
+    def order(self, parts: Parts) -> int:
+        """Return the phase, for a kind where it depends on the parts."""
+        return self.phase
+
+    def settings(self, obj: Any) -> str | None:
+        """Describe settings that tell one run from another, such as an optimizer's."""
+        return None
+
+    def layout(self, obj: Any) -> Weight | None:
+        """For an array, return where its elements lie, so that they are stored with their dtype and shape."""
         return None
 
     def weights(self, obj: Any) -> dict[str, Weight] | None:
@@ -134,11 +156,15 @@ class Memory(Kind):
         raise NotImplementedError
 
 
-def window(address: int, size: int) -> memoryview:
-    """Return a view of raw memory. The caller keeps its owner alive."""
+def window(address: int, size: int, owner: object = None) -> memoryview:
+    """Return a view of raw memory. It keeps `owner` alive; without one, the caller must."""
     if not size:
         return memoryview(bytearray())
-    return _from_memory(address, size, 0x200)  # type: ignore[no-any-return]  # 0x200 is PyBUF_WRITE
+    if owner is None:
+        return _from_memory(address, size, 0x200)  # type: ignore[no-any-return]  # 0x200 is PyBUF_WRITE
+    held: Any = (ctypes.c_ubyte * size).from_address(address)
+    held.owner = owner
+    return memoryview(held).cast("B")
 
 
 _from_memory = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(

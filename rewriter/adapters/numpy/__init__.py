@@ -1,0 +1,21 @@
+"""NumPy: its arrays, and its generators."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from rewriter.adapters.numpy import arrays
+
+if TYPE_CHECKING:
+    from rewriter.runtime.process import Process
+
+
+def install(process: Process) -> None:
+    arrays.install(process)
+    process.on_import("numpy.random", lambda _: _install_random(process))  # NumPy 2 loads it on first use.
+
+
+def _install_random(process: Process) -> None:
+    from rewriter.adapters.numpy import generators
+
+    generators.install(process)

@@ -1,0 +1,169 @@
+"""An array either owns its memory, or is a view: a base, an offset and strides."""
+
+from __future__ import annotations
+
+import mmap
+import os
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import xxhash
+
+from rewriter.runtime.state.instances import attributes
+from rewriter.runtime.state.kind import Kind, Memory, Parts, Recipe, Weight, window
+from rewriter.runtime.state.opaque import PICKLED
+
+if TYPE_CHECKING:
+    from rewriter.runtime.process import Process
+
+_CODES = {"f": "F", "i": "I", "u": "U"}
+_SAMPLES, _SAMPLE_BYTES = 64, 4096
+
+
+def install(process: Process) -> None:
+    process.kinds.register_plain(np.number, np.bool_, np.character, np.datetime64, np.dtype)
+    process.kinds.register(np.ndarray, _choose)
+    process.kinds.register_handles("numpy.lib.npyio", "numpy.lib._npyio_impl", "numpy._core._ufunc_config")
+    for function in (np.add, np.concatenate):
+        if type(function).__module__.startswith("numpy"):
+            process.kinds.register(
+                type(function), lambda each: None if getattr(np, each.__name__, None) is each else FUNCTION
+            )
+
+
+def _root(array: Any) -> Any:
+    """Return the outermost array of those that share these elements."""
+    root, base = array, array.base
+    while base is not None:
+        if isinstance(base, np.ndarray):
+            root = base
+        # `as_strided` and `sliding_window_view` put an object of their own between the arrays.
+        base = base.base if isinstance(base, np.ndarray) or type(base).__name__ == "DummyArray" else None
+    return root
+
+
+def _choose(array: Any) -> Kind:
+    if array.dtype.hasobject:
+        return OBJECTS if array.dtype == object else PICKLED
+    root = _root(array)
+    if root is not array and root.flags.forc:
+        return VIEW
+    if isinstance(array, np.memmap) and array.filename and isinstance(array.base, mmap.mmap) and array.mode == "r":
+        return MAPPED
+    return OWNER
+
+
+def _address(array: Any) -> int:
+    return int(array.__array_interface__["data"][0])
+
+
+class _Array(Kind):
+    weak = True
+
+    def read(self, obj: Any) -> Parts:
+        own = () if type(obj) is np.ndarray else attributes(obj).items()
+        return {"@writeable": obj.flags.writeable, **{name: part for name, part in own if name != "_mmap"}}
+
+    def write(self, obj: Any, parts: Parts) -> None:
+        if obj.flags.writeable and not parts["@writeable"]:
+            obj.flags.writeable = False
+        if type(obj) is not np.ndarray:
+            attributes(obj).update({name: part for name, part in parts.items() if not name.startswith("@")})
+
+    def fixed(self, obj: Any) -> object:
+        return obj.shape, obj.strides, obj.dtype
+
+
+class Owner(_Array, Memory):
+    def size(self, obj: Any) -> int:
+        return int(obj.nbytes)
+
+    def address(self, obj: Any) -> int | None:
+        return _address(obj) if obj.flags.forc else None
+
+    def fetch(self, obj: Any, into: memoryview) -> None:
+        np.frombuffer(into, obj.dtype).reshape(obj.shape)[...] = obj
+
+    def put(self, obj: Any, data: memoryview) -> None:
+        if obj.flags.forc:
+            super().put(obj, data)
+        else:
+            obj[...] = np.frombuffer(data, obj.dtype).reshape(obj.shape)
+
+    def recipe(self, obj: Any) -> Recipe:
+        order = "F" if obj.flags.f_contiguous and not obj.flags.c_contiguous else "C"
+        return owner, (type(obj), obj.dtype, order, *obj.shape)
+
+    def layout(self, obj: Any) -> Weight | None:
+        code = "BOOL" if obj.dtype.kind == "b" else f"{_CODES.get(obj.dtype.kind)}{obj.itemsize * 8}"
+        if code.startswith("None") or obj.itemsize > 8 or not obj.dtype.isnative:
+            return None
+        return obj, code, obj.shape, 0, tuple(stride // obj.itemsize for stride in obj.strides)
+
+    def borrowed(self, obj: Any) -> bool:
+        return obj.base is not None and obj.flags.forc
+
+    def borrow(self, lender: memoryview, *args: Any) -> Any:
+        cls, dtype, order, *shape = args
+        return np.ndarray.__new__(cls, shape, dtype, lender, order=order)
+
+
+def owner(cls: Any, dtype: Any, order: Any, *shape: int) -> Any:
+    return np.ndarray.__new__(cls, shape, dtype, order=order)
+
+
+class View(_Array):
+    def read(self, obj: Any) -> Parts:
+        return {**super().read(obj), "@base": _root(obj)}
+
+    def recipe(self, obj: Any) -> Recipe:
+        root = _root(obj)
+        return view, (type(obj), root, obj.dtype, _address(obj) - _address(root), obj.shape, obj.strides)
+
+
+def view(cls: Any, root: Any, dtype: Any, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
+    if not all(shape):
+        return np.ndarray.__new__(cls, shape, dtype)
+    return np.ndarray.__new__(cls, shape, dtype, root, offset, strides)
+
+
+class Mapped(Memory):
+    """A file mapped for reading. It may be far larger than memory, so its fingerprint is taken from samples."""
+
+    def size(self, obj: Any) -> int:
+        return 0
+
+    def digest(self, obj: Any) -> str:
+        data = window(_address(obj), obj.nbytes)
+        digest = xxhash.xxh3_128(str(obj.nbytes).encode())
+        for start in range(0, len(data), max(_SAMPLE_BYTES, len(data) // _SAMPLES)):
+            digest.update(data[start : start + _SAMPLE_BYTES])
+        return digest.hexdigest()
+
+    def recipe(self, obj: Any) -> Recipe:
+        return np.memmap, (
+            os.fspath(obj.filename),
+            obj.dtype,
+            "r",
+            obj.offset,
+            obj.shape,
+            "C" if obj.flags.c_contiguous else "F",
+        )
+
+
+class Objects(Kind):
+    def read(self, obj: Any) -> Parts:
+        return dict(enumerate(obj.flat))
+
+    def write(self, obj: Any, parts: Parts) -> None:
+        for index, item in zip(np.ndindex(obj.shape), parts.values(), strict=True):
+            obj[index] = item
+
+    def fixed(self, obj: Any) -> object:
+        return obj.shape
+
+    def recipe(self, obj: Any) -> Recipe:
+        return owner, (type(obj), obj.dtype, "C", *obj.shape)
+
+
+OWNER, VIEW, MAPPED, OBJECTS, FUNCTION = Owner(), View(), Mapped(), Objects(), Kind()

@@ -1,0 +1,74 @@
+"""Seed NumPy's generators, and read and write their states."""
+
+from __future__ import annotations
+
+import pickle
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.random import bit_generator
+
+from rewriter.runtime.patcher import require
+from rewriter.runtime.state.kind import Kind, Parts, Recipe
+
+if TYPE_CHECKING:
+    from rewriter.runtime.process import Process
+
+
+def install(process: Process) -> None:
+    # Every unseeded generator, old style or new, gets its entropy from this one private name.
+    require(bit_generator, "randbits")
+    process.patcher.set(bit_generator, "randbits", lambda bits: process.entropy.draw() % 2**bits)
+    shared = np.random.seed.__self__  # type: ignore[attr-defined]
+    shared.seed(process.seed)
+    process.add_ambient(
+        "numpy",
+        lambda: pickle.dumps(shared.get_state(legacy=False)),
+        lambda state: shared.set_state(pickle.loads(state)),
+        lambda seed: shared.seed(seed % 2**32),
+    )
+    process.kinds.register(np.random.RandomState, Legacy())
+    process.kinds.register(np.random.Generator, Generator())
+    process.kinds.register(np.random.BitGenerator, Bits())
+
+
+class Legacy(Kind):
+    def read(self, obj: Any) -> Parts:
+        return {"@": pickle.dumps(obj.get_state(legacy=False))}
+
+    def write(self, obj: Any, parts: Parts) -> None:
+        obj.set_state(pickle.loads(parts["@"]))
+
+    def recipe(self, obj: Any) -> Recipe:
+        if obj is np.random.get_state.__self__:  # type: ignore[attr-defined]
+            return getattr, (np.random.mtrand, "_rand")
+        return pickle.loads, (pickle.dumps(obj),)
+
+
+class Generator(Kind):
+    frozen = True
+
+    def read(self, obj: Any) -> Parts:
+        return {"bit_generator": obj.bit_generator}
+
+    def recipe(self, obj: Any) -> Recipe:
+        return type(obj), (obj.bit_generator,)
+
+
+class Bits(Kind):
+    """The count of children that were spawned is state too."""
+
+    def read(self, obj: Any) -> Parts:
+        return {"@": pickle.dumps(obj.state), "@spawned": getattr(_seeds(obj), "n_children_spawned", 0)}
+
+    def write(self, obj: Any, parts: Parts) -> None:
+        obj.state = pickle.loads(parts["@"])
+        if (missing := parts["@spawned"] - self.read(obj)["@spawned"]) > 0:
+            _seeds(obj).spawn(missing)
+
+    def recipe(self, obj: Any) -> Recipe:
+        return type(obj), (_seeds(obj) or 0,)
+
+
+def _seeds(bits: Any) -> Any:
+    return getattr(bits, "seed_seq", None)

@@ -1,0 +1,15 @@
+"""PyTorch: seeding and deterministic kernels, tensors, models, and data loaders."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from rewriter.adapters.torch import loaders, models, seeding, tensors
+
+if TYPE_CHECKING:
+    from rewriter.runtime.process import Process
+
+
+def install(process: Process) -> None:
+    for part in (seeding, tensors, models, loaders):
+        part.install(process)

@@ -1,0 +1,73 @@
+"""Autograd's graphs cannot be saved. Most that outlive a step are spent; a script that goes on with one is found out."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from rewriter.runtime.process import current
+from rewriter.runtime.state.kind import NotNow
+
+if TYPE_CHECKING:
+    from rewriter.runtime.process import Process
+
+_MOST_NODES = 50
+
+
+class Graphs:
+    def __init__(self, process: Process) -> None:
+        self._process = process
+        self._carried = False
+
+    def follow(self, tensor: Any) -> None:
+        """Called for a saved tensor that has a graph: learn whether the script later runs that graph backward."""
+        node = tensor.grad_fn
+        if isinstance(node, _Severed._backward_cls) or _is_spent(node):
+            return
+        if self._carried:
+            raise NotNow("it belongs to an autograd graph that has yet to be run backward")
+        session = self._process.session
+        if session and session.active:
+            node.register_prehook(
+                lambda _, loop=session.active[-1], count=session.active[-1].count: self._found(loop, count)
+            )
+
+    def _found(self, loop: Any, count: int) -> None:
+        self._carried = True
+        loop.retract(count)
+
+
+def _is_spent(root: Any) -> bool:
+    """`backward` frees what the nodes saved, and reading that then raises."""
+    waiting = [root]
+    for _ in range(_MOST_NODES):
+        if not waiting:
+            break
+        node = waiting.pop()
+        try:
+            for name in dir(node):
+                if name.startswith("_raw_saved_"):
+                    getattr(node, name.removeprefix("_raw"))
+        except RuntimeError:
+            return True
+        waiting += (following for following, _ in node.next_functions if following is not None)
+    return False
+
+
+class _Severed(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, anchor: torch.Tensor, holder: list[torch.Tensor]) -> torch.Tensor:
+        return holder[0]
+
+    @staticmethod
+    def backward(context: Any, *_: Any) -> Any:
+        process = current()
+        assert process and process.session
+        process.session.fall_back("the script ran backward through a graph that was built before the checkpoint")
+
+
+def severed(value: torch.Tensor) -> torch.Tensor:
+    """Return the value with a graph that cannot be run, where silently giving no gradient would be wrong."""
+    with torch.enable_grad():
+        return _Severed.apply(torch.zeros((), requires_grad=True), [value])

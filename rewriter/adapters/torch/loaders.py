@@ -1,0 +1,163 @@
+"""A loader with workers is saved whole: its sampler, the batches that are under way, and each worker's own state.
+
+So moving it to a saved place loads no batch twice, and random augmentation goes on exactly. A loader without workers
+is plain Python, and needs nothing from here. PyTorch has no public way to do any of this, so it uses the private
+attributes that `install` and `_FIELDS` name.
+"""
+
+from __future__ import annotations
+
+import os
+from collections import deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from torch.utils.data import dataloader
+
+from rewriter.adapters.torch import workers
+from rewriter.runtime.patcher import Moved, require
+from rewriter.runtime.state.instances import blank
+from rewriter.runtime.state.kind import Inexact, Kind, Parts, Recipe, Unsavable
+from rewriter.runtime.state.registry import HANDLE
+
+if TYPE_CHECKING:
+    from rewriter.runtime.process import Process
+
+_FIELDS = ("_sampler_iter", "_num_yielded", "_send_idx", "_rcvd_idx", "_task_info", "_tasks_outstanding",
+           "_workers_status", "_worker_queue_idx_cycle", "_base_seed")  # fmt: skip
+_OPTIONAL = ("_workers_num_tasks", "_persistent_workers", "_profile_name", "_index_sampler", "_dataset_kind")
+
+
+def install(process: Process) -> None:
+    require(dataloader, "_BaseDataLoaderIter", "_MultiProcessingDataLoaderIter")
+    cls = dataloader._MultiProcessingDataLoaderIter
+    require(cls, "_get_data", "_shutdown_workers")
+    workers.install(process)
+
+    def begin(original: Callable[..., None], iterator: Any, loader: Any) -> None:
+        original(iterator, loader)
+        iterator._base_seed = vars(iterator).pop("_detrain_seed", iterator._base_seed)
+
+    def start(original: Callable[..., None], iterator: Any, loader: Any) -> None:
+        # A copy, since a loader with persistent workers holds its iterator, and a cycle would keep them running.
+        twin = blank(type(loader))
+        vars(twin).update(vars(loader), _iterator=None)
+        iterator._detrain = _Extras(twin)
+        original(iterator, loader)
+        for worker in iterator._workers:
+            workers.make_stoppable(worker)
+        if not loader.__dict__.get("in_order", True):
+            process.warn(
+                "unordered", "a DataLoader with in_order=False gives its batches in an order that is not repeatable"
+            )
+
+    def get_data(original: Callable[..., Any], iterator: Any) -> Any:
+        arrived = iterator._detrain.arrived
+        return arrived.popleft() if arrived else original(iterator)
+
+    process.patcher.wrap(dataloader._BaseDataLoaderIter, "__init__", begin)
+    process.patcher.wrap(cls, "__init__", start)
+    process.patcher.wrap(cls, "_get_data", get_data)
+    kind = Iterator()
+    process.kinds.register(cls, lambda iterator: kind if iterator._detrain.owner == os.getpid() else HANDLE)
+    process.kinds.register(_Far, Far())
+
+
+class _Extras:
+    def __init__(self, loader: Any) -> None:
+        self.loader, self.owner = loader, os.getpid()
+        self.arrived: deque[Any] = deque()
+        """Results that we took off the queue, and that the iterator has yet to see."""
+
+
+def _ask(iterator: Any, requests: dict[int, workers.Request]) -> dict[int, Any]:
+    """Return the workers' answers. Each answers after its earlier tasks, whose results are kept for the iterator."""
+    arrived, answers = iterator._detrain.arrived, {}
+    kept = list(arrived)
+    arrived.clear()
+    try:
+        for number, request in requests.items():
+            iterator._index_queues[number].put(request)
+        while len(answers) < len(requests):
+            key, data = iterator._get_data()
+            if isinstance(key, workers.Answer):
+                answers[key.worker] = key
+            else:
+                kept.append((key, data))
+    finally:
+        arrived.extend(kept)
+    return answers
+
+
+def _running(iterator: Any) -> list[int]:
+    if iterator._shutdown:
+        return []
+    return [number for number, live in enumerate(iterator._workers_status) if live or iterator._persistent_workers]
+
+
+class _Far:
+    """Stands for what is in the workers and the queues. Only a save asks for it; a baseline does not wait."""
+
+    def __init__(self, iterator: Any) -> None:
+        self.iterator = iterator
+        self.problem: str | None = None
+        self.arrived: list[Any] = []
+        self.states: dict[int, bytes] = {}
+
+
+class Far(Kind):
+    def recipe(self, obj: _Far) -> Recipe:
+        answers = _ask(obj.iterator, {number: workers.Request() for number in _running(obj.iterator)})
+        obj.problem = next((answer.problem for answer in answers.values() if answer.problem), None)
+        states = {number: answer.state for number, answer in answers.items()}
+        return far, ([] if obj.iterator._shutdown else list(obj.iterator._detrain.arrived), states)
+
+    def unreadable(self, obj: _Far) -> str | None:
+        return obj.problem
+
+
+def far(arrived: list[Any], states: dict[int, bytes]) -> _Far:
+    made = _Far(None)
+    made.arrived, made.states = arrived, states
+    return made
+
+
+class Iterator(Kind):
+    phase = 4  # After its sampler, a generator.
+
+    def read(self, obj: Any) -> Parts:
+        try:
+            require(obj, *_FIELDS)
+        except Moved as error:
+            raise Unsavable(str(error)) from None
+        parts = {name: vars(obj)[name] for name in (*_FIELDS, *_OPTIONAL) if name in vars(obj)}
+        return {**parts, "@loader": obj._detrain.loader, "@workers": _Far(obj), "@over": obj._shutdown}
+
+    def recipe(self, obj: Any) -> Recipe:
+        return idle, (type(obj),)
+
+    def needs_winding(self, obj: Any, parts: Parts) -> bool:
+        return obj._shutdown and not parts["@over"]
+
+    def wind(self, obj: Any, parts: Parts) -> None:
+        obj._detrain_seed = parts["_base_seed"]
+        dataloader._MultiProcessingDataLoaderIter.__init__(obj, parts["@loader"])
+
+    def write(self, obj: Any, parts: Parts) -> None:
+        saved = parts["@workers"]
+        if parts["@over"]:
+            obj._shutdown_workers()
+        running = _running(obj)
+        answers = _ask(obj, {number: workers.Request(saved.states.get(number, workers.ENDED)) for number in running})
+        if problem := next((answer.problem for answer in answers.values() if answer.problem), None):
+            raise Inexact(problem)
+        for number in set(running) - saved.states.keys():
+            obj._index_queues[number].put(None)  # It had come to the end of its share.
+        obj._detrain.arrived = deque(saved.arrived)
+        vars(obj).update((name, part) for name, part in parts.items() if not name.startswith("@"))
+
+
+def idle(cls: type) -> Any:
+    made = blank(cls)
+    made._shutdown, made._detrain = True, _Extras(None)
+    return made

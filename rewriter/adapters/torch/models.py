@@ -1,0 +1,79 @@
+"""Modules and optimizers are ordinary instances; this adds what `export` and a run's identity need of them."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from rewriter.runtime.state.instances import Instance
+from rewriter.runtime.state.kind import Kind, Parts, Weight
+
+if TYPE_CHECKING:
+    from rewriter.runtime.process import Process
+
+_MACHINERY = (
+    "torch._C torch._dynamo torch._functorch torch._inductor torch._ops torch.autograd.profiler torch.cuda.graphs "
+    "torch.cuda.streams torch.distributed.device_mesh torch.distributed.distributed_c10d torch.fx.graph torch.jit "
+    "torch.nn.attention torch.profiler torch.utils.tensorboard"
+)
+
+
+def install(process: Process) -> None:
+    process.kinds.register_handles(*_MACHINERY.split())
+    process.kinds.register(torch.nn.Module, Module(process))
+    process.kinds.register(torch.jit.ScriptModule, Scripted())
+    process.kinds.register(torch.optim.Optimizer, Optimizer())
+    for cls in (torch.ScriptFunction, torch.finfo, torch.iinfo):
+        process.kinds.register(cls, Kind())
+
+
+class Module(Instance):
+    def __init__(self, process: Process) -> None:
+        self._kinds = process.kinds
+
+    def weights(self, obj: Any) -> dict[str, Weight] | None:
+        # `state_dict` would run the script's hooks, and for a sharded model talk to the other ranks.
+        found = {}
+        waiting = [("", obj)]
+        for prefix, module in waiting:
+            own = vars(module)
+            buffers = {name: b for name, b in own["_buffers"].items() if name not in own["_non_persistent_buffers_set"]}
+            for name, tensor in (*own["_parameters"].items(), *buffers.items()):
+                kind = self._kinds.of(tensor)
+                if kind and (layout := kind.layout(tensor)):
+                    found[prefix + name] = layout
+            if len(waiting) < 100_000:  # A module that holds its parent would never end.
+                waiting += ((f"{prefix}{name}.", child) for name, child in own["_modules"].items() if child is not None)
+        return found
+
+
+class Scripted(Kind):
+    """TorchScript keeps a module's attributes in C++."""
+
+    def read(self, obj: Any) -> Parts:
+        tensors = (*obj.named_parameters(), *obj.named_buffers())
+        return {**dict(tensors), **{f"@{name}": module.training for name, module in obj.named_modules()}}
+
+    def write(self, obj: Any, parts: Parts) -> None:
+        modules, now = dict(obj.named_modules()), self.read(obj)
+        for name, part in parts.items():
+            if name.startswith("@"):
+                modules[name[1:]].training = part
+            elif now.get(name) is not part:
+                holder, _, attribute = name.rpartition(".")
+                setattr(modules[holder], attribute, part)
+
+
+class Optimizer(Instance):
+    def settings(self, obj: Any) -> str | None:
+        groups = vars(obj).get("param_groups", ())
+        shown = [{name: value for name, value in group.items() if _is_setting(value)} for group in groups]
+        words = "; ".join(", ".join(f"{name}={value!r}" for name, value in group.items()) for group in shown[:8])
+        return f"{type(obj).__name__}({words})"
+
+
+def _is_setting(value: object) -> bool:
+    """Switches are left out: releases add new ones."""
+    numbers = value if type(value) is tuple else (value,)
+    return all(type(number) in (int, float) for number in numbers)

@@ -1,0 +1,108 @@
+"""Seed every device, choose deterministic kernels, and keep the process-wide state that changes the bits."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.utils.hooks import RemovableHandle
+
+from rewriter.runtime.patcher import require
+from rewriter.runtime.state.kind import Kind, Parts, Recipe, window
+
+if TYPE_CHECKING:
+    from rewriter.runtime.process import Process
+
+
+def install(process: Process) -> None:
+    def seed(original: Callable[[], int]) -> int:
+        drawn = process.entropy.draw() % 2**64
+        torch.manual_seed(drawn)
+        return drawn
+
+    torch.manual_seed(process.seed)
+    process.patcher.wrap(torch, "seed", seed)
+    process.patcher.wrap(torch.random, "seed", seed)
+    process.add_ambient("torch", _read, _write, lambda value: torch.manual_seed(value % 2**64))
+    process.kinds.register(torch.Generator, Generator())
+    if (threads := process.remember("torch threads", torch.get_num_threads())) != torch.get_num_threads():
+        torch.set_num_threads(threads)
+    if process.settings.deterministic:
+        _choose_kernels(process)
+
+
+def _choose_kernels(process: Process) -> None:
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS reads it when CUDA starts.
+    # The public function imports the whole compiler, which takes seconds. This is the call that it makes.
+    require(torch._C, "_set_deterministic_algorithms")
+    torch._C._set_deterministic_algorithms(True, warn_only=True)
+    process.on_import("torch._inductor.config", _choose_compiled_kernels)
+    # Filling every new tensor with NaN finds bugs, but costs time and changes no sound script's numbers.
+    torch.utils.deterministic.fill_uninitialized_memory = False
+
+    cudnn = torch.backends.cudnn
+    cudnn.benchmark, cudnn.deterministic = False, True
+    for name, value in (("benchmark", False), ("deterministic", True)):
+        # Many scripts turn benchmarking on below our header, and it picks kernels by the clock.
+        process.patcher.set(type(cudnn), name, property(lambda _, value=value: value, lambda _, wanted: None))  # type: ignore[misc]
+
+
+def _choose_compiled_kernels(config: Any) -> None:
+    if hasattr(config, "deterministic"):
+        config.deterministic = True
+
+
+def _to_bytes(state: torch.Tensor) -> bytes:
+    return bytes(window(state.data_ptr(), state.numel()))
+
+
+def _to_tensor(state: bytes) -> torch.Tensor:
+    return torch.frombuffer(bytearray(state), dtype=torch.uint8)
+
+
+def _read() -> dict[str, Any]:
+    state = {
+        "cpu": _to_bytes(torch.get_rng_state()),
+        "grad": torch.is_grad_enabled(),
+        "dtype": torch.get_default_dtype(),
+        "hooks": RemovableHandle.next_id,
+    }
+    for name in ("cuda", "xpu"):
+        backend = getattr(torch, name, None)
+        if backend is not None and backend.is_initialized():
+            state[name] = [_to_bytes(each) for each in backend.get_rng_state_all()]
+    if torch.backends.mps.is_available():
+        state["mps"] = _to_bytes(torch.mps.get_rng_state())
+    return state
+
+
+def _write(state: dict[str, Any]) -> None:
+    torch.set_rng_state(_to_tensor(state["cpu"]))
+    torch.set_grad_enabled(state["grad"])
+    torch.set_default_dtype(state["dtype"])
+    RemovableHandle.next_id = max(
+        RemovableHandle.next_id, state["hooks"]
+    )  # A new hook must not take a restored one's key.
+    for name in ("cuda", "xpu"):
+        if name in state:
+            backend = getattr(torch, name)
+            backend.set_rng_state_all([_to_tensor(each) for each in state[name][: backend.device_count()]])
+    if "mps" in state:
+        torch.mps.set_rng_state(_to_tensor(state["mps"]))
+
+
+class Generator(Kind):
+    def read(self, obj: Any) -> Parts:
+        return {"@": _to_bytes(obj.get_state())}
+
+    def write(self, obj: Any, parts: Parts) -> None:
+        obj.set_state(_to_tensor(parts["@"]))
+
+    def recipe(self, obj: Any) -> Recipe:
+        return (getattr, (torch, "default_generator")) if obj is torch.default_generator else (generator, (obj.device,))
+
+
+def generator(device: torch.device) -> torch.Generator:
+    return torch.Generator(device)

@@ -1,0 +1,222 @@
+"""A tensor is a layout over a storage. Only the storage has bytes, so views and tied weights go on sharing them."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from rewriter.adapters.torch import graphs
+from rewriter.runtime.state.instances import refill
+from rewriter.runtime.state.kind import Kind, Memory, Parts, Recipe, Weight
+from rewriter.runtime.state.opaque import PICKLED
+from rewriter.runtime.state.registry import HANDLE
+
+if TYPE_CHECKING:
+    from rewriter.runtime.process import Process
+
+_ORDINARY = (torch.Tensor, torch.nn.Parameter)
+_UNGUARDED = contextlib.nullcontext()
+_CODES = {
+    getattr(torch, name): code
+    for name, code in {
+        "float64": "F64", "float32": "F32", "float16": "F16", "bfloat16": "BF16", "int64": "I64", "int32": "I32",
+        "int16": "I16", "int8": "I8", "uint8": "U8", "bool": "BOOL", "complex64": "C64", "float8_e4m3fn": "F8_E4M3",
+        "float8_e5m2": "F8_E5M2",
+    }.items()
+    if hasattr(torch, name)
+}  # fmt: skip
+
+
+def install(process: Process) -> None:
+    process.kinds.register_plain(torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format)
+    dense, wrapper = Dense(graphs.Graphs(process)), Wrapper()
+
+    def choose(tensor: Any) -> Kind:
+        if type(tensor) not in _ORDINARY and hasattr(tensor, "__tensor_flatten__"):
+            return wrapper
+        with _raw(tensor):
+            if tensor.is_meta or (process.child and process.session is None and not tensor.is_cpu):
+                return HANDLE  # A forked worker may not touch a device.
+            is_dense = tensor.layout is torch.strided and not (
+                tensor.is_quantized or tensor.is_nested or tensor.is_conj()
+            )
+        return dense if is_dense else PICKLED
+
+    process.kinds.register(torch.Tensor, choose)
+    process.kinds.register(torch.UntypedStorage, lambda storage: HOST if storage.device.type == "cpu" else DEVICE)
+
+
+def _raw(tensor: Any) -> Any:
+    """Go past a subclass's `__torch_function__`; a lazy module's parameter refuses nearly every call."""
+    return _UNGUARDED if type(tensor) in _ORDINARY else torch._C.DisableTorchFunctionSubclass()
+
+
+class Dense(Kind):
+    weak = True
+
+    def __init__(self, watch: graphs.Graphs) -> None:
+        self._graphs = watch
+
+    def read(self, obj: Any) -> Parts:
+        with _raw(obj):
+            layout = (obj.storage_offset(), *obj.shape, *obj.stride())
+            parts = {"@": obj.untyped_storage(), "@layout": layout, "@dtype": obj.dtype, "@class": type(obj)}
+            if obj.grad_fn is None:
+                parts["requires_grad"], parts["grad"] = obj.requires_grad, obj.grad
+        parts.update(obj.__dict__)
+        return parts
+
+    def fixed(self, obj: Any) -> object:
+        with _raw(obj):
+            return obj.grad_fn is None
+
+    def order(self, parts: Parts) -> int:
+        # A gradient must have its shape before it is attached, and a tensor its contents before anything hashes it.
+        return -2 if parts.get("grad") is None else -1
+
+    def write(self, obj: Any, parts: Parts) -> None:
+        own = dict(parts)
+        storage, layout, dtype, cls = (own.pop(key) for key in ("@", "@layout", "@dtype", "@class"))
+        grad, wants_grad = own.pop("grad", None), own.pop("requires_grad", None)
+        now = self.read(obj)
+        with _raw(obj), torch.inference_mode(obj.is_inference()):
+            if wants_grad is False and obj.requires_grad:
+                obj.requires_grad = False
+            if now["@"] is not storage or now["@layout"] != layout or now["@dtype"] != dtype:
+                obj.data = _over(storage, dtype, layout)
+            if wants_grad is not None:
+                obj.requires_grad = wants_grad
+                obj.grad = grad
+        if cls is not type(obj):
+            obj.__class__ = cls
+        refill(obj.__dict__, own)
+
+    def recipe(self, obj: Any) -> Recipe:
+        parts = self.read(obj)
+        in_graph = "grad" not in parts
+        if in_graph:
+            self._graphs.follow(obj)
+        return tensor, (type(obj), parts["@"], obj.dtype, parts["@layout"], in_graph)
+
+    def layout(self, obj: Any) -> Weight | None:
+        with _raw(obj):
+            offset = obj.storage_offset() * obj.element_size()
+            code = _CODES.get(obj.dtype)
+            return (obj.untyped_storage(), code, tuple(obj.shape), offset, obj.stride()) if code else None
+
+
+def _over(storage: Any, dtype: torch.dtype, layout: tuple[int, ...]) -> torch.Tensor:
+    offset, rank = layout[0], len(layout) // 2
+    return torch.empty(0, dtype=dtype, device=storage.device).set_(
+        storage, offset, layout[1 : 1 + rank], layout[1 + rank :]
+    )
+
+
+def tensor(cls: Any, storage: Any, dtype: torch.dtype, layout: tuple[int, ...], in_graph: bool) -> torch.Tensor:
+    made = _over(storage, dtype, layout)
+    if in_graph:
+        return graphs.severed(made) if cls is torch.Tensor else graphs.severed(made).as_subclass(cls)
+    return made if cls is torch.Tensor else made.as_subclass(cls)
+
+
+class Wrapper(Kind):
+    """A subclass that only wraps other tensors, as a sharded or a quantized one does."""
+
+    def read(self, obj: Any) -> Parts:
+        inner = {name: getattr(obj, name) for name in obj.__tensor_flatten__()[0]}
+        return {**inner, "grad": obj.grad, "requires_grad": obj.requires_grad} if obj.is_leaf else inner
+
+    def order(self, parts: Parts) -> int:
+        return 0 if parts.get("grad") is None else 1
+
+    def write(self, obj: Any, parts: Parts) -> None:
+        now = self.read(obj)
+        for name, part in parts.items():
+            if now.get(name) is not part:
+                setattr(obj, name, part)
+
+    def recipe(self, obj: Any) -> Recipe:
+        names, context = obj.__tensor_flatten__()
+        return wrapped, (
+            type(obj),
+            context,
+            obj.shape,
+            obj.stride(),
+            tuple(names),
+            *(getattr(obj, name) for name in names),
+        )
+
+
+def wrapped(cls: Any, context: Any, shape: Any, strides: Any, names: tuple[str, ...], *inner: Any) -> Any:
+    return cls.__tensor_unflatten__(dict(zip(names, inner, strict=True)), context, shape, strides)
+
+
+class HostStorage(Memory):
+    def size(self, obj: Any) -> int:
+        return obj.nbytes()
+
+    def address(self, obj: Any) -> int | None:
+        return obj.data_ptr()
+
+    def fixed(self, obj: Any) -> object:
+        return obj.nbytes()
+
+    def recipe(self, obj: Any) -> Recipe:
+        return storage, (obj.nbytes(), obj.device)
+
+    def borrowed(self, obj: Any) -> bool:
+        return not obj.resizable()
+
+    def borrow(self, lender: memoryview, *args: Any) -> Any:
+        return torch.frombuffer(lender, dtype=torch.uint8).untyped_storage()
+
+
+def storage(size: int, device: torch.device) -> Any:
+    return torch.empty(size, dtype=torch.uint8, device=device).untyped_storage()
+
+
+class DeviceStorage(HostStorage):
+    """Copied into pinned buffers on a stream of our own, so that all copies are in flight at once."""
+
+    def __init__(self) -> None:
+        self._streams: dict[torch.device, Any] = {}
+
+    def address(self, obj: Any) -> int | None:
+        return None
+
+    def borrowed(self, obj: Any) -> bool:
+        return False
+
+    def allocator(self, obj: Any) -> Callable[[int], memoryview] | None:
+        return _pinned if obj.device.type == "cuda" else None
+
+    def fetch(self, obj: Any, into: memoryview) -> None:
+        if not into:
+            return
+        source, target = _over(obj, torch.uint8, (0, len(into), 1)), torch.frombuffer(into, dtype=torch.uint8)
+        if obj.device.type != "cuda":
+            target.copy_(source)
+            return
+        if obj.device not in self._streams:
+            torch.cuda.synchronize(obj.device)  # The script may have written from any stream.
+            self._streams[obj.device] = torch.cuda.Stream(obj.device)
+        with torch.cuda.stream(self._streams[obj.device]):
+            target.copy_(source, non_blocking=True)
+
+    def settle(self) -> None:
+        while self._streams:
+            self._streams.popitem()[1].synchronize()
+
+    def put(self, obj: Any, data: memoryview) -> None:
+        source = torch.frombuffer(bytearray(data) if data.readonly else data, dtype=torch.uint8)
+        _over(obj, torch.uint8, (0, len(data), 1)).copy_(source)
+
+
+def _pinned(size: int) -> memoryview:
+    return memoryview(torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True).numpy())
+
+
+HOST, DEVICE = HostStorage(), DeviceStorage()

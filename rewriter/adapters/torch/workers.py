@@ -1,0 +1,219 @@
+"""Inside a loader's worker: save and restore its copy of the dataset and its generators, when the main process asks."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import os
+import pickle
+import signal
+import sys
+import types
+import weakref
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch.utils.data._utils import worker as stock
+
+from rewriter.runtime import honesty, seeding
+from rewriter.runtime.patcher import Moved, require
+from rewriter.runtime.process import Current, Process
+from rewriter.runtime.state import code
+from rewriter.runtime.state.baseline import Baseline
+from rewriter.runtime.state.kind import Inexact, Leftover, Parts, Recipe
+from rewriter.runtime.state.restore import Restoration
+from rewriter.runtime.state.snapshot import capture
+from rewriter.store import Tensor
+from rewriter.workspace.project import find_root
+from rewriter.workspace.settings import Settings
+
+ENDED = b""
+_SPELLED_OUT = 2000
+"""A worker keeps the dataset as it was when the worker started, which the main process may have changed since."""
+
+require(stock, "_worker_loop", "_ResumeIteration")
+_stock_loop = stock._worker_loop
+_QUIT = getattr(signal, "SIGVTALRM", None)
+
+
+def install(process: Process) -> None:
+    """The worker's loop has no hooks, so it is given a queue that answers our requests, and its locals are read."""
+    if not {"fetcher", "iteration_end", "index_queue", "data_queue", "base_seed"} <= set(
+        _stock_loop.__code__.co_varnames
+    ):
+        raise Moved("this release has another DataLoader worker; upgrade detrain-rewrite, or use an older release")
+    process.patcher.set(stock, "_worker_loop", work)
+
+
+@dataclass
+class Request:
+    state: bytes | None = None
+    """The state to take on, or None to be asked for it."""
+
+
+@dataclass
+class Answer:
+    worker: int
+    state: bytes = b""
+    problem: str | None = None
+
+
+def work(*args: Any, **kwargs: Any) -> None:
+    arguments = inspect.signature(_stock_loop).bind(*args, **kwargs).arguments
+    process = Current.process or _bare_process()
+    process.entropy.write((("worker", arguments["base_seed"] + arguments["worker_id"]), {}))
+    _stock_loop(**{**arguments, "index_queue": _Tasks(process, arguments)})
+
+
+def _bare_process() -> Process:
+    """A spawned worker does not run the script's header if a launcher imported the script."""
+    script = os.path.abspath(sys.argv[0])
+    process = Current.process = Process(Settings(), find_root(Path(script)), script)
+    process.child = True
+    seeding.install(process, 0)  # The worker's loop seeds the global generators itself.
+    return process
+
+
+def make_stoppable(worker: Any) -> None:
+    """Workers ignore SIGTERM, which schedulers send to all processes, so the parent stops them by another signal."""
+    if _QUIT is None:
+        return
+    pid, worker_ref = worker.pid, weakref.ref(worker)
+
+    def terminate() -> None:
+        if (process := worker_ref()) is not None and process.is_alive():
+            os.kill(pid, _QUIT)
+            process.join(1)
+            process.kill()
+
+    worker.terminate = terminate
+
+
+class _Tasks:
+    def __init__(self, process: Process, arguments: dict[str, Any]) -> None:
+        self._process, self._arguments = process, arguments
+        self._queue = arguments["index_queue"]
+        self._baseline: Baseline | None = None
+        self._epoch = 0
+        self._done: list[Any] = []
+        """This epoch's tasks, to replay where the state cannot be saved."""
+        self._started = False
+
+    def get(self, *args: Any, **kwargs: Any) -> Any:
+        frame = sys._getframe(1)
+        if not self._started:
+            self._start()
+        while isinstance(task := self._queue.get(*args, **kwargs), Request):
+            answer = Answer(self._arguments["worker_id"])
+            try:
+                if task.state is None:
+                    answer.state, answer.problem = self._save(frame)
+                else:
+                    self._restore(frame, task.state)
+            except Exception as error:
+                answer.problem = f"in a loader's worker, {error if isinstance(error, Inexact) else repr(error)}"
+            self._arguments["data_queue"].put((answer, None))
+        if isinstance(task, stock._ResumeIteration):
+            self._epoch, self._done = self._epoch + 1, []
+        elif task is not None:
+            self._done.append(task[1])
+        return task
+
+    def _start(self) -> None:
+        self._started = True
+        if _QUIT is not None:
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            signal.signal(_QUIT, lambda *_: os._exit(0))
+        process = self._process
+        process.ambient = {name: state for name, state in process.ambient.items() if state.reseed or name == "entropy"}
+        function = _UsingGlobals()
+        process.kinds.register(
+            types.FunctionType,
+            lambda each: (
+                function if process.project.owns(each.__code__.co_filename) else process.kinds.of_function(each)
+            ),
+        )
+        process.kinds.register(_Globals, _NamedGlobals())
+        roots = {name: self._arguments[name] for name in ("dataset", "collate_fn")}
+        loops = process.forked_from.active if process.forked_from else []
+        with contextlib.suppress(Exception):  # Without a baseline, `_save` falls back on replay.
+            baseline = Baseline(process, roots, loops[-1].baseline if loops else None)
+            baseline.fingerprint()
+            self._baseline = baseline
+
+    def _save(self, frame: types.FrameType) -> tuple[bytes, str | None]:
+        fetcher, ended = frame.f_locals.get("fetcher"), frame.f_locals["iteration_end"]
+        persistent = self._arguments["persistent_workers"]
+        state: dict[str, Any] = {"epoch": self._epoch, "ended": ended}
+        problem = None
+        if self._baseline is not None:
+            self._baseline.roots["fetcher"] = fetcher
+            taken = capture(self._baseline, spell_out=_SPELLED_OUT)
+            moving = honesty.sources(self._process.kinds, getattr(fetcher, "dataset_iter", None))
+            lost = [
+                f"in a loader's worker, `{node.path()}`: {why}"
+                for node, obj, why in taken.problems
+                if id(obj) not in moving
+            ]
+            problem = lost[0] if lost and persistent else None
+            if not taken.problems or (persistent and len(lost) == len(taken.problems)):
+                tensors = [(each.name, bytes(each.data)) for each in taken.tensors]
+                return pickle.dumps({**state, "objects": taken.objects, "tensors": tensors}), problem
+        return pickle.dumps({**state, "tasks": self._done}), problem
+
+    def _restore(self, frame: types.FrameType, saved: bytes) -> None:
+        state = pickle.loads(saved) if saved != ENDED else {"ended": True, "epoch": self._epoch}
+        fetcher = frame.f_locals.get("fetcher")
+        if "tasks" in state:
+            tasks = state["tasks"]
+            if state["epoch"] != self._epoch or repr(tasks[: len(self._done)]) != repr(self._done[: len(tasks)]):
+                raise Inexact("the dataset's state could not be saved, and cannot be replayed from here")
+            for task in tasks[len(self._done) :]:
+                with contextlib.suppress(StopIteration):
+                    fetcher.fetch(task)  # type: ignore[union-attr]
+            self._done = tasks
+        elif "objects" in state:
+            if self._baseline is None:
+                raise Inexact("the dataset cannot be read")
+            tensors = [Tensor(name, "U8", (len(data),), memoryview(data)) for name, data in state["tensors"]]
+            restoration = Restoration(self._baseline, state["objects"], tensors)
+            if differing := restoration.differing():
+                raise Inexact(f"`{differing[0].path()}` is not what it was")
+            restoration.reset()
+            restoration.apply()
+            fetcher = self._baseline.roots["fetcher"]
+        self._epoch = state["epoch"]
+        code.write_locals(frame, {"fetcher": fetcher, "iteration_end": state["ended"]})
+
+
+class _Globals:
+    """The globals that one function names. The others, the model among them, are no business of a worker's."""
+
+    def __init__(self, function: types.FunctionType) -> None:
+        self.namespace, self.names = function.__globals__, set[str]()
+        waiting = [function.__code__]
+        for each in waiting:
+            self.names.update(each.co_names)
+            waiting += (constant for constant in each.co_consts if isinstance(constant, types.CodeType))
+
+
+class _NamedGlobals(code.Scope):
+    def read(self, obj: _Globals) -> Parts:
+        return self.variables({name: obj.namespace[name] for name in sorted(obj.names) if name in obj.namespace})
+
+    def write(self, obj: _Globals, parts: Parts) -> None:
+        obj.namespace.update(parts)
+
+    def recipe(self, obj: _Globals) -> Recipe:
+        raise Leftover
+
+
+class _UsingGlobals(code.Function):
+    def __init__(self) -> None:
+        self._globals: dict[types.CodeType, _Globals] = {}
+
+    def read(self, obj: Any) -> Parts:
+        if obj.__code__ not in self._globals:
+            self._globals[obj.__code__] = _Globals(obj)
+        return {**super().read(obj), b"globals": self._globals[obj.__code__]}

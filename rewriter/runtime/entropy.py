@@ -1,0 +1,73 @@
+"""Repeatable bits for the generators that would have asked the system for theirs."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from types import FrameType
+
+import xxhash
+
+# These only pass a request on.
+_RELAYS = ("rewriter.", "random", "numpy.random", "multiprocessing", "os")
+# These make names and ids, which must go on differing between runs.
+_TRULY_RANDOM = frozenset(
+    {"clearml", "comet_ml", "filelock", "mlflow", "opentelemetry", "secrets", "sentry_sdk", "tempfile", "uuid", "wandb"}
+)
+
+
+def derive(*labels: object) -> int:
+    """Return 128 bits that depend on the labels alone."""
+    return xxhash.xxh3_128_intdigest(repr(labels).encode())
+
+
+class Entropy:
+    """Each calling function has a counter of its own. So a library that makes a generator only on first use, or only
+    when its cache is cold, does not shift what the others get in a resumed run."""
+
+    def __init__(self, seed: int) -> None:
+        self._labels: tuple[object, ...] = (seed,)
+        self._counts: dict[str, int] = {}
+        self._thread = threading.local()
+
+    def draw(self) -> int:
+        module, function = _caller()
+        if module.partition(".")[0] in _TRULY_RANDOM:
+            return int.from_bytes(os.urandom(16), "little")
+        labels, counts = getattr(self._thread, "stream", None) or (self._labels, self._counts)
+        site = f"{module}:{function}"
+        counts[site] = counts.get(site, 0) + 1
+        return derive(labels, site, counts[site])
+
+    @contextlib.contextmanager
+    def stream(self, *labels: object) -> Iterator[None]:
+        before = getattr(self._thread, "stream", None)
+        self._thread.stream = ((*self._labels[:1], *labels), {})
+        try:
+            yield
+        finally:
+            self._thread.stream = before
+
+    def rebase(self, *labels: object) -> None:
+        """Start a child process's own stream."""
+        self._labels, self._counts = (*self._labels[:1], *labels), {}
+        self._thread.stream = None
+
+    def read(self) -> tuple[tuple[object, ...], dict[str, int]]:
+        return self._labels, dict(self._counts)
+
+    def write(self, state: tuple[tuple[object, ...], dict[str, int]]) -> None:
+        self._labels, self._counts = state[0], dict(state[1])
+
+
+def _caller() -> tuple[str, str]:
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None:
+        module = str(frame.f_globals.get("__name__"))
+        if not any(module == relay or module.startswith(relay.rstrip(".") + ".") for relay in _RELAYS):
+            return module.replace("__mp_main__", "__main__"), frame.f_code.co_name
+        frame = frame.f_back
+    return "", ""

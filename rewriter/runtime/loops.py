@@ -1,0 +1,239 @@
+"""One entry into a training loop: its baseline, its safe points, and its way back to a saved place."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from time import monotonic
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+from rewriter.runtime import honesty, resuming
+from rewriter.runtime.chain import Entry
+from rewriter.runtime.state.baseline import Baseline
+from rewriter.runtime.state.kind import NotNow
+from rewriter.runtime.state.restore import Restoration
+from rewriter.runtime.state.snapshot import capture
+from rewriter.store import Link
+
+if TYPE_CHECKING:
+    from rewriter.runtime.session import Session
+
+_ALWAYS_KEPT_ENDS = 20
+
+
+class Level:
+    """What the script as a whole has in common with an iteration of a loop: other loops are entered in it."""
+
+    def __init__(self, entry: Entry, pending: list[Entry]) -> None:
+        self.entry = entry
+        self.pending = pending
+        """Saved entries that the resumed script has yet to reach."""
+        self.entered = 0
+        self.covered = True
+        """The chain leads to the start of this iteration, so a loop inside it can be saved."""
+        self.marks: list[dict[str, Any]] = []
+        self.baseline: Baseline | None = None
+        self.cost = 0.0
+        """The seconds that a snapshot at this level, with the baselines inside, last took."""
+
+    def wants_end_of(self, loop: Loop) -> bool:
+        schedule = loop.session.schedule
+        return self.entered <= _ALWAYS_KEPT_ENDS or schedule.wants_end(loop.cost, monotonic() - loop.began)
+
+
+class Loop(Level):
+    def __init__(self, session: Session, parent: Level, frame: FrameType, roots: dict[str, Any], extent: Any) -> None:
+        self.session, self.parent, self.frame, self.roots = session, parent, frame, roots
+        self.file, self.line = session.process.project.relative(frame.f_code.co_filename), frame.f_lineno
+        mark = {"ordinal": parent.entered, "site": f"{self.file}:{frame.f_code.co_name}", "extent": extent}
+        super().__init__(Entry(mark), [])
+        parent.entered += 1
+        self.marks = [*parent.marks, mark]
+        self.count = 0
+        """Iterations done."""
+        self.began = self._iteration_began = monotonic()
+        self.lines: range | None = None
+        """For a `while` loop, the lines outside which it has been left."""
+        self.offsets: set[int] = set()
+        self.target: Entry | None = None
+        """The saved entry that this one goes on from."""
+        self.covered = parent.covered
+        self._armed = parent.covered
+        self._step_before = session.step
+        self._longest = (0.0, 0)
+        self._most_entered = 0
+        self._first = True
+        self._restoration: Restoration | None = None
+        if self._armed:
+            parent.entry.children.append(self.entry)
+            self.target = resuming.claim(self)
+
+    @property
+    def saved(self) -> Any:
+        """The place that this loop will be restored to, or None."""
+        link = self.target and self.target.link
+        return None if not link else {} if link.meta["place"] is None else link.meta["place"]
+
+    @property
+    def saved_end(self) -> bool:
+        return bool(self.target and self.target.link and self.target.link.meta["ended"])
+
+    def begin(self) -> None:
+        """Take the baseline. Afterwards `saved` is final: a link that does not fit is dropped here."""
+        if not self._armed:
+            return
+        began = monotonic()
+        process = self.session.process
+        own = dict(self.roots)
+        self.roots.clear()
+        self.roots.update({**self.session.scopes(), **own})
+        try:
+            self.baseline = Baseline(process, self.roots, self.parent.baseline)
+            self.entry.mark["settings"] = self.baseline.settings[:20]
+            self._restoration = resuming.prepare(self) if self.target else None
+            if self._restoration is None:
+                self.baseline.fingerprint()
+        except Exception as error:
+            self._armed = self.covered = False
+            self.baseline = self.target = None
+            process.warn(
+                "capture", f"the loop at {self.file}:{self.line} is not being saved: reading its state raised {error!r}"
+            )
+        self.cost = monotonic() - began
+        if isinstance(self.parent, Loop):
+            self.parent.cost += self.cost
+            self.session.schedule.spend(self.cost)
+        for observer in process.observers:
+            observer.entered(self)
+
+    def restore(self, replay: Callable[[int], None] | None = None, own_place: bool = False) -> None:
+        """Write the saved state. `replay(count)` moves the loop's iterator where writing it cannot.
+
+        With `own_place` the iterator is left where the replay took it, because it is longer than the saved one.
+        """
+        target, self.target = self.target, None
+        if target is None:
+            return
+        self.pending = target.children
+        if target.link is None or self._restoration is None:
+            return
+        restoration, self._restoration = self._restoration, None
+        resuming.apply(self, target.link, restoration, replay, own_place)
+        self.entry.link, self.count = target.link, target.link.meta["count"]
+        self.session.step = self._step_before = target.link.meta["step"]
+        self.session.schedule.restart(self.session.step)
+        if self.session.signals.pending:
+            self.session.schedule.request()
+        self._iteration_began = monotonic()
+        for observer in self.session.process.observers:
+            observer.restored(self)
+
+    def tick(self, place: Any = None) -> None:
+        """The safe point after an iteration."""
+        session = self.session
+        self.count += 1
+        if self._most_entered or self.entered or self.pending:
+            self.pause(place)
+            return
+        session.step += 1
+        self.covered = False
+        if session.step >= session.schedule.next_step or monotonic() >= session.schedule.next_time:
+            self._consider(place, stepped=True)
+
+    def pause(self, place: Any) -> None:
+        """The safe point of a loop that has had others inside it."""
+        session = self.session
+        session.leave_down_to(self)
+        if self.pending:
+            resuming.give_up(session, "the script did not come back to a loop that the checkpoint has")
+        stepped = not self.entered
+        session.step += stepped
+        now = monotonic()
+        seconds, steps = now - self._iteration_began, session.step - self._step_before
+        self._longest = (seconds, max(steps, self._longest[1]))
+        self._most_entered = max(self._most_entered, self.entered)
+        self.entered, self.covered, self._first = 0, False, False
+        self._consider(place, stepped)
+        wanted = self._armed and not self.covered and session.may_save()
+        if wanted and session.schedule.wants_parent(session.step, self.cost, *self._longest):
+            self.snapshot(place)
+            session.schedule.spend(self.cost)
+        self._iteration_began, self._step_before = monotonic(), session.step
+
+    def _consider(self, place: Any, stepped: bool) -> None:
+        session = self.session
+        if stepped and session.schedule.watched:
+            for observer in session.process.observers:
+                observer.stepped(self)
+        if session.schedule.is_due(session.step) and self._armed:
+            session.save(self, place)
+
+    def end(self, place: Any = None) -> None:
+        """The loop ran to its end."""
+        session = self.session
+        session.leave_down_to(self)
+        self.covered = False
+        if self._armed and self.baseline and not (self.entry.link and self.entry.link.meta["ended"]):
+            if session.signals.pending or (self.parent is session.top and self.parent.wants_end_of(self)):
+                session.save(self, place, ended=True)
+            elif self.parent is not session.top and session.may_save() and self.parent.wants_end_of(self):
+                self.snapshot(place, ended=True)
+                session.schedule.spend(self.cost)
+        if self.parent is session.top:
+            session.signals.noticed = False
+        self.leave()
+
+    def wants_end_of(self, loop: Loop) -> bool:
+        # Unless another loop follows in this iteration, the next link of this level says all that its end would.
+        followed = self._first or self._most_entered > self.entered
+        return followed and loop.session.schedule.wants_end(loop.cost, monotonic() - loop.began)
+
+    def leave(self) -> None:
+        """The loop is over, by whatever way. Its last link stays in the chain."""
+        active = self.session.active
+        if self in active:
+            self.session.leave_down_to(self)
+            active.pop()
+            if self._armed and not self.entry.links() and self.entry in self.parent.entry.children[-1:]:
+                self.parent.entry.children.pop()
+            self.baseline, self._armed = None, False
+            self.roots.clear()
+
+    def retract(self, count: int) -> None:
+        """Take back the link of this iteration, which has turned out to lack something."""
+        link = self.entry.link
+        if link and link.meta["count"] == count:
+            self.session.wait()
+            if link.stored:
+                self.session.opening.reject(link)
+            self.entry.link, self.entry.children, self.covered = None, [], False
+            self.session.schedule.request()
+
+    def snapshot(self, place: Any, ended: bool = False) -> bool:
+        """Make the present state this loop's link. A failure is reported, and training goes on."""
+        session, process, entry = self.session, self.session.process, self.entry
+        if self.baseline is None:
+            return False
+        session.reclaim(entry)
+        began = monotonic()
+        before = (entry.link, entry.children)
+        entry.link, entry.children = None, []
+        try:
+            taken = capture(self.baseline, session.buffers)
+            entry.lent = taken.lent
+            replay = honesty.review(self, taken.problems)
+        except NotNow as reason:
+            session.postpone(f"the loop at {self.file}:{self.line} has had no safe point for long: {reason}")
+            if all(link.stored for link in Entry({}, before[0], children=before[1]).links()):
+                entry.link, entry.children = before
+            return False
+        except Exception as error:
+            process.warn("capture", f"the loop at {self.file}:{self.line} was not saved: {error!r}")
+            return False
+        meta = {"loop": f"{self.file}:{self.line}", "count": self.count, "ended": ended, "step": session.step}
+        meta |= {"place": place() if callable(place) else place, "marks": self.marks, "replay": replay}
+        meta |= {"variables": taken.variables, "models": taken.models}
+        entry.link = Link(os.urandom(8).hex(), meta, taken.objects, taken.tensors)
+        self.covered, self.cost = True, monotonic() - began
+        return True

@@ -1,0 +1,46 @@
+"""What the runtime says. It goes to standard error, never to the script's output."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from time import monotonic
+
+from rewriter.errors import DetrainError
+
+
+def say(text: str) -> None:
+    with contextlib.suppress(Exception):  # A closed or full stream must not end the training.
+        stream = sys.__stderr__ if sys.stderr is None else sys.stderr
+        stream.write(f"detrain: {text}\n")  # type: ignore[union-attr]
+        stream.flush()  # type: ignore[union-attr]
+
+
+class Stop(SystemExit):
+    """Ends the process with status 2 and no traceback, past the script's `except Exception`."""
+
+
+def stop(error: DetrainError | str) -> Stop:
+    say(f"error: {error}")
+    return Stop(2)
+
+
+class Progress:
+    """A line that rewrites itself on a terminal, once the work has taken a while."""
+
+    def __init__(self, doing: str) -> None:
+        self._doing = doing
+        self._next = monotonic() + 1 if sys.stderr and sys.stderr.isatty() else float("inf")
+        self._shown = False
+
+    def __call__(self, done: int, total: int) -> None:
+        if monotonic() >= self._next:
+            self._next, self._shown = monotonic() + 0.2, True
+            sys.stderr.write(f"\rdetrain: {self._doing}: {100 * done // max(total, 1)}%")
+
+    def __enter__(self) -> Progress:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._shown:
+            sys.stderr.write("\r\033[K")

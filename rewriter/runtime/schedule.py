@@ -1,0 +1,66 @@
+"""When to save, and which of the snapshots that only prepare for a save are worth their cost."""
+
+from __future__ import annotations
+
+import math
+import sys
+from time import monotonic
+
+from rewriter.workspace.settings import Interval
+
+DEFAULT_SECONDS = 300.0
+MOST_FOR_SAVES = 0.005
+MOST_FOR_PARENTS = 0.003
+"""Shares of the run's time. Together they stay below 1%."""
+
+_GRACE_SECONDS = 0.02
+_LONG_SECONDS = 10.0
+"""A scheduler kills about 30 s after its SIGTERM, so a longer iteration had better have a safe point inside."""
+
+
+class Schedule:
+    """`next_step` and `next_time` are read at every step; the rest only when one of them is reached."""
+
+    def __init__(self, every: Interval | None) -> None:
+        self._every = every
+        self._steps = every.steps if every else None
+        self._began = monotonic()
+        self._spent = 0.0
+        self._requested = False
+        self._due_step, self._due_time = sys.maxsize, math.inf
+        self.watched = False
+        """Someone wants to hear of every step."""
+        self.next_step, self.next_time = sys.maxsize, math.inf
+
+    def restart(self, step: int, pause: float = 0.0) -> None:
+        """Count from a save, a restore or the first loop."""
+        if self._steps:
+            self._due_step = (step // self._steps + 1) * self._steps
+        else:
+            seconds = self._every and self._every.seconds
+            self._due_time = monotonic() + (seconds or max(DEFAULT_SECONDS, pause / MOST_FOR_SAVES))
+        self._requested = False
+        self.next_step, self.next_time = 0 if self.watched else self._due_step, self._due_time
+
+    def request(self) -> None:
+        """Save at the next safe point."""
+        self._requested, self.next_step = True, 0
+
+    def is_due(self, step: int) -> bool:
+        return self._requested or step >= self._due_step or monotonic() >= self._due_time
+
+    def spend(self, seconds: float) -> None:
+        self._spent += seconds
+
+    def affords(self, cost: float) -> bool:
+        return self._spent + cost <= _GRACE_SECONDS + MOST_FOR_PARENTS * (monotonic() - self._began)
+
+    def wants_parent(self, step: int, cost: float, seconds: float, steps: int) -> bool:
+        """Tell whether to prepare for saves inside an iteration that may last as long as the longest so far."""
+        if self._steps and self._due_step - step <= 4 * steps:
+            return True
+        return self.affords(cost) or seconds > max(_LONG_SECONDS, 100 * cost)
+
+    def wants_end(self, cost: float, seconds: float) -> bool:
+        """Tell whether to keep the end of a loop, so that a resume need not go through it again."""
+        return bool(self._steps) or self.affords(cost) or seconds > 100 * cost

@@ -1,0 +1,245 @@
+"""A process's part in a run: its open loops, its chain of links, and the writer that makes them durable."""
+
+from __future__ import annotations
+
+import sys
+from time import monotonic
+from types import FrameType
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from rewriter.runtime import chain, messages
+from rewriter.runtime.loops import Level, Loop
+from rewriter.runtime.observer import Observer
+from rewriter.runtime.schedule import Schedule
+from rewriter.runtime.signals import Signals
+from rewriter.runtime.state.buffers import Buffers
+from rewriter.runtime.state.code import Running
+from rewriter.store import Link, Run, Writer, next_number
+
+if TYPE_CHECKING:
+    from rewriter.runtime.opening import Opening
+    from rewriter.runtime.process import Process
+
+_WARY_SECONDS = 60.0
+_MOST_POSTPONED = 200
+
+
+class Session:
+    def __init__(self, process: Process, opening: Opening) -> None:
+        self.process, self.opening = process, opening
+        self.step = 0
+        self.top = Level(chain.Entry({}), chain.unfold(opening.links).children)
+        self.active: list[Loop] = []
+        self.schedule = Schedule(process.settings.every)
+        self.signals = Signals(self)
+        self.buffers = Buffers()
+        self.restored: Link | None = None
+        self.restoring = False
+        self.reviewed: set[object] = set()
+        """The unsavable objects that were looked into already."""
+        self.left_by_error = False
+        self._writer: Writer | None = None
+        self._number = self._postponed = 0
+        self._failures: list[Exception] = []
+        self._wary_until = 0.0
+        self._started = self._closed = False
+        opening.links = []
+
+    @property
+    def run(self) -> Run:
+        return self.opening.run
+
+    @property
+    def forced(self) -> bool:
+        """The user has vouched for resuming, although things changed."""
+        return self.opening.forced
+
+    def enter(self, roots: dict[str, Any], extent: str | None = None, frame: FrameType | None = None) -> Loop:
+        """Open a loop, by default at the user's innermost frame."""
+        here = sys._getframe(1)
+        self._leave_stale(here)
+        if not self._started:
+            self._start()
+        frame = frame or next(iter(self._users_frames(here)), here)
+        loop = Loop(self, self.active[-1] if self.active else self.top, frame, roots, extent)
+        self.active.append(loop)
+        self.left_by_error = False
+        return loop
+
+    def _start(self) -> None:
+        self._started = True
+        if (change := self.opening.end_set_up()) is not None:
+            self.start_anew(change)
+        self.schedule.watched = any(type(each).stepped is not Observer.stepped for each in self.process.observers)
+        self.schedule.restart(self.step)
+
+    def _users_frames(self, frame: FrameType | None) -> list[FrameType]:
+        frames = []
+        while frame is not None:
+            if self.process.project.owns_frame(frame):
+                frames.append(frame)
+            frame = frame.f_back
+        return frames
+
+    def scopes(self) -> dict[str, Any]:
+        """Return the roots of the user's state: the frames on the stack, and the project's modules."""
+        frames = [frame for frame in self._users_frames(sys._getframe(1)) if frame.f_code.co_name != "<module>"]
+        roots: dict[str, Any] = {f"@frame {depth}": Running(frame) for depth, frame in enumerate(reversed(frames))}
+        return roots | {f"@module {name}": module for name, module in self.process.project.modules().items()}
+
+    def _live(self, frame: FrameType | None) -> list[Loop]:
+        """Nothing tells us when a `while` loop is left by `break`, `return` or an exception, so look at the stack."""
+        stack = set()
+        while frame is not None:
+            stack.add(frame)
+            frame = frame.f_back
+        for index, loop in enumerate(self.active):
+            line = loop.frame.f_lineno
+            if loop.lines and (loop.frame not in stack or (line and line not in loop.lines)):
+                return self.active[:index]
+        return self.active
+
+    def _leave_stale(self, frame: FrameType) -> None:
+        live = len(self._live(frame))
+        if live < len(self.active):
+            self.active[live].leave()
+
+    def leave_down_to(self, loop: Loop) -> None:
+        while loop in self.active and self.active[-1] is not loop:
+            self.active[-1].leave()
+
+    def is_training(self, frame: FrameType | None) -> bool:
+        return bool(self._live(frame)) and not self._closed
+
+    def may_save(self) -> bool:
+        """While a resumed script is still on its way to the last link, the checkpoint on disk is the newer one."""
+        catching_up = self.top.pending or any(loop.pending for loop in self.active)
+        return not catching_up and monotonic() >= self._wary_until
+
+    def distrust(self, handler: Any) -> None:
+        """A handler may set a flag that stops the training. Saved, that flag would stop the resumed run too."""
+        code = getattr(getattr(handler, "func", handler), "__code__", None)
+        if code is None or not self.process.project.owns(code.co_filename):
+            self._wary_until = max(self._wary_until, monotonic() + _WARY_SECONDS)
+        elif self.active:
+            self._wary_until = float("inf")
+
+    def save(self, loop: Loop, place: Any, ended: bool = False) -> None:
+        """Write a checkpoint at a safe point, then act on any signal that was waiting for it."""
+        began = monotonic()
+        stopping = bool(self.signals.pending)
+        postponed = self._postponed
+        if self.may_save() and loop.snapshot(place, ended):
+            self._postponed = 0
+            self._submit(began)
+            if stopping:
+                self.wait()
+                if not self._failures:
+                    self.process.say(f"saved at step {self.step} on a signal to stop; the same command resumes")
+        elif postponed < self._postponed < _MOST_POSTPONED:
+            return
+        elif self._wary_until == float("inf") and not ended and not stopping:
+            self.process.warn("handler", "nothing is saved after the script's own signal handler has run")
+        self.schedule.restart(self.step, loop.cost)
+        self._report_failures()
+        if stopping:
+            self.signals.deliver(loop.frame)
+        elif self.signals.pending:
+            self.schedule.request()
+
+    def postpone(self, complaint: str) -> None:
+        self._postponed += 1
+        if self._postponed >= _MOST_POSTPONED:
+            self._postponed = 0
+            self.process.warn("postponed", complaint)
+
+    def _submit(self, began: float) -> None:
+        process = self.process
+        self.opening.record_identity()
+        position = ", ".join(f"{loop.file}:{loop.line} after {loop.count}" for loop in self.active)
+        writer = self.writer()
+        writer.submit(self._number, self.top.entry.links(), {"step": self.step, "position": position})
+        for observer in process.observers:
+            observer.saved(self._number, self.step, monotonic() - began)
+        self._number += 1
+
+    def writer(self) -> Writer:
+        """Made at the first need, when it is certain that the run is this one."""
+        process, resumed = self.process, self.opening.checkpoint
+        if self._writer is None:
+            self._writer = Writer(
+                self.run,
+                rank=process.rank,
+                ranks=process.ranks,
+                keep=process.settings.keep,
+                max_size=process.settings.max_size,
+                on_failure=self._failures.append,
+                on_commit=self._committed,
+            )
+            if resumed and resumed.run.folder == self.run.folder:
+                self._writer.discard_after(resumed.number)
+            self._number = next_number(self.run)
+        return self._writer
+
+    def _committed(self, number: int, seconds: float) -> None:
+        for observer in self.process.observers:
+            observer.committed(number, seconds)
+
+    def _report_failures(self) -> None:
+        while self._failures:
+            error = self._failures.pop(0)
+            cause = error.strerror if isinstance(error, OSError) and error.strerror else error
+            self.process.warn(
+                "save-failed", f"a checkpoint was not written to {self.run.folder}: {cause}; training goes on"
+            )
+
+    def wait(self) -> None:
+        if self._writer is not None:
+            self._writer.wait()
+
+    def reclaim(self, replaced: chain.Entry) -> None:
+        """Take back the buffers of the links that are on disk, and of those that a new link is about to replace."""
+        self.wait()
+        for entry in (
+            *replaced.family(),
+            *(each for each in self.top.entry.family() if each.link and each.link.stored),
+        ):
+            self.buffers.give_back(entry.lent)
+
+    def reopen(self, loop: Loop) -> None:
+        """A loop that had ended has been given more to do, so what was saved after its end no longer follows."""
+        for level in (self.top, *self.active):
+            level.pending.clear()
+        loop.covered = False
+        if loop.snapshot(loop.entry.link and loop.entry.link.meta["place"]):
+            self._submit(monotonic())
+
+    def start_anew(self, reason: str) -> None:
+        """Leave the run that was picked for resuming as it is, before any of it has been restored."""
+        self.top.pending.clear()
+        self.opening.abandon(reason)
+
+    def fall_back(self, reason: str) -> NoReturn:
+        """Start the process again without the latest link, which proved unusable after the state was touched."""
+        self.process.warn("fallback", f"{reason}; falling back on an earlier state")
+        self.wait()
+        assert self.restored
+        self.opening.reject(self.restored)
+        if self.opening.launch.is_ours and self.process.ranks == 1:
+            self.opening.launch.again()
+        raise messages.stop("the checkpoint did not fit; run the same command again to go on from an earlier state")
+
+    def close(self, finished: bool) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        self.wait()
+        try:
+            if finished:
+                self.opening.finish()
+                self.writer().finish()
+        except OSError as error:
+            self._failures.append(error)
+        for observer in self.process.observers:
+            observer.closed(finished)
+        self._report_failures()

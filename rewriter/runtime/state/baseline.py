@@ -1,0 +1,164 @@
+"""The state at the entry to a loop: every mutable object, named by the path that reaches it, and its parts."""
+
+from __future__ import annotations
+
+import weakref
+from collections import deque
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from rewriter.runtime.state import bulk
+from rewriter.runtime.state.code import Scope
+from rewriter.runtime.state.kind import Kind, Memory, Parts, Unsavable
+
+if TYPE_CHECKING:
+    from rewriter.runtime.process import Process
+
+UNNAMED = object()
+"""Stands among a node's parts for an object that no path leads to for sure, such as a member of a set."""
+
+CHANGING = ""
+"""The digest of memory that was seen to change. It is copied from then on without being hashed."""
+
+
+class Node:
+    """An object's place in the graph. Among `parts`, another mutable object is given as its node."""
+
+    __slots__ = ("_ref", "_strong", "cls", "digest", "fixed", "key", "kind", "parent", "parts", "seal")
+
+    def __init__(self, obj: Any, kind: Kind, parent: Node | None, key: Any, weak: bool = False) -> None:
+        self._strong, self._ref = (None, weakref.ref(obj)) if weak else (obj, None)
+        self.cls, self.kind, self.parent, self.key = type(obj), kind, parent, key
+        self.parts: Parts = {}
+        self.fixed: object = None
+        self.seal: bulk.Seal | None = None
+        self.digest: str | None = None
+
+    def get(self) -> Any:
+        return self._strong if self._ref is None else self._ref()
+
+    def is_scope(self) -> bool:
+        return isinstance(self.kind, Scope)
+
+    def lineage(self) -> list[Node]:
+        """Return the nodes from the variable, or the root, down to this one."""
+        nodes = [self]
+        while (parent := nodes[-1].parent) is not None and not parent.is_scope():
+            nodes.append(parent)
+        return nodes[::-1]
+
+    def path(self) -> str:
+        """Spell the way to the object much as the user would."""
+        first, *rest = self.lineage()
+        steps = (step_to(node.parent, node.key) for node in rest[:12])
+        return f"{first.key}{''.join(steps)}{'...' * (len(rest) > 12)}"
+
+
+def step_to(holder: Node | None, key: Any) -> str:
+    if isinstance(key, bytes):
+        return f".{key.decode()}"
+    if isinstance(key, str) and not (holder and issubclass(holder.cls, dict)):
+        return "" if key.startswith("@") else f".{key}"
+    return f"[{key[1] if isinstance(key, tuple) else key!r}]"
+
+
+class Digests:
+    """The last known digest of each piece of memory, which one loop's baseline leaves for the next."""
+
+    def __init__(self) -> None:
+        self._known: dict[int, tuple[weakref.ref[Any], str]] = {}
+
+    def get(self, obj: Any) -> str | None:
+        entry = self._known.get(id(obj))
+        return entry[1] if entry and entry[0]() is obj else None
+
+    def set(self, obj: Any, digest: str) -> None:
+        known, key = self._known, id(obj)
+        try:
+            known[key] = (weakref.ref(obj, lambda _: known.pop(key, None)), digest)
+        except TypeError:
+            return
+
+
+class Baseline:
+    def __init__(self, process: Process, roots: dict[str, Any], outer: Baseline | None = None) -> None:
+        self.process, self.roots = process, roots
+        self.nodes: dict[int, Node] = {}
+        self.memories: list[Node] = []
+        self.settings: list[str] = []
+        self.root = Node(roots, _ROOTS, None, "")
+        self._walk(outer)
+
+    def node_of(self, obj: Any) -> Node | None:
+        node = self.nodes.get(id(obj))
+        return node if node is not None and node.get() is obj else None
+
+    def fingerprint(self) -> None:
+        """Give all memory a digest. A known one is trusted here; it is checked by each capture, and by a restore."""
+        digests = self.process.digests
+        for node, obj, kind in self.live_memories():
+            if node.digest is None:
+                node.digest = digests.get(obj)
+            if node.digest is None:
+                node.digest = kind.digest(obj)
+                digests.set(obj, node.digest)
+
+    def live_memories(self) -> Iterator[tuple[Node, Any, Memory]]:
+        for node in self.memories:
+            if (obj := node.get()) is not None:
+                yield node, obj, node.kind  # type: ignore[misc]
+
+    def _walk(self, outer: Baseline | None) -> None:
+        nodes, kind_of, plain = self.nodes, self.process.kinds.of, self.process.kinds.plain
+        waiting = deque([(self.root, self.roots)])
+        alive = []  # What `read` made on the spot must not die, and lend its id to another, before the walk ends.
+        while waiting:
+            node, obj = waiting.popleft()
+            kind = node.kind
+            if node.cls in bulk.CLASSES and len(obj) >= bulk.SMALLEST:
+                node.seal = _seal(obj, outer)
+                if node.seal:
+                    continue
+            try:
+                parts = node.parts = kind.read(obj)
+                node.fixed = kind.fixed(obj)
+            except Unsavable:
+                node.parts = {}
+                continue
+            if (settings := kind.settings(obj)) is not None:
+                self.settings.append(settings)
+            for key, value in parts.items():
+                if type(value) in plain:
+                    continue
+                child = nodes.get(id(value))
+                if child is None:
+                    found = kind_of(value)
+                    if found is None:
+                        continue
+                    if not kind.ordered and type(key) is not bytes:
+                        parts[key] = UNNAMED
+                        continue
+                    child = nodes[id(value)] = Node(value, found, node, key, found.weak)
+                    waiting.append((child, value))
+                    alive.append(value)
+                    if isinstance(found, Memory):
+                        self.memories.append(child)
+                parts[key] = child
+
+
+def _seal(container: Any, outer: Baseline | None) -> bulk.Seal | None:
+    earlier = outer.node_of(container) if outer else None
+    if earlier and earlier.seal and earlier.seal.holds(container):
+        return earlier.seal
+    return bulk.seal(container)
+
+
+class _Roots(Scope):
+    def read(self, obj: Any) -> Parts:
+        return dict(obj)
+
+    def write(self, obj: Any, parts: Parts) -> None:
+        obj.update(parts)
+
+
+_ROOTS = _Roots()

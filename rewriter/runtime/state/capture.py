@@ -1,0 +1,210 @@
+"""Take the difference between the state now and a baseline.
+
+The result is a table of records, one for each object that changed, was made since, or is referred to by one that did.
+In a record's values a one-item list `[n]` refers to record n; anything else is a plain value.
+
+| Key of a record | Meaning |
+|---|---|
+| `at` | An object of the baseline: the record of its holder (None for the roots), its key there, its class's name |
+| `make` | A new object: a function and its arguments |
+| `lost` | A new object that could not be saved |
+| `set`, `drop`, `order` | The parts that differ from the baseline's, those that are gone, and the keys in order |
+| `all`, `copy` | All the parts; or a container of immutable values with the same parts |
+| `was` | What changed numbers and strings were in the baseline |
+| `bytes`, `tensor`, `lender` | Its memory: in place, by the name of a tensor, or as a record and an offset in that one's |
+| `digest` | The fingerprint of contents that are left out, because set-up makes them again |
+"""
+
+from __future__ import annotations
+
+import operator
+import pickle
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any
+
+from rewriter.runtime.state import bulk
+from rewriter.runtime.state.baseline import CHANGING, Baseline, Node
+from rewriter.runtime.state.kind import Kind, Leftover, Memory, Parts, Unsavable
+
+Record = dict[str, Any]
+_ABSENT = object()
+_SPELLED_BYTES = 1 << 14
+_SHOWN = (bool, int, float, str)
+
+
+@dataclass
+class Difference:
+    records: list[Record] = field(default_factory=list)
+    numbers: dict[Node, int] = field(default_factory=dict)
+    seen: dict[int, tuple[Node, Any]] = field(default_factory=dict)
+    """Every object that was reached, by id, and held so that no id is used twice."""
+    memories: list[tuple[Node, Any]] = field(default_factory=list)
+    """The objects whose bytes must be copied."""
+    problems: list[tuple[Node, Any, str]] = field(default_factory=list)
+    """What could not be saved, and why."""
+    models: list[tuple[Node, Any]] = field(default_factory=list)
+
+
+class Differ:
+    def __init__(self, baseline: Baseline, *, only_parts: bool = False, spell_out: int = 0) -> None:
+        """With `only_parts`, neither memory nor new objects are looked at.
+
+        The parts of the first `spell_out` objects are saved even if unchanged, for a process whose baseline will not
+        be made again exactly.
+        """
+        self.baseline, self._only_parts, self._spell_out = baseline, only_parts, spell_out
+        self.result = Difference()
+        self._kind_of, self._plain = baseline.process.kinds.of, baseline.process.kinds.plain
+        self._waiting: deque[tuple[Node, Any, bool]] = deque([(baseline.root, baseline.roots, False)])
+
+    def run(self) -> Difference:
+        while self._waiting:
+            node, obj, new = self._waiting.popleft()
+            try:
+                if not new:
+                    self._compare(node, obj)
+                elif not self._only_parts:
+                    self._describe(node, obj)
+                hidden = node.kind.unreadable(obj)
+            except Unsavable as error:
+                hidden = None if isinstance(error, Leftover) else str(error)
+                if new:
+                    self.record(node).clear()
+                    self.record(node)["lost"] = True
+            if hidden:
+                self.result.problems.append((node, obj, hidden))
+            if type(node.kind).weights is not Kind.weights:
+                self.result.models.append((node, obj))
+        return self.result
+
+    def record(self, node: Node) -> Record:
+        return self.result.records[self.number(node)]
+
+    def number(self, node: Node) -> int:
+        """Return the index of a node's record. One of the baseline gets it now, after those of its holders."""
+        numbers, records = self.result.numbers, self.result.records
+        unnumbered = []
+        step: Node | None = node
+        while step is not None and step not in numbers:
+            unnumbered.append(step)
+            step = step.parent
+        for step in reversed(unnumbered):
+            numbers[step] = len(records)
+            records.append({"at": (step.parent and numbers[step.parent], step.key, step.cls.__name__)})
+        return numbers[node]
+
+    def _reach(self, value: Any, holder: Node, key: Any) -> Any:
+        """Return the node of a mutable object, which is then visited once; or a plain value as it is."""
+        known = self.result.seen.get(id(value))
+        if known is not None:
+            return known[0]
+        node = self.baseline.nodes.get(id(value))
+        new = node is None or node.get() is not value
+        if node is None or new or not self._is_same(node, value):
+            kind = self._kind_of(value)
+            if kind is None:
+                return value
+            node, new = Node(value, kind, holder, key), True
+            self.result.numbers[node] = len(self.result.records)
+            self.result.records.append({})
+        self.result.seen[id(value)] = (node, value)
+        self._waiting.append((node, value, new))
+        return node
+
+    def _is_same(self, node: Node, obj: Any) -> bool:
+        """Tell whether the baseline's object can be brought to its present state in place."""
+        kind = node.kind
+        try:
+            if node.fixed is not None and kind.fixed(obj) != node.fixed:
+                return False
+            if not kind.frozen or not kind.ordered:
+                return True
+            if node.seal:
+                return node.seal.holds(obj)
+            parts = kind.read(obj)
+        except Unsavable:
+            return True
+        return parts.keys() == node.parts.keys() and all(
+            _is_equal(self._reach(value, node, key), node.parts[key]) for key, value in parts.items()
+        )
+
+    def _tokens(self, node: Node, parts: Parts) -> Parts:
+        plain, reach = self._plain, self._reach
+        for key, value in parts.items():
+            if type(value) not in plain:
+                parts[key] = reach(value, node, key)
+        return parts
+
+    def _encode(self, token: Any) -> Any:
+        return [self.number(token)] if type(token) is Node else token
+
+    def _compare(self, node: Node, obj: Any) -> None:
+        kind, before = node.kind, node.parts
+        if node.seal:
+            if node.seal.holds(obj):
+                self.record(node)["digest"] = node.seal.digest
+            else:
+                self._write_whole(node, obj)
+            return
+        if node.fixed is None:
+            kind.fixed(obj)  # Raises for an object that could not be fingerprinted at the baseline either.
+        if not self._only_parts and isinstance(kind, Memory):
+            self._compare_memory(node, obj, kind)
+        if not before and node.cls in bulk.CLASSES and len(obj) >= bulk.SMALLEST:
+            self._write_whole(node, obj)
+            return
+        now = self._tokens(node, kind.read(obj))
+        same_keys = list(now) == list(before)
+        self._spell_out -= 1
+        if self._spell_out >= 0 and not kind.frozen and kind.phase < 2 and now:
+            before, same_keys = dict.fromkeys(before, _ABSENT), False
+        if kind.frozen or (same_keys and all(map(operator.is_, now.values(), before.values()))):
+            return
+        changed = {key: token for key, token in now.items() if not _is_equal(token, before.get(key, _ABSENT))}
+        if same_keys and not changed:
+            return
+        record = self.record(node)
+        record["set"] = {key: self._encode(token) for key, token in (changed if kind.ordered else now).items()}
+        record["was"] = {key: before[key] for key in changed if type(before.get(key)) in _SHOWN}
+        if not same_keys:
+            record["drop"] = [key for key in before if key not in now]
+            if not node.is_scope():
+                record["order"] = list(now)
+
+    def _compare_memory(self, node: Node, obj: Any, kind: Memory) -> None:
+        spelled = self._spell_out > 0 and kind.size(obj) < _SPELLED_BYTES
+        if node.digest != CHANGING and not spelled and kind.digest(obj) == node.digest:
+            self.record(node)["digest"] = node.digest
+            return
+        if node.digest != CHANGING:
+            node.digest = CHANGING
+            self.baseline.process.digests.set(obj, CHANGING)
+        self.number(node)
+        self.result.memories.append((node, obj))
+
+    def _describe(self, node: Node, obj: Any) -> None:
+        maker, arguments = node.kind.recipe(obj)
+        self._write_whole(node, obj)
+        made = (self._reach(value, node, "@") for value in (maker, *arguments))
+        self.record(node)["make"] = [self._encode(token) for token in made]
+        if isinstance(node.kind, Memory):
+            self.result.memories.append((node, obj))
+
+    def _write_whole(self, node: Node, obj: Any) -> None:
+        if node.cls in (list, dict, set, deque) and len(obj) >= bulk.SMALLEST and bulk.is_immutable_inside(obj):
+            self.record(node)["copy"] = obj.copy()
+        else:
+            tokens = self._tokens(node, node.kind.read(obj))
+            self.record(node)["all"] = {key: self._encode(token) for key, token in tokens.items()}
+
+
+def _is_equal(token: Any, before: Any) -> bool:
+    """Compare exactly: `==` would take 0 for 0.0, and -0.0 for either."""
+    if token is before:
+        return True
+    if type(token) is not type(before) or type(token) is Node:
+        return False
+    if type(token) in (int, str, bytes) or (type(token) is tuple and {int}.issuperset(map(type, token + before))):
+        return bool(token == before)
+    return pickle.dumps(token) == pickle.dumps(before)

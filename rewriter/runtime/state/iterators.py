@@ -1,0 +1,205 @@
+"""Python's own iterators and generators, saved by their structure so that they need no replay."""
+
+from __future__ import annotations
+
+import dis
+import inspect
+import itertools
+import types
+import warnings
+from collections import deque
+from typing import Any
+
+from rewriter.runtime.state import slots
+from rewriter.runtime.state.code import home_of, imported, pack, unpack, write_locals
+from rewriter.runtime.state.kind import Inexact, Kind, Parts, Recipe, Unsavable
+
+_MOST_ITEMS_TO_WIND = 1_000_000
+
+
+def _reduce(iterator: Any) -> tuple[Any, tuple[Any, ...], Any]:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)  # 3.12 and 3.13 announce the end of this for itertools.
+        try:
+            maker, arguments, state, *_ = (*iterator.__reduce__(), None)
+        except Exception as error:
+            raise Unsavable(f"the position of a {type(iterator).__name__} cannot be read") from error
+    return maker, arguments, state
+
+
+class Counting(Kind):
+    """A range's iterator. Only its next value is saved, so a run can be resumed with a longer range."""
+
+    phase = 2
+
+    def _rest(self, obj: Any) -> range:
+        _, (numbers,), index = _reduce(obj)
+        return range(numbers.start + (index or 0) * numbers.step, numbers.stop, numbers.step)
+
+    def read(self, obj: Any) -> Parts:
+        return {"next": self._rest(obj).start}
+
+    def write(self, obj: Any, parts: Parts) -> None:
+        rest = self._rest(obj)
+        ahead = (parts["next"] - rest.start) // rest.step
+        if ahead < 0:
+            raise Inexact("a range is already past its saved place")
+        deque(itertools.islice(obj, ahead), maxlen=0)
+
+    def recipe(self, obj: Any) -> Recipe:
+        return iter, (self._rest(obj),)
+
+
+class Indexing(Kind):
+    """An iterator that is a sequence and an index."""
+
+    phase = 2
+
+    def read(self, obj: Any) -> Parts:
+        _, (source,), index = _reduce(obj)
+        return {} if index is None else {"source": source, "index": index}
+
+    def fixed(self, obj: Any) -> object:
+        return _reduce(obj)[2] is None  # Once exhausted it lets go of its sequence for good.
+
+    def write(self, obj: Any, parts: Parts) -> None:
+        if parts:
+            obj.__setstate__(parts["index"])
+
+    def recipe(self, obj: Any) -> Recipe:
+        return _reduce(obj)[:2]
+
+
+class Rebuilt(Kind):
+    """`enumerate`, `zip`, `itertools` and the like, which can be made at any position but not moved."""
+
+    phase = 2
+    frozen = True
+
+    def read(self, obj: Any) -> Parts:
+        _, arguments, state = _reduce(obj)
+        return {**dict(enumerate(arguments)), "state": state}
+
+    def write(self, obj: Any, parts: Parts) -> None:
+        if parts.get("state") is not None:
+            obj.__setstate__(parts["state"])
+
+    def recipe(self, obj: Any) -> Recipe:
+        return _reduce(obj)[:2]
+
+
+class Generator(Kind):
+    """A generator is its variables, the iterators of its `for` loops, and the `yield` at which it waits.
+
+    The first two are written. The last cannot be, so the generator is run until it waits at the same `yield`, which
+    for most is one item.
+    """
+
+    phase = 3
+
+    def read(self, obj: Any) -> Parts:
+        frame = obj.gi_frame
+        if frame is None:
+            return {"@": None}
+        if obj.gi_running:
+            raise Unsavable("the generator is running")
+        if not slots.AVAILABLE:
+            return {**frame.f_locals, "@": _place(obj)}
+        names = slots.names(obj.gi_code)
+        parts: Parts = {names[index]: value for index, value in slots.variables(frame).items()}
+        hidden = [value for value in slots.stack(obj).values() if hasattr(type(value), "__next__")]
+        return {**parts, **dict(enumerate(hidden)), "@": _place(obj)}
+
+    def unreadable(self, obj: Any) -> str | None:
+        if slots.AVAILABLE or obj.gi_frame is None:
+            return None
+        return "this version of Python hides the position of a generator"
+
+    def needs_winding(self, obj: Any, parts: Parts) -> bool:
+        return parts["@"] is not None and _place(obj) != parts["@"]
+
+    def wind(self, obj: Any, parts: Parts) -> None:
+        if _place(obj) == -1:
+            self._write_variables(obj, parts, only=_arguments(obj.gi_code) + obj.gi_code.co_freevars)
+        try:
+            for _ in itertools.islice(obj, _MOST_ITEMS_TO_WIND):
+                if _place(obj) == parts["@"]:
+                    return
+        except Exception as error:
+            raise Inexact(f"the generator `{obj.__name__}` raised {error!r} on the way to its saved place") from error
+        raise Inexact(f"the generator `{obj.__name__}` did not come back to its saved place")
+
+    def write(self, obj: Any, parts: Parts) -> None:
+        if parts["@"] is None:
+            obj.close()
+        elif _place(obj) == parts["@"]:
+            self._write_variables(obj, parts)
+            if slots.AVAILABLE:
+                held = [index for index, value in slots.stack(obj).items() if hasattr(type(value), "__next__")]
+                for number, index in enumerate(held):
+                    if hasattr(type(parts.get(number)), "__next__"):
+                        slots.put(obj.gi_frame, index, parts[number])
+
+    def _write_variables(self, obj: Any, parts: Parts, only: tuple[str, ...] | None = None) -> None:
+        frame, code = obj.gi_frame, obj.gi_code
+        values = {name: parts[name] for name in only or slots.names(code) if name in parts}
+        if not slots.AVAILABLE:
+            write_locals(frame, values)
+            return
+        # The last slot of a name is the one in use, and one for a cell must never be given anything else.
+        for name, index in {name: index for index, name in enumerate(slots.names(code))}.items():
+            is_cell = name in code.co_cellvars + code.co_freevars
+            if name in values and (not is_cell or type(values[name]) is types.CellType):
+                slots.put(frame, index, values[name])
+
+    def recipe(self, obj: Any) -> Recipe:
+        if obj.gi_frame is None:
+            return finished, ()
+        if not slots.AVAILABLE:
+            raise Unsavable("this version of Python hides the position of a generator")
+        return unstarted, (pack(obj.gi_code), home_of(obj.gi_frame.f_globals))
+
+
+def _place(generator: Any) -> int | None:
+    """Number the `yield` at which the generator waits, since offsets move when code is edited; -1 before the first."""
+    if generator.gi_frame is None:
+        return None
+    if inspect.getgeneratorstate(generator) == inspect.GEN_CREATED:
+        return -1
+    operations = generator.gi_code.co_code[: generator.gi_frame.f_lasti + 1 : 2]
+    # Python 3.10 waits one instruction before its YIELD_FROM, so count the instruction that prepares it.
+    return sum(operations.count(dis.opmap[name]) for name in ("YIELD_VALUE", "GET_YIELD_FROM_ITER"))
+
+
+def _arguments(code: types.CodeType) -> tuple[str, ...]:
+    stars = bool(code.co_flags & inspect.CO_VARARGS) + bool(code.co_flags & inspect.CO_VARKEYWORDS)
+    return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + stars]
+
+
+def finished() -> Any:
+    generator = (None for _ in ())
+    generator.close()
+    return generator
+
+
+def unstarted(packed: tuple[str, bytes], home: str) -> Any:
+    """Make a generator whose arguments are placeholders; they are written before it runs."""
+    code = unpack(packed)
+    cells = tuple(types.CellType() for _ in code.co_freevars)
+    make = types.FunctionType(code, vars(imported(home)), closure=cells or None)
+    named = code.co_varnames[code.co_argcount : code.co_argcount + code.co_kwonlyargcount]
+    # A generator expression's argument must be an iterator, or the interpreter would crash on it.
+    return make(*[iter(()) for _ in range(code.co_argcount)], **dict.fromkeys(named))
+
+
+def kind_for(cls: type) -> Kind | None:
+    """Return the kind of an iterator that is built into Python."""
+    if cls is types.GeneratorType:
+        return Generator()
+    if cls.__module__ not in ("builtins", "itertools", "collections", "_collections") or not hasattr(cls, "__next__"):
+        return None
+    if cls.__name__ in ("range_iterator", "longrange_iterator"):
+        return Counting()
+    if cls.__name__ in ("list_iterator", "tuple_iterator", "iterator", "list_reverseiterator", "reversed"):
+        return Indexing()
+    return Rebuilt()

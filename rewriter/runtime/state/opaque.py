@@ -1,0 +1,134 @@
+"""Objects that we cannot see into, and the few of the standard library's that need a word of their own."""
+
+from __future__ import annotations
+
+import pickle
+import queue
+import random
+import threading
+import warnings
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import xxhash
+
+from rewriter.runtime.state.instances import Instance, blank
+from rewriter.runtime.state.kind import Handle, Kind, Leftover, Parts, Recipe, Unsavable
+
+
+class Pickled(Kind):
+    """Compared by its pickle, and replaced by a copy once that differs."""
+
+    def _dump(self, obj: Any, aside: Callable[[pickle.PickleBuffer], None] | None = None) -> bytes:
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                return pickle.dumps(obj, 5, buffer_callback=aside)
+        except Exception as error:
+            raise Unsavable(f"a {type(obj).__module__}.{type(obj).__qualname__} cannot be pickled") from error
+
+    def fixed(self, obj: Any) -> object:
+        digest = xxhash.xxh3_128()
+        digest.update(self._dump(obj, lambda buffer: digest.update(buffer.raw())))
+        return digest.hexdigest()
+
+    def recipe(self, obj: Any) -> Recipe:
+        return pickle.loads, (self._dump(obj),)
+
+
+class ByFunctions(Kind):
+    """State that one function takes out and another puts back."""
+
+    def __init__(
+        self, save: Callable[[Any], Any], load: Callable[[Any, Any], object], make: Callable[[], Any] | None = None
+    ) -> None:
+        self.save, self.load, self.make = save, load, make
+
+    def read(self, obj: Any) -> Parts:
+        return {"state": self.save(obj)}
+
+    def write(self, obj: Any, parts: Parts) -> None:
+        if "state" in parts:
+            self.load(obj, parts["state"])
+
+    def order(self, parts: Parts) -> int:
+        return 4  # Last, since the user's function may look at any part of what it is given.
+
+    def recipe(self, obj: Any) -> Recipe:
+        return (self.make, ()) if self.make else super().recipe(obj)
+
+
+class Random(Instance):
+    def read(self, obj: Any) -> Parts:
+        return {**super().read(obj), "@": pickle.dumps(random.Random.getstate(obj), 5)}
+
+    def write(self, obj: Any, parts: Parts) -> None:
+        super().write(obj, {name: value for name, value in parts.items() if name != "@"})
+        random.Random.setstate(obj, pickle.loads(parts["@"]))
+
+
+class Error(Instance):
+    def read(self, obj: Any) -> Parts:
+        return {**super().read(obj), "@": obj.args}
+
+    def write(self, obj: Any, parts: Parts) -> None:
+        super().write(obj, {name: value for name, value in parts.items() if name != "@"})
+        obj.args = parts.get("@", ())
+
+
+class Remade(Handle):
+    """A handle that is as good new as old, such as a lock."""
+
+    def __init__(self, make: Callable[[Any], Recipe]) -> None:
+        self.make = make
+
+    def recipe(self, obj: Any) -> Recipe:
+        return self.make(obj)
+
+
+def new_lock(name: str) -> Any:
+    return getattr(threading, name)()
+
+
+class WeakReference(Kind):
+    """Its target is state only where something else holds it, but a new reference must find the same target."""
+
+    def recipe(self, obj: Any) -> Recipe:
+        target = weakref.ref.__call__(obj)
+        if target is None or type(obj) is not weakref.ref:
+            raise Leftover
+        return weakref.ref, (target,)
+
+
+class Queue(Instance):
+    """With no other thread a queue is only a container. With one, what it holds depends on the clock."""
+
+    def unreadable(self, obj: Any) -> str | None:
+        waited_on = obj.not_full._waiters if hasattr(obj.not_full, "_waiters") else ()
+        if waited_on or (obj.qsize() and any(_is_users(thread) for thread in threading.enumerate())):
+            return "another thread fills this queue, and a thread's progress cannot be saved"
+        return None
+
+    def read(self, obj: Any) -> Parts:
+        return {"queue": obj.queue, "unfinished_tasks": obj.unfinished_tasks}
+
+    def write(self, obj: Any, parts: Parts) -> None:
+        vars(obj).update(parts)
+
+    def recipe(self, obj: Any) -> Recipe:
+        return new_queue, (type(obj), obj.maxsize)
+
+
+def _is_users(thread: threading.Thread) -> bool:
+    return "__main__" in (type(thread).__module__, getattr(getattr(thread, "_target", None), "__module__", None))
+
+
+def new_queue(cls: type, size: int) -> Any:
+    made = blank(cls)
+    queue.Queue.__init__(made, size)
+    return made
+
+
+PICKLED = Pickled()
+STATE_DICT = ByFunctions(lambda obj: obj.state_dict(), lambda obj, state: obj.load_state_dict(state))

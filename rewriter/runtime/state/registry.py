@@ -1,0 +1,175 @@
+"""Which kind an object is."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import logging
+import queue
+import random
+import sys
+import threading
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from rewriter.runtime.project import Project
+from rewriter.runtime.state import code, containers, iterators, opaque
+from rewriter.runtime.state.instances import INSTANCE, attributes, is_transparent
+from rewriter.runtime.state.kind import Handle, Kind, Unsavable
+
+Chooser = Callable[[Any], "Kind | None"]
+HANDLE = Handle()
+
+_PLAIN = (type(None), bool, int, float, complex, str, bytes, range, type(...), type(NotImplemented))
+_PLAIN_MODULES = ("datetime", "decimal", "fractions", "pathlib", "uuid", "zoneinfo")
+_HANDLE_MODULES = (
+    # The standard library's links to the world, and its machinery.
+    "__future__ _abc _asyncio _contextvars _frozen_importlib _frozen_importlib_external _io _lsprof _multiprocessing "
+    "_socket _ssl _thread _weakrefset asyncio cProfile concurrent http importlib logging multiprocessing select "
+    "selectors socket ssl subprocess tempfile threading typing typing_extensions urllib warnings weakref "
+    # Logging, plotting and experiment tracking.
+    "absl.logging aim alive_progress clearml comet_ml loguru matplotlib mlflow neptune progressbar psutil pygame "
+    "requests rich sacred structlog tensorboard tensorboardX urllib3 visdom wandb"
+)
+_HANDLE_TYPES = (
+    types.CodeType,
+    types.FrameType,
+    types.TracebackType,
+    types.MappingProxyType,
+    types.GenericAlias,
+    types.UnionType,
+    types.MemberDescriptorType,
+    types.GetSetDescriptorType,
+    weakref.ProxyType,
+    weakref.CallableProxyType,
+    random.SystemRandom,
+)
+# Caches, constants and per-process tables that have no importable class.
+_HANDLE_NAMES = {"PyCapsule", "_Environ", "_lru_cache_wrapper", "_tuplegetter", "Struct", "Field", "_DataclassParams"}
+
+
+class Kinds:
+    def __init__(self, project: Project) -> None:
+        self._project = project
+        self.plain: set[type] = set(_PLAIN)
+        """Classes whose instances are stored as they are, with no identity."""
+        self.excluded: dict[int, object] = {}
+        self.excluded_names: set[str] = set()
+        self._plain_bases: tuple[type, ...] = ()
+        self._handles = set(_HANDLE_MODULES.split())
+        self._by_class: dict[type, Kind | Chooser] = {}
+        self._function, self._class = code.Function(), code.Class()
+        self._modules = (code.LibraryModule(), code.ProjectModule(self.excluded_names))
+        self._classes: dict[type, Kind | None] = {}
+        self._builtin = code.BuiltinMethod("__self__")
+        self._registered: dict[type, Kind | Chooser] = {
+            **containers.DERIVED,
+            **dict.fromkeys(_HANDLE_TYPES, HANDLE),
+            type: self._of_class,
+            enum.Enum: lambda member: None if code.is_importable(type(member)) else HANDLE,
+            types.FunctionType: self.of_function,
+            types.BuiltinFunctionType: self._of_builtin,
+            types.ModuleType: lambda module: self._modules[project.owns_module(module)],
+            types.CellType: code.CELL,
+            types.MethodType: code.Composed("__func__", "__self__"),
+            staticmethod: code.Composed("__func__"),
+            classmethod: code.Composed("__func__"),
+            property: code.Composed("fget", "fset", "fdel"),
+            functools.partial: code.Partial(),
+            code.Running: code.Frame(self.excluded_names),
+            random.Random: opaque.Random(),
+            BaseException: opaque.Error(),
+            weakref.ref: opaque.WeakReference(),
+            queue.Queue: opaque.Queue(),
+            logging.Logger: opaque.Remade(lambda logger: (logging.getLogger, (logger.name,))),
+            type(threading.Lock()): opaque.Remade(lambda _: (opaque.new_lock, ("Lock",))),
+            type(threading.RLock()): opaque.Remade(lambda _: (opaque.new_lock, ("RLock",))),
+        }
+
+    def register(self, cls: type, kind: Kind | Chooser) -> None:
+        self._registered[cls] = kind
+        self._by_class.clear()
+
+    def register_plain(self, *classes: type) -> None:
+        self._plain_bases += classes
+        self.plain.update(classes)
+        self._by_class.clear()
+
+    def register_handles(self, *modules: str) -> None:
+        self._handles.update(modules)
+        self._by_class.clear()
+
+    def of(self, obj: Any) -> Kind | None:
+        """Return the object's kind, or None for a plain value."""
+        cls = type(obj)
+        if cls in self.plain or (cls is tuple and len(obj) < 64 and self.plain.issuperset(map(type, obj))):
+            return None
+        if self.excluded and id(obj) in self.excluded:
+            return HANDLE
+        found = self._by_class.get(cls)
+        if found is None:
+            found = self._by_class[cls] = self._choose(cls)
+        return found if isinstance(found, Kind) else found(obj)
+
+    def _choose(self, cls: type) -> Kind | Chooser:
+        if cls in containers.EXACT:
+            return containers.EXACT[cls]
+        module = str(cls.__module__)
+        if issubclass(cls, self._plain_bases) or (module.split(".")[0] in _PLAIN_MODULES and code.is_importable(cls)):
+            self.plain.add(cls)
+            return lambda _: None
+        for base in cls.__mro__:
+            if base in self._registered:
+                return self._registered[base]
+        if any(map(self._is_handle, cls.__mro__)):
+            # What a project's own logging handler keeps in its attributes is still state, but a thread's is its own.
+            is_users = self._project.owns_class(cls) and not issubclass(cls, threading.Thread)
+            return INSTANCE if is_users and is_transparent(cls) else HANDLE
+        has_state_dict = hasattr(cls, "state_dict") and hasattr(cls, "load_state_dict")
+        if is_transparent(cls) and cls is not object:
+            return self._of_stateful if has_state_dict else INSTANCE
+        if cls is object:
+            return opaque.Remade(lambda _: (object, ()))
+        return iterators.kind_for(cls) or (opaque.STATE_DICT if has_state_dict else opaque.PICKLED)
+
+    def _is_handle(self, cls: type) -> bool:
+        if cls.__name__ in ("Generic", "Protocol", "StringIO", "BytesIO") or self._project.owns_class(cls):
+            return False
+        parts = str(cls.__module__).split(".")
+        prefixes = (".".join(parts[: end + 1]) for end in range(len(parts)))
+        return cls.__name__ in _HANDLE_NAMES or not self._handles.isdisjoint(prefixes)
+
+    def _of_stateful(self, obj: Any) -> Kind:
+        """Use an object's `state_dict` only where its attributes do not tell the whole story."""
+        for value in attributes(obj).values():
+            try:
+                if self.of(value) is opaque.PICKLED:
+                    opaque.PICKLED.fixed(value)
+            except Unsavable:
+                return opaque.STATE_DICT
+        return INSTANCE
+
+    def _of_class(self, cls: type) -> Kind | None:
+        if cls not in self._classes:
+            if self._project.owns_class(cls) and not issubclass(cls, enum.Enum):
+                self._classes[cls] = self._class
+            elif code.is_importable(cls):
+                self._classes[cls] = None
+            else:
+                made_in_python = cls.__flags__ & 0x200 and not cls.__flags__ & 0x100  # A heap type, and mutable.
+                self._classes[cls] = self._class if made_in_python and type(cls) is not enum.EnumMeta else HANDLE
+        return self._classes[cls]
+
+    def of_function(self, function: Any) -> Kind | None:
+        if code.is_importable(function) and not self._project.owns_module(sys.modules[function.__module__]):
+            return None
+        return self._function
+
+    def _of_builtin(self, function: Any) -> Kind | None:
+        owner = function.__self__
+        if code.is_importable(function):
+            return None
+        is_method = owner is not None and not isinstance(owner, types.ModuleType) and hasattr(owner, function.__name__)
+        return self._builtin if is_method else HANDLE

@@ -1,0 +1,236 @@
+"""Write a saved difference into the objects that set-up has made again."""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+from rewriter.errors import DetrainError
+from rewriter.runtime.state.baseline import CHANGING, UNNAMED, Baseline, Node, step_to
+from rewriter.runtime.state.buffers import address_of, move
+from rewriter.runtime.state.capture import Differ, Record
+from rewriter.runtime.state.kind import Inexact, Kind, Memory, Parts, window
+from rewriter.runtime.state.snapshot import VERSION
+from rewriter.store import Tensor
+
+_LOST = object()
+_UNMADE = object()
+
+
+class Restoration:
+    """Nothing of the script's is touched before `apply`."""
+
+    def __init__(self, baseline: Baseline, objects: bytes, tensors: list[Tensor]) -> None:
+        try:
+            saved = pickle.loads(objects)
+        except Exception as error:
+            raise Inexact(f"its objects cannot be loaded: {error!r}") from error
+        if saved["version"] > VERSION:
+            raise DetrainError("the checkpoint holds state from a newer release; upgrade detrain-rewrite")
+        self.baseline, self.process = baseline, baseline.process
+        self._records: list[Record] = saved["records"]
+        self._ambient: dict[str, Any] = saved["ambient"]
+        self._tensors = {tensor.name: tensor.data for tensor in tensors}
+        self._nodes = self._find_nodes()
+        self._alive = [node.get() for node in baseline.nodes.values()]
+        self._objects: list[Any] = []
+        self._wound: dict[int, Any] = {}
+        self._skipped: Collection[int] = ()
+
+    def differing(self) -> list[Node]:
+        """Return the arrays and large containers that the link leaves out, and that set-up has made otherwise."""
+        found = []
+        for number, node in self._nodes.items():
+            digest = self._records[number].get("digest")
+            if digest is not None:
+                if isinstance(node.kind, Memory):
+                    node.digest = node.kind.digest(node.get())
+                    self.process.digests.set(node.get(), node.digest)
+                if digest != (node.seal.digest if node.seal else node.digest):
+                    found.append(node)
+        return found
+
+    def overridden(self) -> Iterator[str]:
+        """Name the values that set-up now gives otherwise than it first did, and that the link replaces."""
+        for number, node in self._nodes.items():
+            record = self._records[number]
+            for key, was in record.get("was", {}).items():
+                now = node.parts.get(key, was)
+                if type(now) is not Node and now != was and not (isinstance(now, float) and now > 1e9):  # A clock.
+                    name = key if node.is_scope() else f"{node.path()}{step_to(node, key)}"
+                    yield f"{name} = {now!r}"
+
+    def apply(self, move_iterator: Callable[[], None] | None = None, skipped: Collection[int] = ()) -> None:
+        """Write everything but the objects whose ids are `skipped`, which also stay in the roots.
+
+        `move_iterator` runs the script's code, so it sees a restored state, and what it does to that is undone.
+        """
+        self._skipped = skipped
+        try:
+            writes = self._write(only_settled=move_iterator is not None)
+            unwound = [write for write in writes if write[2].needs_winding(write[1], write[3])]
+            if move_iterator or unwound:
+                with contextlib.redirect_stdout(None):  # A logging generator would print its lines again.
+                    self._disturb(writes, move_iterator)
+                self.reset()
+                for _, obj, kind, parts in self._write():
+                    if kind.needs_winding(obj, parts):
+                        raise Inexact(f"a {type(obj).__name__} was moved past its saved place")
+            self.process.write_ambient(self._ambient)
+        except (Inexact, DetrainError):
+            raise
+        except Exception as error:
+            raise Inexact(f"writing it back raised {error!r}") from error
+
+    def _find_nodes(self) -> dict[int, Node]:
+        nodes: dict[int, Node] = {}
+        for number, record in enumerate(self._records):
+            if "at" not in record:
+                continue
+            holder, key, name = record["at"]
+            node = self.baseline.root if holder is None else nodes[holder].parts.get(key) if holder in nodes else None
+            if type(node) is Node and node.cls.__name__ == name and node.get() is not None:
+                nodes[number] = node
+            elif record.keys() - {"at", "digest"}:
+                raise Inexact(f"set-up no longer makes the {name} `{self._name(number)}`")
+        return nodes
+
+    def _name(self, number: int) -> str:
+        keys = []
+        while (place := self._records[number]["at"])[0] is not None:
+            number = place[0]
+            keys.append(str(place[1]))
+        return ".".join(keys[-2::-1] or keys)
+
+    def _write(self, only_settled: bool = False) -> list[tuple[int, Any, Kind, Parts]]:
+        """Make the new objects, and write every record. Return the writes, for winding."""
+        self._objects = [_UNMADE] * len(self._records)
+        for number, record in enumerate(self._records):
+            if "make" not in record:
+                self._objects[number] = self._nodes[number].get() if number in self._nodes else _LOST
+        for number, obj in self._wound.items():
+            self._objects[number] = obj
+        writes, pieces = [], []
+        for number, record in enumerate(self._records):
+            obj = self._make(number)
+            if obj is _LOST or record.keys() <= {"at", "digest"} or id(obj) in self._skipped:
+                continue
+            node = self._nodes.get(number)
+            kind = node.kind if node else self.process.kinds.of(obj)
+            if kind is None:
+                continue
+            if isinstance(kind, Memory):
+                pieces += self._fill(record, node, obj, kind)
+            if (parts := self._parts(record, node, obj, kind)) is not None:
+                if obj is self.baseline.roots:
+                    parts |= {key: root for key, root in obj.items() if id(root) in self._skipped}
+                writes.append((number, obj, kind, parts))
+        move(pieces)
+        writes.sort(key=lambda write: write[2].order(write[3]))
+        for _, obj, kind, parts in writes:
+            # Replay needs the iterators, and whatever holds them, where the baseline left them.
+            if only_settled and (hasattr(type(obj), "__next__") or obj is self.baseline.roots):
+                continue
+            if not kind.needs_winding(obj, parts):
+                kind.write(obj, parts)
+        return writes
+
+    def _disturb(self, writes: list[tuple[int, Any, Kind, Parts]], move_iterator: Callable[[], None] | None) -> None:
+        if move_iterator:
+            move_iterator()
+        # Inner things first: a generator may draw from one that it holds. The walk found those later.
+        for number, obj, kind, parts in sorted(writes, key=lambda write: (write[2].phase, -write[0])):
+            if kind.needs_winding(obj, parts):
+                kind.wind(obj, parts)
+                kind.write(obj, parts)
+                self._wound[number] = obj
+
+    def reset(self) -> None:
+        """Undo what the script's code did meanwhile to objects that the link has no word on."""
+        found = Differ(self.baseline, only_parts=True).run()
+        patched = {node for number, node in self._nodes.items() if self._records[number].keys() - {"at", "digest"}}
+        for node, number in found.numbers.items():
+            record = found.records[number]
+            if "at" in record and "set" in record and node not in patched and node.kind.phase < 2 and node.kind.ordered:
+                node.kind.write(node.get(), _resolve(node))
+
+    def _make(self, wanted: int) -> Any:
+        """Make a new object, after those that its recipe names. A chain of them may be longer than the stack."""
+        objects, waiting = self._objects, [wanted]
+        while waiting:
+            number = waiting[-1]
+            record = self._records[number]
+            if objects[number] is not _UNMADE:
+                waiting.pop()
+                continue
+            needed = [value[0] for value in record["make"] if type(value) is list] + list(record.get("lender", ()))[:1]
+            if unmade := [other for other in needed if objects[other] is _UNMADE]:
+                if len(waiting) > 2 * len(objects):
+                    raise Inexact("some objects can only be made from one another")
+                waiting += unmade
+                continue
+            maker, *arguments = (objects[value[0]] if type(value) is list else value for value in record["make"])
+            if any(objects[other] is _LOST for other in needed):
+                objects[number] = _LOST
+            else:
+                objects[number] = maker(*arguments)
+                if "lender" in record:
+                    objects[number] = self._borrow(objects[number], arguments, *record["lender"])
+        return objects[wanted]
+
+    def _borrow(self, blank: Any, arguments: list[Any], lender: int, offset: int, size: int) -> Any:
+        owner = self._objects[lender]
+        kind, lending = self.process.kinds.of(blank), self.process.kinds.of(owner)
+        assert isinstance(kind, Memory) and isinstance(lending, Memory)
+        return kind.borrow(window((lending.address(owner) or 0) + offset, size, owner), *arguments)
+
+    def _fill(self, record: Record, node: Node | None, obj: Any, kind: Memory) -> list[tuple[int, int, int]]:
+        data = self._tensors[record["tensor"]] if "tensor" in record else memoryview(record.get("bytes", b""))
+        if not data:
+            return []
+        if len(data) != kind.size(obj):
+            raise Inexact(f"`{node.path() if node else 'an array'}` no longer has the size that it had")
+        if node:
+            node.digest = CHANGING
+            self.process.digests.set(obj, CHANGING)
+        address = kind.address(obj)
+        if address is None or data.readonly or type(kind).put is not Memory.put:
+            kind.put(obj, data)
+            return []
+        return [(address, address_of(data), len(data))]
+
+    def _parts(self, record: Record, node: Node | None, obj: Any, kind: Kind) -> Parts | None:
+        if "copy" in record:
+            return kind.read(record["copy"])
+        if "all" not in record and "set" not in record:
+            return None
+        parts = _resolve(node) if node and "set" in record else {}
+        for key in record.get("drop", ()):
+            parts.pop(key, None)
+        for key, value in record.get("set", record.get("all", {})).items():
+            found = self._make(value[0]) if type(value) is list else value
+            if found is not _LOST:
+                parts[key] = found
+            elif not kind.ordered:
+                return None
+            elif not isinstance(key, (str, bytes)) or isinstance(obj, dict):
+                parts.setdefault(key, None)  # The others keep their places.
+        if "order" in record:
+            parts = {**{key: parts[key] for key in record["order"] if key in parts}, **parts}
+        return parts
+
+
+def _resolve(node: Node) -> Parts:
+    """Return the parts that an object had in the baseline."""
+    return {key: part.get() if type(part) is Node else part for key, part in node.parts.items() if part is not UNNAMED}
+
+
+def restore(baseline: Baseline, objects: bytes, tensors: list[Tensor]) -> None:
+    """Check and write a snapshot in one go."""
+    restoration = Restoration(baseline, objects, tensors)
+    if differing := restoration.differing():
+        raise Inexact(f"`{differing[0].path()}` is not what it was")
+    restoration.apply()
+    baseline.fingerprint()

@@ -1,0 +1,151 @@
+"""A difference made independent of the live objects: its bytes copied, its records pickled, its contents listed."""
+
+from __future__ import annotations
+
+import bisect
+import math
+import pickle
+from dataclasses import dataclass, field
+from typing import Any
+
+from rewriter.runtime.state.baseline import Baseline, Node
+from rewriter.runtime.state.buffers import Buffers, Lent
+from rewriter.runtime.state.capture import Differ, Difference
+from rewriter.runtime.state.kind import Memory, window
+from rewriter.store import Tensor
+
+VERSION = 1
+_SMALL = 1024
+"""Memory below this size lies in the pickle, unless it is a model's: a tensor's entry in the header would outweigh it."""
+
+
+@dataclass
+class Snapshot:
+    objects: bytes
+    tensors: list[Tensor]
+    variables: list[dict[str, Any]] = field(default_factory=list)
+    models: dict[str, dict[str, Any]] = field(default_factory=dict)
+    problems: list[tuple[Node, Any, str]] = field(default_factory=list)
+    lent: Lent = field(default_factory=list)
+
+
+def capture(baseline: Baseline, buffers: Buffers | None = None, spell_out: int = 0) -> Snapshot:
+    """Save what differs from the baseline, and the process-wide state such as the global generators."""
+    ambient = baseline.process.read_ambient()
+    differ = Differ(baseline, spell_out=spell_out)
+    found = differ.run()
+    weights = _weights(found)
+    exported = {id(weight[0]) for model in weights.values() for weight in model.values()}
+    _lend(differ)
+
+    sources: list[tuple[Memory, Any, int]] = []
+    stored: list[Node] = []
+    sizes: dict[Node, int] = {}
+    for node, obj in found.memories:
+        kind, record = node.kind, differ.record(node)
+        assert isinstance(kind, Memory)
+        if "lender" in record:
+            continue
+        size = kind.size(obj)
+        variable = node.lineage()[0]
+        sizes[variable] = sizes.get(variable, 0) + size
+        address = kind.address(obj)
+        if not size or (size < _SMALL and address is not None and id(obj) not in exported):
+            record["bytes"] = bytes(window(address or 0, size))
+        else:
+            sources.append((kind, obj, size))
+            stored.append(node)
+    lent = (buffers or Buffers()).copy(sources)
+
+    tensors: dict[str, Tensor] = {}
+    names: dict[int, str] = {}
+    for node, (_, obj, size), (_, data) in zip(stored, sources, lent, strict=True):
+        name = node.path()
+        name = f"{name}#{found.numbers[node]}" if name in tensors else name
+        names[id(obj)] = differ.record(node)["tensor"] = name
+        tensors[name] = Tensor(name, *_shape(found, node, obj, size), data)
+    objects = pickle.dumps({"version": VERSION, "records": found.records, "ambient": ambient}, 5)
+    models = {
+        model: {key: _entry(names.get(id(memory)), *layout) for key, (memory, *layout) in layouts.items()}
+        for model, layouts in weights.items()
+    }
+    return Snapshot(objects, list(tensors.values()), _variables(found, sizes), models, found.problems, lent)
+
+
+def _entry(tensor: str | None, *layout: Any) -> dict[str, Any] | None:
+    return (
+        dict(zip(("tensor", "dtype", "shape", "offset", "strides"), (tensor, *layout), strict=True)) if tensor else None
+    )
+
+
+def _weights(found: Difference) -> dict[str, dict[str, Any]]:
+    """Find the models that are not part of another."""
+    models = {node for node, _ in found.models}
+    outermost = ((node, obj) for node, obj in found.models if models.isdisjoint(node.lineage()[:-1]))
+    weights: dict[str, dict[str, Any]] = {}
+    for node, obj in outermost:
+        if layouts := node.kind.weights(obj):
+            weights.setdefault(node.path(), layouts)
+    return weights
+
+
+def _shape(found: Difference, node: Node, obj: Any, size: int) -> tuple[str, tuple[int, ...]]:
+    """Type the bytes as the array that covers them does, if one does."""
+    for array in (node, node.parent):
+        holder = array.get() if array else None
+        layout = array.kind.layout(holder) if array and id(holder) in found.seen else None
+        if layout and layout[0] is obj:
+            _, dtype, shape, offset, strides = layout
+            packed = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+            width = 1 if dtype == "BOOL" else int("".join(filter(str.isdigit, dtype.split("_")[0]))) // 8
+            if not offset and tuple(strides) == packed and math.prod(shape) * width == size:
+                return dtype, tuple(shape)
+    return "U8", (size,)
+
+
+def _lend(differ: Differ) -> None:
+    """Let new memory that lies inside another object's refer to that, so that the two go on sharing it."""
+    found = differ.result
+    new = {node: obj for node, obj in found.memories if "make" in differ.record(node)}
+    borrowers = {node: obj for node, obj in new.items() if isinstance(node.kind, Memory) and node.kind.borrowed(obj)}
+    if not borrowers:
+        return
+    spans = sorted(
+        (
+            (address, address + node.kind.size(obj), node)
+            for node, obj in found.seen.values()
+            if isinstance(node.kind, Memory) and node not in borrowers and (address := node.kind.address(obj))
+        ),
+        key=lambda span: span[:2],
+    )
+    starts = [span[0] for span in spans]
+    for node, obj in borrowers.items():
+        assert isinstance(node.kind, Memory)
+        address, size = node.kind.address(obj) or 0, node.kind.size(obj)
+        index = bisect.bisect_right(starts, address) - 1
+        if size and index >= 0 and address + size <= spans[index][1]:
+            differ.record(node)["lender"] = (differ.number(spans[index][2]), address - starts[index], size)
+
+
+def _variables(found: Difference, sizes: dict[Node, int]) -> list[dict[str, Any]]:
+    """List the user's variables under which something is stored."""
+    listed: dict[str, dict[str, Any]] = {}
+
+    def add(name: Any, cls: type, size: int) -> None:
+        if isinstance(name, str) and not name.startswith("@"):
+            listed.setdefault(name, {"name": name, "type": cls.__name__, "bytes": 0})["bytes"] += size
+
+    for node, number in found.numbers.items():
+        record = found.records[number]
+        if node.is_scope():
+            for key, value in record.get("set", {}).items():
+                if type(value) is not list:
+                    add(key, type(value), 0)
+        elif "make" in record and node.parent and node.parent.is_scope():
+            add(node.key, node.cls, 0)
+        elif "at" in record and not record.keys().isdisjoint(("set", "all", "copy")):
+            variable = node.lineage()[0]
+            add(variable.key, variable.cls, 0)
+    for variable, size in sizes.items():
+        add(variable.key, variable.cls, size)
+    return list(listed.values())

@@ -1,0 +1,198 @@
+"""What the calls in the user's file do: they turn a `for`, a `while` or a `fit` into a `Loop`."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+import sys
+import threading
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any, TypeVar
+
+from rewriter.runtime import ending, messages
+from rewriter.runtime.honesty import ITERATOR
+from rewriter.runtime.loops import Loop
+from rewriter.runtime.process import Current
+from rewriter.runtime.session import Session
+from rewriter.runtime.state.kind import Inexact
+
+T = TypeVar("T")
+_SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_NOTHING = object()
+
+
+def loop(iterable: T) -> T:
+    """Wrap the iterable of a training loop."""
+    frame = sys._getframe(1)
+    session = _session_for(frame)
+    return iterable if session is None else _iterate(session, frame, iterable)  # type: ignore[return-value]
+
+
+def loop_while(test: object) -> object:
+    """Wrap the test of a training loop."""
+    frame = sys._getframe(1)
+    session = Current.process and Current.process.session
+    if session and session.active:
+        last = session.active[-1]
+        if last.frame is frame and frame.f_lasti in last.offsets:
+            return _turn(last, test)
+    session = _session_for(frame)
+    if session is None:
+        return test
+    for known in session.active:
+        if known.frame is frame and known.lines and known.line == frame.f_lineno:
+            known.offsets.add(frame.f_lasti)
+            return _turn(known, test)
+    return _enter_while(session, frame, bool(test))
+
+
+def fit(method: T) -> T:
+    """Wrap the method of a library that owns the training loop."""
+    frame = sys._getframe(1)
+    session = _session_for(frame)
+    if session is None:
+        return method
+    for driver in session.process.trainers:
+        if (driven := driver(method)) is not None:
+            return driven  # type: ignore[return-value]
+    code = getattr(method, "__code__", None)
+    if not session.active and not (code and session.process.project.owns(code.co_filename)):
+        name = getattr(method, "__qualname__", type(method).__name__)
+        session.process.warn("not-saved", f"{name} at {_where(frame)} is seeded, but no adapter can save it midway")
+    return method
+
+
+def _where(frame: FrameType) -> str:
+    process, file = Current.process, frame.f_code.co_filename
+    return f"{process.project.relative(file) if process else file}:{frame.f_lineno}"
+
+
+def _session_for(frame: FrameType) -> Session | None:
+    """Return the session, if a loop in this frame can be saved. Say so once where it cannot."""
+    process = Current.process
+    if process is None:
+        if not Current.disabled and frame.f_code not in Current.told:
+            Current.told.add(frame.f_code)
+            messages.say(f"the loop at {_where(frame)} is not being saved: the main script is not instrumented")
+        return None
+    if any(is_tracing() for is_tracing in process.tracing):
+        return None
+    session = process.session
+    if session is None:
+        place = "a child process"
+    elif threading.current_thread() is not threading.main_thread():
+        place = "a thread"
+    elif session.restoring:
+        return None
+    elif frame.f_code.co_flags & _SUSPENDS or _is_fetching(frame):
+        place = "a generator or a coroutine"
+    else:
+        return session
+    # Inside one iteration of a loop that is saved, it is simply run again.
+    if not (session and session.active):
+        process.warn("not-saved", f"the loop at {_where(frame)} is not being saved: it runs in {place}")
+    return None
+
+
+def _is_fetching(frame: FrameType | None) -> bool:
+    """Tell whether this code was called to make an item for one of our loops."""
+    while frame is not None and frame.f_code is not _iterate.__code__:
+        frame = frame.f_back
+    return frame is not None
+
+
+def _iterate(session: Session, frame: FrameType, iterable: Any) -> Iterator[Any]:
+    extent = _extent(iterable)
+    roots = {ITERATOR: iter(iterable)}
+    del iterable
+    # The baseline is taken with the first item in hand. By then a sampler has drawn its order and a generator has
+    # started, so what they made is named, and need not be saved.
+    held = [next(roots[ITERATOR], _NOTHING)]
+    if held[0] is _NOTHING:
+        return
+    current = session.enter(roots, extent, frame)
+    try:
+        current.begin()
+        if current.saved is not None:
+            ended = current.saved_end
+            longer = session.forced and ended and current.target is not None and current.target.mark["extent"] != extent
+            current.restore(lambda count: _replay(roots[ITERATOR], count), own_place=longer)
+            held = [_NOTHING if ended and not longer else next(roots[ITERATOR], _NOTHING)]
+            if ended and held[0] is not _NOTHING:
+                session.reopen(current)
+        else:
+            current.restore()
+        tick = current.tick
+        if held[0] is not _NOTHING:
+            yield held.pop()  # The first batch must not stay alive for the whole loop.
+            tick()
+            iterator = roots[ITERATOR]
+            while (item := next(iterator, _NOTHING)) is not _NOTHING:  # `for` would call `__iter__` a second time.
+                yield item
+                tick()
+        current.end()
+    except GeneratorExit:
+        session.left_by_error = not ending.is_leaving(frame)
+        raise
+    finally:
+        current.leave()
+
+
+def _replay(iterator: Iterator[Any], count: int) -> None:
+    with messages.Progress("replaying the loop's iterator") as progress:
+        for done in range(1, count):
+            if next(iterator, _NOTHING) is _NOTHING:
+                raise Inexact(f"its iterator now ends after {done} items")
+            progress(done, count)
+
+
+def _extent(iterable: Any) -> str | None:
+    """Describe what a loop runs over, so that a resume over anything else is noticed."""
+    inner = getattr(iterable, "__dict__", {}).get("iterable", iterable)  # A progress bar's.
+    if isinstance(inner, range):
+        return repr(inner)
+    if type(inner) is enumerate:
+        inner = inner.__reduce__()[1][0]  # type: ignore[index]
+    if type(inner) in (list, tuple) or type(inner).__name__.endswith("range_iterator"):
+        return f"{len(inner) if isinstance(inner, (list, tuple)) else inner.__length_hint__()} items"
+    return None
+
+
+def _enter_while(session: Session, frame: FrameType, going: bool) -> bool:
+    if not going:
+        return False
+    current = session.enter({}, None, frame)
+    statement = session.process.project.while_at(frame.f_code.co_filename, frame.f_lineno)
+    current.lines = (
+        range(statement.lineno, (statement.body[-1].end_lineno or 0) + 1) if statement else range(sys.maxsize)
+    )
+    current.offsets.add(frame.f_lasti)
+    current.begin()
+    ended = current.saved_end
+    current.restore()
+    if ended and session.forced and statement and _test_again(statement, frame):
+        session.reopen(current)
+    elif ended:
+        current.end()
+        return False
+    return True
+
+
+def _test_again(statement: ast.While, frame: FrameType) -> bool:
+    """Evaluate a finished loop's test in the restored state, since its limit may have been raised."""
+    test = statement.test
+    if isinstance(test, ast.Call) and isinstance(test.func, ast.Attribute) and test.func.attr == "loop_while":
+        test = test.args[0]
+    code = compile(ast.Expression(test), frame.f_code.co_filename, "eval")
+    return bool(eval(code, {**frame.f_globals, **frame.f_locals}))
+
+
+def _turn(current: Loop, test: object) -> bool:
+    if test:
+        current.tick()
+        return True
+    current.count += 1
+    current.session.step += not current.entered
+    current.end()
+    return False
