@@ -19,7 +19,7 @@ def install(process: Process) -> None:
     # Every unseeded generator, old style or new, gets its entropy from this one private name.
     require(bit_generator, "randbits")
     process.patcher.set(bit_generator, "randbits", lambda bits: process.entropy.draw() % 2**bits)
-    shared = np.random.seed.__self__  # type: ignore[attr-defined]
+    shared = np.random.get_state.__self__  # type: ignore[attr-defined]
     shared.seed(process.seed)
     process.add_ambient(
         "numpy",
