@@ -65,6 +65,13 @@ class Kind:
         """Return a plain value for what `write` cannot change. Once it differs, the object is saved as a new one."""
         return None
 
+    def lead(self, obj: Any, changed: Parts) -> bool:
+        """Run code that must see the state of the loop's entry, before anything is written. Tell whether any ran.
+
+        Only objects of the baseline are asked, with those of their changed parts that are plain values.
+        """
+        return False
+
     def needs_winding(self, obj: Any, parts: Parts) -> bool:
         """Tell whether `wind` must run before `write` can."""
         return False

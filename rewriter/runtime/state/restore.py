@@ -69,6 +69,8 @@ class Restoration:
         """
         self._skipped = skipped
         try:
+            if self._lead():
+                self.reset()
             writes = self._write(only_settled=move_iterator is not None)
             unwound = [write for write in writes if write[2].needs_winding(write[1], write[3])]
             if move_iterator or unwound:
@@ -83,6 +85,15 @@ class Restoration:
             raise
         except Exception as error:
             raise Inexact(f"writing it back raised {error!r}") from error
+
+    def _lead(self) -> bool:
+        ran = False
+        with contextlib.redirect_stdout(None):
+            for number, node in self._nodes.items():
+                if type(node.kind).lead is not Kind.lead and id(node.get()) not in self._skipped:
+                    changed = self._records[number].get("set", {})
+                    ran |= node.kind.lead(node.get(), {key: new for key, new in changed.items() if type(new) is not list})
+        return ran
 
     def _find_nodes(self) -> dict[int, Node]:
         nodes: dict[int, Node] = {}
