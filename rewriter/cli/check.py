@@ -10,9 +10,10 @@ from rewriter.cli.console import show
 from rewriter.errors import DetrainError
 from rewriter.source.remove import is_instrumented, strip
 from rewriter.source.text import MAX_BYTES, read_bytes
+from rewriter.workspace.folders import walk
 from rewriter.workspace.locate import folders_above, root_for
 from rewriter.workspace.manifest import BACKUP_SUFFIX, Manifest
-from rewriter.workspace.paths import is_python, real, shown, walk
+from rewriter.workspace.paths import is_python, real, shown
 from rewriter.workspace.project import find_root
 
 

@@ -13,10 +13,11 @@ from rewriter.errors import DetrainError
 from rewriter.source.remove import is_instrumented, strip
 from rewriter.source.text import MAX_BYTES, read_bytes
 from rewriter.workspace.backups import keep_copy, release
+from rewriter.workspace.folders import walk
 from rewriter.workspace.legacy import legacy_backup, listed_path
 from rewriter.workspace.locate import entries_here, folders_above, folders_here, opened, root_for
 from rewriter.workspace.manifest import BACKUP_SUFFIX, Entry, Manifest, digest
-from rewriter.workspace.paths import real, shown, walk
+from rewriter.workspace.paths import real, shown
 from rewriter.workspace.replace import Replacement, replace_all, sweep
 
 EXAMPLES = """\

@@ -16,7 +16,8 @@ from rewriter.source.finder import Finding
 from rewriter.source.modules import Library
 from rewriter.source.plan import Place, Survey, parse_place, survey
 from rewriter.source.text import Source, read_bytes
-from rewriter.workspace.paths import in_environment, is_environment, is_project, is_python, real, shown, walk
+from rewriter.workspace.folders import walk
+from rewriter.workspace.paths import in_environment, is_environment, is_project, is_python, real, shown
 from rewriter.workspace.project import checkpoint_folder, find_root
 
 TRACE_VERSION = 1

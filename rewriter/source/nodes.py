@@ -1,21 +1,18 @@
 """Walking syntax trees without recursion, and faster than `ast.walk`."""
 
 import ast
-import functools
 
 # Fields that never hold a node worth a visit.
 _LEAF_FIELDS = frozenset(("arg", "attr", "ctx", "id", "kind", "op", "ops", "type_comment"))
-
-
-@functools.cache
-def _fields(kind: type[ast.AST]) -> tuple[str, ...]:
-    return () if kind is ast.Constant else tuple(field for field in kind._fields if field not in _LEAF_FIELDS)
+_FIELDS: dict[type, tuple[str, ...]] = {ast.Constant: ()}
 
 
 def children(node: ast.AST) -> list[ast.AST]:
     """Return a node's children in order, without contexts and operators."""
     found: list[ast.AST] = []
-    for field in _fields(node.__class__):
+    if node.__class__ not in _FIELDS:
+        _FIELDS[node.__class__] = tuple(field for field in node._fields if field not in _LEAF_FIELDS)
+    for field in _FIELDS[node.__class__]:
         value = getattr(node, field, None)
         if value.__class__ is list:
             found += [item for item in value if isinstance(item, ast.AST)]
@@ -50,13 +47,13 @@ def same_tree(first: ast.AST, second: ast.AST) -> bool:
             left, right = getattr(one, field, None), getattr(other, field, None)
             if left is right:
                 continue
-            is_list = isinstance(left, list) and isinstance(right, list)
-            lefts, rights = (left, right) if is_list else ((left,), (right,))
-            if len(lefts) != len(rights):
-                return False
-            for item, twin in zip(lefts, rights, strict=True):
-                if isinstance(item, ast.AST):
+            if isinstance(left, list) and isinstance(right, list) and len(left) == len(right):
+                pairs = list(zip(left, right, strict=True))
+            else:
+                pairs = [(left, right)]
+            for item, twin in pairs:
+                if isinstance(item, ast.AST) and isinstance(twin, ast.AST):
                     pending.append((item, twin))
-                elif item != twin or item.__class__ is not twin.__class__:
+                elif item.__class__ is not twin.__class__ or item != twin:
                     return False
     return True
