@@ -1,0 +1,151 @@
+"""A resumed process's way from the files as set-up first found them to the files at the checkpoint's last link."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from rewriter.errors import DetrainError
+from rewriter.runtime.outputs import aliases, others, stamps
+from rewriter.runtime.outputs.ghosts import has_successor
+from rewriter.runtime.outputs.journal import Journal
+from rewriter.runtime.outputs.ledger import FOLDER, LOG, ORIGIN, UNSETTLED, is_file
+from rewriter.runtime.outputs.rewind import AWAY, FOUND, Manifest, Rewind
+from rewriter.runtime.outputs.watch import Watch
+from rewriter.store import locks
+
+
+class Replay:
+    def __init__(self, watch: Watch, journal: Journal) -> None:
+        self.watch, self.journal, self.process = watch, journal, watch.process
+        self.rewind = Rewind(journal, self.process.root, watch.scope.is_stream)
+        self.joined: dict[str, str] = {}
+        self._at: Manifest = {}
+        self._known = set(journal.entries)
+
+    def begin(self) -> None:
+        aliases.unlink(self.journal)
+        self.rewind.begin()
+        self._go(ORIGIN, self.journal.ledger.manifest(ORIGIN), set())
+        self.rewind.troubles.pop("missing", None)  # It matters only if the checkpoint's own files are missing too.
+
+    def restore(self, mark: int | None, first_names: dict[str, Any], *, edited: bool) -> None:
+        """With no mark, the link was saved without this journal, and the files are given back as they were found."""
+        journal, ledger = self.journal, self.journal.ledger
+        mark = ledger.notes[FOUND] if mark is None else mark
+        self.rewind.survey()
+        here = os.getcwd()
+        pairs = aliases.match(journal, self._at, ledger.manifest(mark), edited=edited)
+        if pairs:
+            aliases.join(journal, pairs)
+            self.joined.update(pairs)
+        if edited:
+            self._release_forsaken()
+        target = ledger.manifest(mark)
+        held = journal.held_by_libraries()
+        for path in held - self.watch.mapped:
+            if (cut := target.get(path)) and cut.version != journal.entries[path].now:
+                self.rewind.troubles["held"].append(path)
+            elif cut and cut.size == UNSETTLED:
+                self.rewind.troubles["unsettled"].append(path)
+        # An edited script may have files of its own, and an open file must go on existing.
+        fresh = {path for path in journal.touched if path not in self._known and path not in pairs.values()}
+        unknown = {path for path, cut in target.items() if not cut and (path in fresh or journal.handles_of(path))}
+        self._go(mark, target, held | unknown)
+        aliases.link(journal)
+        if first_names or pairs:
+            stamps.give_back(self.process, first_names, pairs, here, edited=edited)
+        self._open_delayed_logs()
+
+    def put_back(self, *, for_good: bool) -> None:
+        """Give the files back as they were found. Unless it is `for_good`, the script goes on with what it has made."""
+        journal = self.journal
+        self.watch.ghosts.lay()
+        aliases.unlink(journal)
+        self.rewind.survey()
+        stay = set() if for_good else {path for path in journal.touched if path in journal.entries}
+        for path in stay:
+            self.rewind.keep_lines(path)
+        for handle in journal.handles if for_good else ():
+            if handle.path in journal.entries and handle.is_open() and not journal.entries[handle.path].shared:
+                if (name := str(journal.entries[handle.path].now)) in journal.versions and handle.text:
+                    journal.ledger.change_version(name, kept=True)  # It may tell why set-up failed.
+                handle.path = None
+                handle.point(os.devnull)
+        self.rewind.move_to(self.rewind.found(), stay)
+        self.rewind.finish()
+
+    def finish(self) -> int:
+        self.watch.ghosts.lay()
+        return self.rewind.finish()
+
+    def _go(self, mark: int, target: Manifest, stay: set[str]) -> None:
+        journal = self.journal
+        unmade = {path for path, cut in target.items() if cut is None and journal.entries[path].now == FOLDER} - stay
+        # Another rank may have been quicker, and be using the folder already.
+        standing = {path for path in unmade if self.process.ranks > 1 or has_successor(path)}
+        with contextlib.suppress(OSError):
+            standing.add(os.getcwd())
+        self.rewind.move_to(target, stay | (standing & unmade))
+        self.rewind.arrive(mark)
+        journal.touched.clear()
+        self._at = target
+        ghosts = {path for path in unmade if journal.entries[path].now == FOLDER}
+        # One that holds only a download must not send the script to fetch it again.
+        homes = {parent for path in journal.entries if path not in unmade for parent in map(str, Path(path).parents)}
+        self.watch.ghosts.raise_up(ghosts, {path for path in ghosts if path in homes or not os.listdir(path)})
+
+    def _release_forsaken(self) -> None:
+        """A run that was resumed with another output folder leaves the first one as it was."""
+        journal, found = self.journal, self.rewind.found()
+        used = [*self.joined.values(), *(aliases.translate(path, self.joined) for path in journal.touched)]
+        for folder, entry in list(journal.entries.items()):
+            forsaken = entry.site.startswith("set-up") and not self._at.get(folder) and found.get(folder)
+            if forsaken and not any(aliases.is_under(path, folder) for path in used):
+                for path in [path for path in journal.entries if aliases.is_under(path, folder)]:
+                    self.rewind.pin(path, found.get(path))
+
+    def _open_delayed_logs(self) -> None:
+        """A logging handler that opens its file at the first message would now empty the restored one."""
+        logging = sys.modules.get("logging")
+        loggers = [logging.root, *logging.root.manager.loggerDict.values()] if logging else []
+        for handler in (handler for logger in loggers for handler in getattr(logger, "handlers", ())):
+            if logging and isinstance(handler, logging.FileHandler) and handler.stream is None and "w" in handler.mode:
+                path = os.path.realpath(handler.baseFilename)
+                if (cut := self._at.get(path)) and is_file(cut.version):
+                    handler.mode = "a"
+
+
+def is_trusted(folder: Path) -> bool:
+    """A journal names files to move, so it must be this user's alone."""
+    status = (folder / LOG).stat()
+    return not hasattr(os, "getuid") or (status.st_uid == os.getuid() and not status.st_mode & 0o002)
+
+
+def return_stranded(runs: Path, own: Path, root: Path) -> list[Path]:
+    """Put back the files of runs that were killed while they were resuming, and that may never be resumed again."""
+    returned = []
+    for run, rank in others.journals(runs):
+        folder = others.journal_folder(run, rank)
+        if run == own or not (folder / AWAY).exists() or not is_trusted(folder):
+            continue
+        if not locks.acquire(run, rank):
+            continue
+        try:
+            with (
+                contextlib.suppress(OSError, DetrainError),
+                contextlib.closing((journal := Journal(folder, root)).ledger),
+            ):
+                rewind = Rewind(journal, root)
+                if rewind.is_away and journal.ledger.notes.get("root") == str(root):
+                    aliases.unlink(journal)
+                    rewind.begin()
+                    rewind.move_to(rewind.found())
+                    rewind.finish()
+                    returned.append(run)
+        finally:
+            locks.release(run, rank)
+    return returned
