@@ -1,0 +1,42 @@
+"""What Keras keeps for the whole thread: the generator for calls with no seed, and the counts behind `dense_3`."""
+
+from __future__ import annotations
+
+import collections
+from typing import TYPE_CHECKING, Any
+
+import keras
+from keras.src.backend.common import global_state
+from keras.src.random import seed_generator
+
+from rewriter.runtime.patcher import require
+
+if TYPE_CHECKING:
+    from rewriter.runtime.process import Process
+
+_NAMES = "object_name_uids"
+
+
+def install(process: Process) -> None:
+    require(seed_generator, "GLOBAL_SEED_GENERATOR")
+    process.add_ambient("keras", _read, _write)
+
+
+def _read() -> dict[str, Any]:
+    generator = global_state.get_global_attribute(seed_generator.GLOBAL_SEED_GENERATOR)
+    return {
+        "generator": generator and keras.ops.convert_to_numpy(generator.state.value).tolist(),
+        "names": dict(global_state.get_global_attribute(_NAMES) or {}),
+    }
+
+
+def _write(saved: dict[str, Any]) -> None:
+    generator = None
+    if saved["generator"]:
+        # It is made on first use, with a draw from `random` that the resumed run must not repeat.
+        generator = global_state.get_global_attribute(seed_generator.GLOBAL_SEED_GENERATOR)
+        generator = generator or keras.random.SeedGenerator(0)
+        generator.state.assign(saved["generator"])
+    global_state.set_global_attribute(seed_generator.GLOBAL_SEED_GENERATOR, generator)
+    # Names are numbers too: a metric's name is its key in the logs.
+    global_state.set_global_attribute(_NAMES, collections.defaultdict(int, saved["names"]))

@@ -1,0 +1,212 @@
+"""`Model.fit` as two loops, epochs around batches, with Keras's own code still running both.
+
+The safe points lie between calls to the callbacks, so no callback is muted or sees a step twice. A resume starts `fit`
+at the saved epoch, and moves that epoch's count of batches on without training.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+import keras
+from keras.src.trainers.data_adapters import py_dataset_adapter
+from keras.src.trainers.epoch_iterator import EpochIterator
+
+from rewriter.runtime.patcher import Moved, require
+
+if TYPE_CHECKING:
+    from rewriter.runtime.loops import Loop
+    from rewriter.runtime.process import Process
+    from rewriter.runtime.session import Session
+
+_BACKENDS = ("tensorflow", "torch")
+_LOCALS = {"self", "epoch_iterator", "epochs", "initial_epoch", "validation_data", "validation_steps", "batch_size"}
+_HOOKS = ("on_train_begin", "on_epoch_begin", "on_train_batch_end", "on_epoch_end", "on_train_end")
+
+
+def install(process: Process) -> None:
+    require(keras.callbacks.CallbackList, "_flush_futures")
+    require(keras.Model, "_get_metrics_result_or_logs")
+    fits: list[Fit] = []
+
+    def dispatch(name: str, original: Any, *args: Any, **kwargs: Any) -> Any:
+        if not fits or threading.current_thread() is not threading.main_thread():
+            return original(*args, **kwargs)
+        return getattr(fits[-1], name.lstrip("_"))(original, *args, **kwargs)
+
+    def drive(method: Any, *args: Any, **kwargs: Any) -> Any:
+        assert process.session
+        fits.append(Fit(process, process.session, method.__self__))
+        try:
+            return method(*args, **kwargs)
+        finally:
+            fits.pop().leave()
+
+    def driver(method: Any) -> Callable[..., Any] | None:
+        is_ours = isinstance(getattr(method, "__self__", None), keras.Model) and keras.backend.backend() in _BACKENDS
+        return functools.partial(drive, method) if is_ours else None
+
+    def load_in_turn(original: Any, adapter: Any, *args: Any, **kwargs: Any) -> None:
+        original(adapter, *args, **kwargs)
+        if adapter.enqueuer is None:
+            return
+        name = type(adapter.py_dataset).__name__
+        if process.settings.deterministic:
+            adapter.enqueuer = None
+            if name not in told:
+                process.say(f"the batches of {name} are loaded in turn, as workers would race; see DETRAIN_DETERMINISTIC")
+            told.add(name)
+        else:
+            process.warn("keras-workers", f"the workers of {name} run ahead of training, so a resume may not be exact")
+
+    told: set[str] = set()
+    for name in _HOOKS:
+        process.patcher.wrap(keras.callbacks.CallbackList, name, functools.partial(dispatch, name))
+    for owner, name in ((EpochIterator, "_enumerate_iterator"), (keras.Model, "_get_metrics_result_or_logs")):
+        process.patcher.wrap(owner, name, functools.partial(dispatch, name))
+    process.patcher.wrap(py_dataset_adapter.PyDatasetAdapter, "__init__", load_in_turn)
+    process.trainers.append(driver)
+
+
+class Fit:
+    """One call of `fit`. Each hook is given the stock method, and passes on whatever is not this call's own."""
+
+    def __init__(self, process: Process, session: Session, model: Any) -> None:
+        self._process, self._session, self._model = process, session, model
+        self._callbacks: Any = None
+        self._data: Any = None
+        self._epochs: Loop | None = None
+        self._last_epoch = 0
+        self._logs: dict[str, Any] = {"batch": None, "epoch": None}
+        """What `fit` keeps in its own variables, and has not got after a resume."""
+        self._idle = False
+        self._first_epoch: list[Any] = []
+
+    def leave(self) -> None:
+        self._put_back_first_epoch()
+        if self._epochs:
+            self._epochs.leave()
+        self._epochs = self._callbacks = self._data = None
+
+    def on_train_begin(self, original: Any, callbacks: Any, *args: Any, **kwargs: Any) -> None:
+        original(callbacks, *args, **kwargs)
+        if self._callbacks is not None:
+            return
+        try:
+            scope = _scope_of_fit(sys._getframe(), self._model)
+        except Moved as error:
+            self._process.warn("adapter", f"`fit` is not being saved: {error}")
+            return
+        model, self._callbacks, self._data = self._model, callbacks, scope["epoch_iterator"]
+        self._last_epoch = scope["epochs"]
+        validation = None if scope["validation_data"] is None else _start_validation(model, scope)
+        self._roots = {"model": model, "callbacks": callbacks, "data": self._data, "logs": self._logs}
+        self._roots["validation"] = validation and validation.data_adapter
+        self._roots["validation data"] = getattr(validation, "_distributed_dataset", None)
+        extent = f"{range(scope['initial_epoch'], scope['epochs'])!r} of {self._data.num_batches} batches"
+        loop = self._epochs = self._session.enter(dict(self._roots), extent)
+        loop.begin()
+        saved, ended = loop.saved, loop.saved_end
+        loop.restore()
+        if saved is None:
+            return
+        model.make_train_function()
+        following = self._last_epoch if model.stop_training else saved["epoch"]
+        if ended and following < self._last_epoch:
+            self._session.reopen(loop)
+        elif ended:
+            loop.end()
+        self._first_epoch = [model._initial_epoch]
+        model._initial_epoch = following  # As `BackupAndRestore` does.
+
+    def _put_back_first_epoch(self) -> None:
+        if self._first_epoch:
+            self._model._initial_epoch = self._first_epoch.pop()
+
+    def on_epoch_begin(self, original: Any, callbacks: Any, *args: Any, **kwargs: Any) -> None:
+        self._put_back_first_epoch()
+        original(callbacks, *args, **kwargs)
+
+    def enumerate_iterator(self, original: Any, data: Any) -> Iterator[Any]:
+        return self._batches(original(data)) if data is self._data else original(data)
+
+    def _batches(self, stock: Iterator[tuple[int, int, Any]]) -> Iterator[Any]:
+        batch = next(stock, None)
+        if batch is None:
+            return
+        loop = self._session.enter({**self._roots, "batches": batch[2]})
+        must_wait = any(getattr(callback, "async_safe", False) for callback in self._callbacks.callbacks)
+        try:
+            loop.begin()
+            resumed = self._idle = loop.saved is not None
+            for _ in range(loop.saved["batches"] - 1 if resumed else 0):
+                next(stock)
+            loop.restore()
+            if resumed:
+                self._model.make_train_function()
+                batch = next(stock, None)
+            while batch is not None:
+                yield batch[0], batch[1], loop.roots.get("batches", batch[2])
+                if must_wait:
+                    self._callbacks._flush_futures()
+                loop.tick(lambda: {"batches": loop.count})
+                batch = next(stock, None)
+        finally:
+            loop.leave()
+
+    def on_train_batch_end(self, original: Any, callbacks: Any, batch: int, logs: Any = None) -> None:
+        if callbacks is self._callbacks:
+            self._logs["batch"], self._idle = logs, False
+        original(callbacks, batch, logs)
+
+    def get_metrics_result_or_logs(self, original: Any, model: Any, logs: Any) -> Any:
+        if self._idle and model is self._model:  # The checkpoint was on the epoch's last batch.
+            logs, self._idle = self._logs["batch"], False
+        return original(model, logs)
+
+    def on_epoch_end(self, original: Any, callbacks: Any, epoch: int, logs: Any = None) -> None:
+        original(callbacks, epoch, logs)
+        if callbacks is self._callbacks and self._epochs:
+            self._logs["epoch"] = logs
+            is_last = self._model.stop_training or epoch + 1 >= self._last_epoch
+            (self._epochs.end if is_last else self._epochs.tick)({"epoch": epoch + 1})
+
+    def on_train_end(self, original: Any, callbacks: Any, logs: Any = None) -> None:
+        if callbacks is self._callbacks:
+            logs = logs or self._logs["epoch"]
+            self.leave()
+            self._logs = dict.fromkeys(self._logs)
+        original(callbacks, logs)
+
+
+def _scope_of_fit(frame: FrameType | None, model: Any) -> dict[str, Any]:
+    """Return the variables of Keras's `fit`. Its arguments would not do: a subclass may pass on others."""
+    while frame is not None:
+        if frame.f_code.co_name == "fit" and frame.f_globals["__name__"].startswith("keras."):
+            scope = dict(frame.f_locals)
+            if scope.keys() >= _LOCALS and scope["self"] is model and hasattr(model, "_initial_epoch"):
+                return scope
+        frame = frame.f_back
+    raise Moved("this release of Keras runs it in another way; upgrade detrain-rewrite, or use an older release")
+
+
+def _start_validation(model: Any, scope: dict[str, Any]) -> Any:
+    """Make now what `fit` makes at the first validation, so that it is part of set-up and never saved."""
+    training = scope["epoch_iterator"]
+    spread = {"distribute_strategy": model.distribute_strategy} if keras.backend.backend() == "tensorflow" else {}
+    model._eval_epoch_iterator = type(training)(
+        x=scope["val_x"],
+        y=scope["val_y"],
+        sample_weight=scope["val_sample_weight"],
+        batch_size=scope["validation_batch_size"] or scope["batch_size"],
+        steps_per_execution=model.steps_per_execution,
+        steps_per_epoch=scope["validation_steps"],
+        shuffle=False,
+        **spread,
+    )
+    return model._eval_epoch_iterator

@@ -1,0 +1,47 @@
+"""`tf.random.Generator`: the global one, and those that would take their state from the system."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import tensorflow as tf
+from tensorflow.python.framework import ops
+from tensorflow.python.ops import stateful_random_ops
+
+from rewriter.adapters.tensorflow.streams import Streams
+from rewriter.runtime.patcher import require
+
+if TYPE_CHECKING:
+    from rewriter.runtime.process import Process
+
+
+def install(process: Process, streams: Streams) -> None:
+    """Under op determinism both raise. The global one is made on demand, since making it starts the runtime."""
+    require(stateful_random_ops, "global_generator")
+
+    def from_entropy(cls: Any, alg: Any = None) -> Any:
+        return cls.from_seed(process.entropy.draw(), alg)
+
+    def get_global(original: Any) -> Any:
+        if stateful_random_ops.global_generator is None:
+            with ops.init_scope():
+                tf.random.set_global_generator(tf.random.Generator.from_seed(streams.key("generator") << 64))
+        return original()
+
+    process.patcher.set(tf.random.Generator, "from_non_deterministic_state", classmethod(from_entropy))
+    for owner in (stateful_random_ops, tf.random, tf.random.experimental, tf.compat.v1.random):
+        process.patcher.wrap(owner, "get_global_generator", get_global)
+    process.add_ambient("tensorflow.generator", _read, _write)
+
+
+def _read() -> tuple[list[int], int] | None:
+    generator = stateful_random_ops.global_generator
+    return generator and (generator.state.numpy().tolist(), int(generator.algorithm))
+
+
+def _write(saved: tuple[list[int], int] | None) -> None:
+    generator = stateful_random_ops.global_generator
+    if saved and generator and int(generator.algorithm) == saved[1]:
+        generator.reset(saved[0])  # In place: a graph may hold its variable.
+    else:
+        stateful_random_ops.global_generator = saved and tf.random.Generator.from_state(*saved)

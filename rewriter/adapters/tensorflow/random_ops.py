@@ -1,0 +1,157 @@
+"""Send TensorFlow's stateful random ops to their stateless twins, seeded from `Streams`."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import tensorflow as tf
+from tensorflow.python.eager import context
+from tensorflow.python.eager.polymorphic_function import concrete_function
+from tensorflow.python.framework import ops, random_seed
+from tensorflow.python.ops import gen_image_ops, gen_random_ops, image_ops_impl
+from tensorflow.python.ops import gen_stateless_random_ops as stateless
+from tensorflow.python.ops.parallel_for import pfor
+from tensorflow.python.saved_model import save_context
+
+from rewriter.adapters.tensorflow.streams import MARK, Streams, counter_of
+from rewriter.runtime.patcher import require
+
+if TYPE_CHECKING:
+    from rewriter.runtime.process import Process
+
+
+def _shuffle(value: Any, seed: Any, name: str | None) -> Any:
+    value = tf.convert_to_tensor(value)
+    if value.shape.rank == 0:
+        return value
+    # XLA has no stateless shuffle. Ties among 52 random bits are too rare to matter.
+    keys = stateless.stateless_random_uniform(tf.shape(value)[:1], seed, tf.float64)
+    return tf.gather(value, tf.argsort(keys), name=name)
+
+
+def _truncated(shape: Any, means: Any, stdevs: Any, minvals: Any, maxvals: Any, seed: Any, name: str | None) -> Any:
+    # The stateful op takes one parameter for each row, whereas the stateless one broadcasts from the right.
+    rows = tf.concat([[-1], tf.ones([tf.size(shape) - 1], tf.int32)], 0)
+    parameters = (tf.reshape(value, rows) for value in (means, stdevs, minvals, maxvals))
+    return stateless.stateless_parameterized_truncated_normal(shape, seed, *parameters, name=name)
+
+
+def _each(shape: Any, parameter: Any) -> Any:
+    """The stateful ops draw `shape` samples for each parameter, and the stateless ones `shape` in all."""
+    return tf.concat([tf.cast(shape, tf.int32), tf.shape(parameter)], 0)
+
+
+def _gamma(shape: Any, alpha: Any, seed: Any, name: str | None) -> Any:
+    return stateless.stateless_random_gamma_v2(_each(shape, alpha), seed, alpha, name=name)
+
+
+def _poisson(shape: Any, rate: Any, dtype: Any, seed: Any, name: str | None) -> Any:
+    return stateless.stateless_random_poisson(_each(shape, rate), seed, rate, dtype, name=name)
+
+
+_TWINS: dict[str, Callable[..., Any]] = {
+    "multinomial": stateless.stateless_multinomial,
+    "parameterized_truncated_normal": _truncated,
+    "random_gamma": _gamma,
+    "random_poisson_v2": _poisson,
+    "random_shuffle": _shuffle,
+    "random_standard_normal": stateless.stateless_random_normal,
+    "random_uniform": stateless.stateless_random_uniform,
+    "random_uniform_int": stateless.stateless_random_uniform_int,
+    "truncated_normal": stateless.stateless_truncated_normal,
+}
+_BOX = "sample_distorted_bounding_box_v2"
+_SPREAD = 0x9E3779B1
+
+
+def can_draw() -> bool:
+    """An exported graph keeps the stock ops, and so does a graph of TensorFlow 1, which no counter outlives."""
+    if context.executing_eagerly():
+        return True
+    return bool(ops.executing_eagerly_outside_functions() and not save_context.in_save_context())
+
+
+class RandomOps:
+    """The public functions are bound under many names, so the generated ops beneath them are the place to step in."""
+
+    def __init__(self, process: Process, streams: Streams) -> None:
+        self._process, self._streams = process, streams
+        self._asked = threading.local()
+
+    def install(self) -> None:
+        patcher = self._process.patcher
+        patcher.wrap(random_seed, "get_seed", self._get_seed)
+        for name, twin in _TWINS.items():
+            self._replace(gen_random_ops, name, twin)
+        self._replace(gen_image_ops, _BOX, gen_image_ops.stateless_sample_distorted_bounding_box)
+        patcher.set(image_ops_impl, "config", _NoSeedNeeded(image_ops_impl.config))
+        patcher.wrap(concrete_function.ConcreteFunction, "_trackable_children", _with_counters)
+        require(pfor, "_pfor_converter_registry", "wrap")
+        stock = pfor._pfor_converter_registry
+        ours = {"ReadVariableOp": _read_for_each, "AssignAddVariableOp": _add_once}
+        chosen = {op: functools.partial(_convert, own, stock.get(op)) for op, own in ours.items()}
+        patcher.set(pfor, "_pfor_converter_registry", {**stock, **chosen})
+
+    def _get_seed(self, original: Any, op_seed: Any) -> Any:
+        # The op is told only a mixture of the seeds, from which a seed of its own cannot be told apart.
+        self._asked.seed = None if op_seed is None else int(op_seed)
+        if not context.executing_eagerly() and (graph := ops.get_default_graph()).seed is None:
+            graph.seed = self._streams.key("session")
+        return original(op_seed)
+
+    def _replace(self, module: Any, op: str, twin: Callable[..., Any]) -> None:
+        require(module, op)
+        parameters = inspect.signature(getattr(module, op)).parameters
+        defaults = {name: each.default for name, each in parameters.items() if each.default is not each.empty}
+
+        def replaced(original: Any, *args: Any, **kwargs: Any) -> Any:
+            op_seed = vars(self._asked).pop("seed", None)
+            if not can_draw():
+                return original(*args, **kwargs)
+            given = {**defaults, **dict(zip(parameters, args, strict=False)), **kwargs}
+            seeds = given.pop("seed"), given.pop("seed2")
+            if op == _BOX and not any(seeds):  # The one op that does not ask for seeds when it has none.
+                op_seed = None
+            return twin(**given, seed=self._streams.draw(op, op_seed))
+
+        self._process.patcher.wrap(module, op, replaced)
+
+
+class _NoSeedNeeded:
+    """Stands for `config` in the image ops, which under determinism refuse a random crop that has no seed."""
+
+    def __init__(self, config: Any) -> None:
+        self._config = config
+
+    def __getattr__(self, name: str) -> Any:
+        return bool if name == "is_op_determinism_enabled" else getattr(self._config, name)
+
+
+def _with_counters(original: Any, function: Any, save_type: str = "checkpoint", **kwargs: Any) -> Any:
+    """A function that was traced before an export holds counters, and an export refuses variables with no owner."""
+    children = dict(original(function, save_type, **kwargs))
+    if save_type != "checkpoint":
+        counters = filter(None, map(counter_of, function.captured_inputs))
+        children.update((f"{MARK}_{number}", variable) for number, (variable, _) in enumerate(counters))
+    return children
+
+
+def _convert(ours: Any, stock: Any, given: Any) -> Any:
+    """Vectorize an op for `tf.vectorized_map`, which would otherwise give every row the same seed."""
+    if MARK in given.op.name:
+        return ours(given)
+    return stock(given) if stock else pfor._fallback_converter(given)
+
+
+def _read_for_each(given: Any) -> Any:
+    value = tf.raw_ops.ReadVariableOp(resource=given.unstacked_input(0), dtype=tf.int64)
+    rows = tf.range(tf.cast(given.pfor.loop_len_vector[0], tf.int64))
+    return pfor.wrap(value + rows[:, None] * [_SPREAD, 0], True)
+
+
+def _add_once(given: Any) -> Any:
+    return tf.raw_ops.AssignAddVariableOp(resource=given.unstacked_input(0), value=given.unstacked_input(1))
