@@ -1,7 +1,6 @@
 """`detrain-rewrite instrument`: put our calls into scripts, and into the modules that hold their loops."""
 
 import argparse
-import functools
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,9 +11,10 @@ from rewriter.cli.console import show, tell
 from rewriter.cli.diff import show_diff
 from rewriter.cli.scripts import (
     Script,
-    add_loop_options,
+    add_script_arguments,
     collector_paused,
     find_scripts,
+    given_paths,
     named_places,
     warn_of_obstacles,
 )
@@ -51,10 +51,9 @@ class _Wish:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("paths", nargs="+", type=Path, metavar="PATH", help="a script, or a folder of them")
+    add_script_arguments(parser)
     parser.add_argument("--seed", metavar="N", help="the seed, or `random` (default 42)")
     parser.add_argument("--every", metavar="INTERVAL", help="how often to save: 90s, 5m or 200steps (default 5m)")
-    add_loop_options(parser)
     parser.add_argument("--seed-only", action="store_true", help="make it repeatable, and wrap no loop")
     parser.add_argument("--diff", action="store_true", help="show the changes, and write nothing")
     parser.add_argument("--no-backup", action="store_true", help="write no FILE.orig; `restore` works without it")
@@ -68,7 +67,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     if args.seed_only and (args.loop or args.from_trace is not None):
         raise DetrainError("--seed-only wraps no loop, so it cannot go with --loop or --from-trace; drop one")
-    scripts = find_scripts(args.paths, are_named=not args.hook)
+    scripts = find_scripts(given_paths(args), are_named=not args.hook)
     roots = list(dict.fromkeys(script.root for script in scripts))
     for root in roots:
         load_settings(root, seed=args.seed, every=args.every)
@@ -128,14 +127,9 @@ def _nothing_found(where: str, unread: Sequence[str]) -> DetrainError:
     )
 
 
-@functools.cache
-def _our_package() -> Path:
-    return real(Path(rewriter.__file__))
-
-
 def _check_not_shadowed(folder: Path) -> None:
     for path in (folder / "rewriter.py", folder / "rewriter" / "__init__.py"):
-        if os.path.isfile(path) and real(path) != _our_package():
+        if os.path.isfile(path) and real(path) != real(Path(rewriter.__file__)):
             raise DetrainError(f"{shown(path)} would shadow our package `rewriter`; rename it")
 
 

@@ -61,9 +61,10 @@ def main(args: argparse.Namespace) -> int:
             for job in jobs:
                 show_diff(job.path, job.before or b"", job.after or b"")
         else:
-            _carry_out(jobs)
+            _carry_out(jobs, is_hook=args.hook)
         if not jobs and not args.hook:
-            tell("nothing to restore: no file here is instrumented" if not named else "nothing to restore")
+            remedy = "" if named else ": no file is listed; `detrain-rewrite restore FOLDER` searches without the list"
+            tell(f"nothing to restore{remedy}")
         if jobs and not args.diff:
             _mention_what_remains(sources)
     return 0
@@ -111,13 +112,13 @@ def _prepare(job: _Job) -> None:
         job.after, job.from_backup = strip(read_bytes(backup, shown(backup)), shown(backup)), backup
 
 
-def _carry_out(jobs: Sequence[_Job]) -> None:
+def _carry_out(jobs: Sequence[_Job], *, is_hook: bool) -> None:
     """Files first, then backups, then entries: after a kill at any point, running it again finishes the job."""
     sweep(job.path for job in jobs if job.manifest)
-    reports = [_secure(job) for job in jobs]
+    reports = [_secure(job, is_hook) for job in jobs]
     # Scripts go first, as they came last.
-    changed = [job for job in reversed(jobs) if job.after != job.before]
-    replace_all([Replacement(job.path, job.before or b"", job.after or b"") for job in changed])
+    changed = {real(job.path): job for job in reversed(jobs) if job.after != job.before}
+    replace_all([Replacement(path, job.before or b"", job.after or b"") for path, job in changed.items()])
     for job in jobs:
         if job.manifest:
             job.manifest.unhashed = [line for line in job.manifest.unhashed if line not in job.lines]
@@ -129,7 +130,7 @@ def _carry_out(jobs: Sequence[_Job]) -> None:
         show(report)
 
 
-def _secure(job: _Job) -> str:
+def _secure(job: _Job, is_hook: bool) -> str:
     """Copy aside whatever would otherwise exist nowhere, and return what to tell the user afterwards."""
     name, backups = shown(job.path), job.entry.own_backups() if job.entry else {}
     if job.before is None:
@@ -138,6 +139,8 @@ def _secure(job: _Job) -> str:
         kept = keep_copy(job.manifest, job.path, job.before)
         return f"restored {name} from DETrain's {shown(job.from_backup)}; what it held is in {shown(kept)}"
     if job.after != job.before:
+        if not (job.entry or is_hook) and os.path.lexists(f"{job.path}.orig"):
+            return f"restored {name}; {name}.orig is in no manifest, so it was left"
         is_edited = job.entry and digest(job.before) not in job.entry.written
         return f"restored {name}, keeping your edits" if is_edited else f"restored {name}"
     if job.manifest and backups and digest(job.before) not in backups.values():

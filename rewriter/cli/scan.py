@@ -2,14 +2,14 @@
 
 import argparse
 import json
-from pathlib import Path
 
 from rewriter.cli.console import show, tell
 from rewriter.cli.scripts import (
-    add_loop_options,
+    add_script_arguments,
     collector_paused,
     describe,
     find_scripts,
+    given_paths,
     named_places,
     warn_of_obstacles,
 )
@@ -20,16 +20,15 @@ from rewriter.workspace.settings import load_settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("paths", nargs="+", type=Path, metavar="PATH", help="a script, or a folder of them")
+    add_script_arguments(parser)
     parser.add_argument("--json", action="store_true", help="print JSON")
-    add_loop_options(parser)
     parser.epilog = "examples:\n  detrain-rewrite scan train.py\n  detrain-rewrite scan --json experiments/"
 
 
 @collector_paused()
 def main(args: argparse.Namespace) -> int:
     library = Library()
-    scripts = find_scripts(args.paths)
+    scripts = find_scripts(given_paths(args))
     for root in {script.root for script in scripts}:
         load_settings(root)
     places = named_places(args, scripts)

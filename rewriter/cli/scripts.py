@@ -47,6 +47,11 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
+def add_script_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("paths", nargs="*", type=Path, metavar="PATH", help="a script, or a folder of them")
+    add_loop_options(parser)
+
+
 def add_loop_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--loop",
@@ -58,6 +63,14 @@ def add_loop_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--from-trace", nargs="?", const="", metavar="FILE", help="add the loops that `detrain-rewrite trace` saw"
     )
+
+
+def given_paths(args: argparse.Namespace) -> list[Path]:
+    if args.from_trace and is_python(args.from_trace):  # `--from-trace train.py` names the script, not the trace
+        args.paths, args.from_trace = [*args.paths, Path(args.from_trace)], ""
+    if not args.paths:
+        raise DetrainError("no PATH was given; name a script, such as train.py, or a folder")
+    return list(args.paths)
 
 
 def find_scripts(paths: Iterable[Path], *, are_named: bool = True) -> list[Script]:

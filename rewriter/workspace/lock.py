@@ -36,8 +36,9 @@ def _acquire(path: Path) -> int:
         try:
             prepare_checkpoint_folder(path.parent)
             descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-        except FileNotFoundError:
-            if not os.access(path.parent.parent, os.W_OK):
+        except (FileNotFoundError, FileExistsError):
+            is_blocked = os.path.lexists(path.parent) and not path.parent.is_dir()
+            if is_blocked or path.is_symlink() or not os.access(path.parent.parent, os.W_OK):
                 raise
             continue  # the last holder has just tidied the folder away
         _wait_for(descriptor)

@@ -80,7 +80,7 @@ def test_a_named_loop_brings_the_loops_around_it(project, from_trace):
     trace = {"version": 1, "script": str(script), "loops": [{"file": str(engine), "line": 2, "kind": "for"}]}
     assert "no trace" in project.refuse("instrument", "train.py", "--from-trace")
     project.write(".detrain/trace/loops.json", json.dumps(trace).encode())
-    project.run("instrument", "train.py", *(["--from-trace"] if from_trace else ["--loop", "engine.py:2"]))
+    project.run("instrument", *(["--from-trace"] if from_trace else ["--loop", "engine.py:2"]), "train.py")
     assert b"_detrain.loop(range(3))" in script.read_bytes() and b"_detrain.loop(loader)" in engine.read_bytes()
     assert b"start" not in engine.read_bytes()
 
@@ -150,6 +150,7 @@ def test_one_bad_file_stops_all(project, case, options):
 def test_bad_arguments(project):
     project.write("train.py")
     assert "does not exist" in project.refuse("instrument", "missing.py")
+    assert "no PATH" in project.refuse("instrument")
     assert "--every" in project.refuse("instrument", "train.py", "--every", "5")
     assert "--seed" in project.refuse("instrument", "train.py", "--seed", "-1")
     project.write("pyproject.toml", b"[tool.detrain-rewrite]\nevry = '5m'")

@@ -86,11 +86,12 @@ def _is_update(weights: ast.expr, change: list[ast.expr], context: Context, *, i
         return False  # a step by the gradient's sign is an attack on the input
     if scales and terms.has_named_rate:
         return in_place or is_weights or terms.has_gradient
-    if context.scope.name in ("forward", "call"):
-        return False  # residual connections look much the same
+    if context.scope.name in ("forward", "call") or ("score" in terms.words and not is_weights):
+        return False  # residual connections and the steps of a diffusion sampler look much the same
     has_rate = scales and (terms.has_fraction or bool(terms.words & _MAYBE_RATE))
     if not in_place:
-        return has_rate and is_weights + terms.has_gradient + descends >= 2 and _is_numerical(context)
+        is_step = is_weights and descends and bool(terms.words & {"alpha", "eta", "rate", "step"})
+        return has_rate and (is_step or (terms.has_gradient and (is_weights or descends))) and _is_numerical(context)
     if not (is_weights or has_rate or descends):
         return False
     deep = _Terms(_with_definitions(change, context.scope))
