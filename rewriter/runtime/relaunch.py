@@ -35,7 +35,8 @@ def _is_ours(frame: FrameType) -> bool:
     caller = frame.f_back
     while caller is not None:
         module = caller.f_globals.get("__spec__")
-        if getattr(module, "name", "").partition(".")[0] not in ("runpy", "rewriter"):
+        is_launch = caller.f_globals is frame.f_globals  # `run` enters the script from within its own namespace.
+        if not is_launch and getattr(module, "name", "").partition(".")[0] not in ("runpy", "rewriter"):
             return False
         caller = caller.f_back
     return bool(sys.executable)
