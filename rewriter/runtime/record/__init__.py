@@ -2,25 +2,76 @@
 
 from __future__ import annotations
 
+import sys
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-from rewriter.errors import DetrainError
+from rewriter.runtime.process import Process, current
+from rewriter.runtime.record.recorder import Recorder
+from rewriter.runtime.state.opaque import Remade
+from rewriter.workspace.project import checkpoint_folder, find_root, prepare_checkpoint_folder
+
+if TYPE_CHECKING:
+    from rewriter.runtime.record.board import Board
 
 __all__ = ["install", "log_folder", "model_folder", "tensorboard_writer"]
 
 
-def install(process: Any) -> None:
-    """Keep a record of the run that the process is about to open."""
+def install(process: Process) -> None:
+    """Keep a record of the process's run. What an option needs is imported only if it is on."""
+    recorder = Recorder(process)
+    process.observers.append(recorder)
+    if process.settings.tensorboard and process.rank == 0:
+        from rewriter.runtime.record.scalars import Scalars
+
+        process.observers.append(Scalars(recorder, _board_of(recorder)))
+    if process.settings.profile:
+        from rewriter.runtime.record.profiling import Profiling, parse_schedule
+
+        if schedule := parse_schedule(process.settings.profile):
+            process.observers.append(Profiling(recorder, schedule))
 
 
 def log_folder() -> Path:
-    raise DetrainError("there is no run in this process")
+    """Return the run's folder for logs, which is the same after a resume. It exists."""
+    return _folder("logs")
 
 
 def model_folder() -> Path:
-    raise DetrainError("there is no run in this process")
+    """Return the run's folder for the models that the script saves, which is the same after a resume. It exists."""
+    return _folder("models")
 
 
-def tensorboard_writer() -> Any:
-    raise DetrainError("there is no run in this process")
+def tensorboard_writer() -> Board:
+    """Return the run's TensorBoard writer. Where there is no run, it writes nothing."""
+    from rewriter.runtime.record.board import Board
+
+    recorder = _recorder()
+    return _board_of(recorder) if recorder else Board(None)
+
+
+def _recorder() -> Recorder | None:
+    process = current()
+    return next((each for each in process.observers if isinstance(each, Recorder)), None) if process else None
+
+
+def _board_of(recorder: Recorder) -> Board:
+    from rewriter.runtime.record.board import Board
+
+    if recorder.board is None:
+        recorder.board = Board(recorder)
+        recorder.process.kinds.register(Board, Remade(lambda _: (tensorboard_writer, ())))
+    return recorder.board
+
+
+def _folder(name: str) -> Path:
+    if recorder := _recorder():
+        recorder.has_lent_folder = True
+        folder = recorder.folder / name
+    else:  # A script that asks must still work when it is not being saved.
+        script = getattr(sys.modules.get("__main__"), "__file__", None)
+        home = checkpoint_folder(find_root(Path(script or ".")))
+        prepare_checkpoint_folder(home)
+        folder = home / "no-run" / name
+    folder.mkdir(0o755, parents=True, exist_ok=True)
+    return folder

@@ -1,0 +1,71 @@
+"""The process in which `trace` runs the script."""
+
+import json
+import os
+import sys
+import threading
+import traceback
+from pathlib import Path
+from typing import Any, NoReturn
+
+from rewriter.diagnose.launch import tracebacks
+from rewriter.diagnose.launch.target import Target
+from rewriter.diagnose.tracing.tracer import Tracer
+from rewriter.diagnose.tracing.watching import LOOPS, REPORT, TRACE
+from rewriter.errors import DetrainError
+from rewriter.runtime import pools, relaunch, seeding
+from rewriter.runtime.process import Current, Process
+from rewriter.workspace.project import find_root
+from rewriter.workspace.settings import Settings
+
+LOOPS_VERSION = 1
+
+
+def main(folder: str, text: str) -> None:
+    wishes = json.loads(text)
+    script, tracer, once = Path(wishes["script"]), Tracer(steps=wishes["steps"], ops=wishes["ops"]), threading.Lock()
+
+    def finish(**outcome: object) -> NoReturn:
+        once.acquire()
+        try:
+            _report(Path(folder), script, tracer, outcome)
+        except Exception:
+            traceback.print_exc()
+        relaunch.flush()
+        os._exit(0)  # The script's threads and exit handlers expect a run that came to its end.
+
+    # Seeded as an instrumented script is, two traces can be compared by their digests.
+    process = Process(Settings(), find_root(script), str(script))
+    process.child, Current.disabled = True, True
+    seeding.install(process, wishes["seed"])
+    pools.install(process)
+    timer = threading.Timer(wishes["seconds"], finish, kwargs={"is_late": True})
+    timer.daemon = True
+    timer.start()
+    try:
+        for name in wishes["calls"]:
+            tracer.watch(name)
+        for name in wishes["opaque"]:
+            tracer.opaque(name)
+        tracer.run_target(Target([], script, wishes["args"], wishes["module"]))
+    except DetrainError as error:
+        finish(refusal=str(error))
+    except SystemExit as error:
+        finish(failure=f"it exited with status {error.code}")
+    except BaseException as error:
+        tracebacks.clean(error)
+        traceback.print_exception(error, file=sys.stderr)
+        finish(failure=" ".join(traceback.format_exception_only(error)[-1].split()))
+    finish()
+
+
+def _report(folder: Path, script: Path, tracer: Tracer, outcome: dict[str, Any]) -> None:
+    report = {"refusal": None, "failure": None, "is_late": False, **outcome}
+    if not report["refusal"]:
+        trace = tracer.conclude()
+        trace.save(folder / TRACE)
+        loops = [{"file": one.file, "line": one.line, "kind": one.kind, "role": one.role} for one in trace.loops]
+        body = {"version": LOOPS_VERSION, "script": str(script), "loops": loops}
+        (folder / LOOPS).write_text(json.dumps(body, indent=1) + "\n")
+        report |= {"summary": trace.summary(), "has_loops": bool(loops), "never_found": trace.never_found}
+    (folder / REPORT).write_text(json.dumps(report) + "\n")

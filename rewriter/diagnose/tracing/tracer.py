@@ -1,0 +1,263 @@
+"""The public `Tracer`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import importlib.util
+import os
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from rewriter.adapters.probes import calls as call_probes
+from rewriter.adapters.probes import ops as op_probes
+from rewriter.diagnose.launch.target import Target
+from rewriter.diagnose.tracing import marks, targets
+from rewriter.diagnose.tracing.marking import ALIAS, mark
+from rewriter.diagnose.tracing.recording import Callback, Recording, Watch
+from rewriter.diagnose.tracing.results import Invocation, Trace
+from rewriter.diagnose.tracing.script import as_main
+from rewriter.diagnose.tracing.training import Enough, Training
+from rewriter.errors import DetrainError
+from rewriter.runtime.patcher import Patcher
+from rewriter.runtime.project import Project
+from rewriter.workspace.project import find_root
+
+
+class Traced(NamedTuple):
+    globals: dict[str, Any]
+    trace: Trace
+
+
+class Tracer:
+    """Records what a script does, with `run`, or what the code in a `with` block does. One may be open at a time.
+
+    `steps` ends the script after that many training steps. `ops` records every tensor operation. With `defaults` off,
+    loaders, models and optimizers are left alone, and only what `watch` names is recorded.
+    """
+
+    def __init__(
+        self,
+        calls: Iterable[Any] = (),
+        *,
+        steps: int | None = None,
+        ops: bool = False,
+        opaque: Iterable[type | str] = (),
+        defaults: bool = True,
+    ) -> None:
+        self.trace = Trace()
+        self._steps, self._ops, self._defaults = steps, ops, defaults
+        self._wishes: list[tuple[Any, Callable[[Any, str], None]]] = []
+        self._is_open = False
+        for target in [calls] if isinstance(calls, str) else calls:
+            self.watch(target)
+        for cls in [opaque] if isinstance(opaque, str) else opaque:
+            self.opaque(cls)
+
+    def watch(self, target: Any, *, before: Callback | None = None, after: Callback | None = None) -> Tracer:
+        """Record the calls of a function, method or class, given as itself or as `module.Class.method`.
+
+        A name need not exist yet. The callbacks get an `Invocation`, which they may change.
+        """
+        name = target if isinstance(target, str) else getattr(target, "__qualname__", repr(target))
+        wrapper = Watch(name, before=before, after=after)
+        return self._wish(target, lambda owner, attribute: self._wrap(owner, attribute, wrapper))
+
+    def opaque(self, cls: type | str) -> Tracer:
+        """Record a call of this class's instances as one event, without the modules and operations inside it."""
+
+        def register(owner: Any, attribute: str) -> None:
+            found = cls if isinstance(cls, type) else getattr(owner, attribute)
+            if not isinstance(found, type):
+                raise DetrainError(f"{cls} is not a class; only a class can be opaque")
+            self._recording.opaque += (found,)
+            if any("__call__" in vars(base) for base in found.__mro__[:-1]):
+                self.watch_method(found, "__call__", "model")
+
+        return self._wish(cls, register)
+
+    def run(
+        self, script: str | os.PathLike[str], args: Sequence[str] = (), initial_globals: Mapping[str, Any] | None = None
+    ) -> Traced:
+        """Run a script as `__main__`. If it raises, so does this, and what was seen until then is in `self.trace`."""
+        if not os.path.exists(script):
+            raise DetrainError(f"there is no script {os.fspath(script)}; check the path")
+        return self.run_target(Target.of_script(os.fspath(script), args), initial_globals)
+
+    def run_module(
+        self, name: str, args: Sequence[str] = (), initial_globals: Mapping[str, Any] | None = None
+    ) -> Traced:
+        """Run a module as `python -m` does."""
+        return self.run_target(Target.of_module(name, args), initial_globals)
+
+    def run_target(self, target: Target, initial_globals: Mapping[str, Any] | None = None) -> Traced:
+        assert target.entry
+        project = Project(find_root(target.entry), str(target.entry))
+        with as_main(project, [*map(str, target.args)], target.module) as main, contextlib.ExitStack() as stack:
+            namespace = vars(main)
+            namespace.update({**(initial_globals or {}), **namespace})
+            stack.callback(self._close, namespace)
+            self._open(project, {target.entry.stem: main, target.module or "__main__": main}, marks_sources=True)
+            if target.module:
+                name = f"{target.module}.__main__" if target.entry.stem == "__main__" else target.module
+                main.__spec__ = importlib.util.find_spec(name)  # This imports the packages above it.
+                main.__package__ = name.rpartition(".")[0]
+            try:
+                exec(self._marked(project.script), namespace)
+            except Enough:
+                pass
+            except SystemExit as error:
+                if error.code not in (None, 0):
+                    raise
+        return Traced({name: value for name, value in namespace.items() if name != ALIAS}, self.trace)
+
+    def __enter__(self) -> Tracer:
+        caller = os.path.abspath(sys._getframe(1).f_code.co_filename)
+        try:
+            self._open(Project(find_root(Path(caller)), caller), {}, marks_sources=False)
+        except BaseException:
+            self._close()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._close(sys._getframe(1).f_globals)
+
+    def _wish(self, target: Any, grant: Callable[[Any, str], None]) -> Tracer:
+        if isinstance(target, str) and not ("." in target and all(map(str.isidentifier, target.split(".")))):
+            raise DetrainError(
+                f"{target!r} is not a dotted name; give one such as module.function or module.Class.method"
+            )
+        self._wishes.append((target, grant))
+        if self._is_open:
+            self._waiting.append((target, grant))
+            self.look_for_names()
+        return self
+
+    def _open(self, project: Project, mains: dict[str, ModuleType], *, marks_sources: bool) -> None:
+        if marks.Current.tracer:
+            raise DetrainError("a Tracer is open already; let it finish before you start another")
+        self.trace, self._project, self._mains = Trace(), project, mains
+        self._recording = Recording(self.trace, project, nests_models=self._ops)
+        self.training = Training(project, self._recording.now, self._steps)
+        self.undo, self._patches, patcher = contextlib.ExitStack(), targets.Patches(), Patcher()
+        self._waiting, self._importing = list(self._wishes), list[str]()
+        self._watched: set[tuple[type, str]] = set()
+        self._loaders: dict[int, str] = {}
+        self._is_open, self._is_looking, marks.Current.tracer = True, False, self
+        self.undo.callback(patcher.undo)
+        patcher.wrap(SourceFileLoader, "exec_module", self._exec_module)
+        if marks_sources:
+            patcher.wrap(SourceFileLoader, "get_code", self._get_code)
+        for library in call_probes.LIBRARIES:
+            if library in sys.modules:
+                self._probe(library)
+        self.look_for_names()
+
+    def _close(self, *namespaces: dict[str, Any]) -> None:
+        if not self._is_open:
+            return
+        self._is_open = self._recording.is_on = False
+        marks.Current.tracer = None
+        try:
+            self.undo.close()
+        finally:
+            self._patches.undo(*namespaces)
+            self.conclude()
+
+    def conclude(self) -> Trace:
+        """Work out the loops from what has been seen so far."""
+        self.training.report(self.trace)
+        self.trace.never_found = [target for target, _ in self._waiting]
+        return self.trace
+
+    def _marked(self, file: str) -> Any:
+        with self._recording.unseen():
+            marked = mark(file)
+        self.training.add_sites(file, marked.sites)
+        return marked.code
+
+    def _get_code(self, original: Callable[..., Any], loader: SourceFileLoader, name: str) -> Any:
+        if self._project.owns(loader.path):
+            with contextlib.suppress(DetrainError):  # Python has its own words for a file that does not parse.
+                return self._marked(loader.path)
+        return original(loader, name)
+
+    def _exec_module(self, original: Callable[..., Any], loader: SourceFileLoader, module: ModuleType) -> None:
+        name, is_library = module.__name__, not self._project.owns(loader.path)
+        self._importing += [name] * is_library
+        try:
+            original(loader, module)
+        finally:
+            if is_library:
+                self._importing.remove(name)
+        if self._is_open:
+            if name in call_probes.LIBRARIES:
+                self._probe(name)
+            self.look_for_names()
+
+    def _probe(self, library: str) -> None:
+        with self._recording.unseen():
+            if self._defaults:
+                importlib.import_module(f"{call_probes.__name__}.{library}").install(self)
+            if self._ops and library in op_probes.LIBRARIES:
+                probe = importlib.import_module(f"{op_probes.__name__}.{library}")
+                self.undo.enter_context(probe.watch(self._recording.operation))
+
+    def look_for_names(self) -> None:
+        """Patch what has come to exist. A library that is still being imported is left in peace until it is whole."""
+        if not self._waiting or self._is_looking:
+            return
+        self._is_looking = True
+        try:
+            unfinished = {name.partition(".")[0] for name in self._importing}
+            for wish in list(self._waiting):
+                target, grant = wish
+                if not isinstance(target, str):
+                    found: tuple[Any, str] | None = targets.holder_of(target)
+                else:
+                    found = None if target.partition(".")[0] in unfinished else targets.resolve(target, self._mains)
+                if found:
+                    self._waiting.remove(wish)
+                    grant(*found)
+        finally:
+            self._is_looking = False
+
+    def _wrap(self, owner: Any, name: str, watch: Watch) -> None:
+        self._patches.wrap(owner, name, functools.partial(self._recording.wrapper, watch))
+
+    # What the probes of the libraries call.
+
+    def watch_method(
+        self, owner: type, name: str, kind: str, *, like: str = "", then: Callable[[Any, Any], None] | None = None
+    ) -> None:
+        if (owner, name) not in self._watched and (kind != "model" or not self._is_model(owner)):
+            self._watched.add((owner, name))
+            after = (lambda call: then(call.args[0], call.result)) if then else None
+            self._wrap(owner, name, Watch(name, kind, after=after, like=like))
+
+    def _is_model(self, cls: type) -> bool:
+        return any((base, "__call__") in self._watched for base in cls.__mro__)
+
+    def updated(self, optimizer: object, what: str) -> None:
+        self.training.updated(optimizer, what)
+
+    def began_drawing(self, iterator: object, loader: str) -> None:
+        def drew(call: Invocation) -> None:
+            if description := self._loaders.get(id(call.args[0])):
+                self.training.drew(description)
+
+        cls, key = type(iterator), id(iterator)
+        with contextlib.suppress(TypeError, DetrainError):  # A subclass may return a generator, which takes no patch.
+            weakref.finalize(iterator, self._loaders.pop, key, None)
+            self._loaders[key] = loader
+            for name in ("__next__", "get_next_as_optional"):
+                if hasattr(cls, name) and (cls, name) not in self._watched:
+                    self._watched.add((cls, name))
+                    self._wrap(cls, name, Watch(name, "loader", after=drew))

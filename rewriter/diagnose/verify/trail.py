@@ -1,0 +1,150 @@
+"""Inside the script's process: a digest of what each tensor operation gives, and of what each line assigns."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import functools
+import importlib
+import inspect
+import os
+import sys
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+import rewriter
+from rewriter.adapters.probes import ops
+from rewriter.adapters.probes.arrays import as_array
+from rewriter.diagnose import values
+from rewriter.runtime.process import Process
+
+Mark = tuple[str, str, int, str, str, bool]
+"""`op`, `random op` or `line`; file; line; the operation or variable; a digest; whether it is of tensors."""
+
+_MOST_FOR_A_LINE = 100
+_CHECKPOINTING = tuple(
+    os.path.join(os.path.dirname(rewriter.__file__), "runtime", name) for name in ("state", "loops.py", "session.py")
+)
+
+
+class Trail:
+    def __init__(self, process: Process) -> None:
+        self._process, self._project = process, process.project
+        self._marks: list[Mark] = []
+        self._counts: Counter[tuple[str, int]] = Counter()
+        self._is_paused = False
+        self._pid = os.getpid()
+        self._watches = contextlib.ExitStack()
+        for library in ops.LIBRARIES:
+            process.on_import(library, functools.partial(self._watch, library))
+        sys.settrace(self._on_call)
+        frame: FrameType | None = sys._getframe()
+        while frame is not None:
+            frame.f_trace, frame = self._on_call(frame, "call", None), frame.f_back
+
+    def take(self) -> list[Mark]:
+        """Return the marks since the last call."""
+        marks, self._marks = self._marks, []
+        self._counts.clear()
+        return marks
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        before, self._is_paused = self._is_paused, True
+        try:
+            yield
+        finally:
+            self._is_paused = before
+
+    def _watch(self, library: str, _: object) -> None:
+        self._watches.enter_context(importlib.import_module(f"{ops.__name__}.{library}").watch(self._on_operation))
+
+    def _is_off(self) -> bool:
+        session = self._process.session
+        if session and session.restoring:
+            self.take()  # What the resumed script did on its way here has no match in the other run.
+            return True
+        return self._is_paused or os.getpid() != self._pid or threading.current_thread() is not threading.main_thread()
+
+    def _on_operation(self, operation: ops.Operation) -> None:
+        if self._is_off() or not operation.computes:
+            return
+        frame: FrameType | None = sys._getframe()
+        while frame is not None and not self._project.owns(frame.f_code.co_filename):
+            if frame.f_code.co_filename.startswith(_CHECKPOINTING):
+                return
+            frame = frame.f_back
+        if frame is not None:
+            kind = "random op" if operation.is_random else "op"
+            self._add(kind, frame.f_code.co_filename, frame.f_lineno, operation.name, operation.outputs)
+
+    def _add(self, kind: str, file: str, line: int, name: str, value: Any) -> None:
+        with self.paused():
+            if digest := values.digest(value):
+                self._marks.append((kind, file, line, name, digest, kind != "line" or values.has_tensor(value)))
+
+    def _on_call(self, frame: FrameType, event: str, arg: Any) -> Callable[..., Any] | None:
+        file = frame.f_code.co_filename
+        if not self._project.owns(file) or (frame.f_code.co_name != "<module>" and frame.f_code.co_name[0] == "<"):
+            return None
+        statements, last = _statements(self._project.tree(file)), None
+
+        def on_line(frame: FrameType, event: str, arg: Any) -> Callable[..., Any]:
+            nonlocal last
+            now = statements.get(frame.f_lineno) if event == "line" else None
+            if last is not None and now is not last and event != "exception":
+                self._after(frame, *last)
+            last = now
+            return on_line
+
+        return on_line
+
+    def _after(self, frame: FrameType, line: int, targets: list[list[str]]) -> None:
+        place = (frame.f_code.co_filename, line)
+        self._counts[place] += 1
+        if self._counts[place] <= _MOST_FOR_A_LINE and not self._is_off():
+            for names in targets:
+                self._add("line", *place, ".".join(names), _look_up(frame, names))
+
+
+def _look_up(frame: FrameType, names: list[str]) -> Any:
+    value = frame.f_locals.get(names[0], frame.f_globals.get(names[0]))
+    for name in names[1:]:
+        if as_array(value) is None:  # `p.data` is `p`.
+            value = inspect.getattr_static(value, name, None)
+    return value
+
+
+@functools.cache
+def _statements(tree: ast.Module | None) -> dict[int, tuple[int, list[list[str]]]]:
+    """Return for each line the first line of its statement, and the dotted names that the statement changes."""
+    found = {}
+    for node in ast.walk(tree) if tree else ():
+        match node:
+            case ast.Assign(targets):
+                last = node.end_lineno
+            case ast.AugAssign(target) | ast.AnnAssign(target) | ast.Expr(ast.Call(ast.Attribute(target))):
+                targets, last = [target], node.end_lineno
+            case ast.For(target, iterable):
+                targets, last = [target], iterable.end_lineno
+            case _:
+                continue
+        entry = (node.lineno, [names for target in targets for names in _dotted(target)])
+        found.update(dict.fromkeys(range(node.lineno, (last or node.lineno) + 1), entry))
+    return found
+
+
+def _dotted(node: ast.expr) -> list[list[str]]:
+    match node:
+        case ast.Name(name):
+            return [[name]]
+        case ast.Tuple(items) | ast.List(items):
+            return [names for item in items for names in _dotted(item)]
+        case ast.Attribute(ast.Name() | ast.Attribute() as holder, name):
+            return [[*names, name] for names in _dotted(holder)]
+        case ast.Attribute(holder) | ast.Subscript(holder) | ast.Starred(holder):
+            return _dotted(holder)
+    return []

@@ -1,0 +1,116 @@
+"""Running the script for some steps, and killing it."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+import json
+import os
+import re
+import signal
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from rewriter.diagnose import child
+from rewriter.diagnose.launch.order import Order
+from rewriter.diagnose.launch.target import Target
+from rewriter.diagnose.undo.scratch import Scratch
+from rewriter.diagnose.verify.testimony import Testimony
+
+Progress = Callable[[str, int, int], None]
+"""Is told the name of the run, the step that it has reached, and its last."""
+
+_NEVER = f"{10**9}steps"
+# Whatever the user has set, these runs seed, save and resume in the ordinary way, and do nothing besides.
+_FIXED = {
+    **dict.fromkeys(
+        ("DETRAIN_DISABLE", "ENABLE_TRACE", "DETRAIN_STRICT", "DETRAIN_TENSORBOARD", "DETRAIN_PROFILE"), "0"
+    ),
+    "DETRAIN_RESUME": "auto",
+}
+
+
+@dataclass
+class Trial:
+    name: str
+    ranks: dict[int, Testimony] = field(default_factory=dict)
+    status: int | None = None
+    """None if we killed it."""
+    output: str = ""
+
+    @property
+    def steps(self) -> list[int]:
+        return self.ranks[min(self.ranks)].steps if self.ranks else []
+
+    @property
+    def warnings(self) -> list[str]:
+        return list(dict.fromkeys(re.findall(r"detrain: warning: (.*?)\r?$", self.output, re.MULTILINE)))
+
+    def is_held(self) -> bool:
+        held = [one for one in self.ranks.values() if one.is_held]
+        return bool(held) and len(held) >= held[0].opening["ranks"]
+
+
+class Trials:
+    def __init__(self, target: Target, order: Order, scratch: Scratch, progress: Progress) -> None:
+        self._target, self._order, self._scratch, self._progress = target, order, scratch, progress
+        self._numbers = itertools.count(1)
+        self._folder = scratch.folder
+        self._seeds: dict[str, str] = {}
+
+    def fresh(self, name: str, last: int, *, save_at: int | None = None, trail: bool = False) -> Trial:
+        """Run from the start, with the user's files as they were and no checkpoint."""
+        self._scratch.put_back()
+        self._folder = self._scratch.folder / f"checkpoints-{next(self._numbers)}"
+        return self._run(name, last, f"{save_at}steps" if save_at else _NEVER, trail)
+
+    def resumed(self, name: str, last: int, *, trail: bool = False) -> Trial:
+        """Give the same command again, with everything as the kill left it."""
+        return self._run(name, last, _NEVER, trail)
+
+    def _run(self, name: str, last: int, every: str, trail: bool) -> Trial:
+        log = self._scratch.folder / f"witness-{next(self._numbers)}"
+        wishes = {"log": str(log), "last": last, "trail": trail, "parent": os.getpid()}
+        settings = {**_FIXED, **self._seeds, "CKPT_DIR": str(self._folder), "DETRAIN_EVERY": every}
+        env = self._scratch.environment(dataclasses.replace(self._order, witness=wishes)) | settings
+        trial, output, places = Trial(name), log.with_name(f"output-{log.name}"), dict[Path, int]()
+        try:
+            with child.started(self._target.command, env, output) as process:
+                while True:
+                    trial.status = process.poll()
+                    _listen(trial, log, places)
+                    self._progress(name, max(trial.steps, default=0), last)
+                    if trial.status is not None or trial.is_held():
+                        break
+                    time.sleep(0.02)
+        finally:
+            if trial.status is None:
+                _kill_ranks(trial)
+        trial.output = output.read_text(errors="replace")
+        if trial.ranks and not self._seeds:  # A seed that is drawn must be drawn only once.
+            opening = trial.ranks[min(trial.ranks)].opening
+            self._seeds = {"DETRAIN_SEED": str(opening["seed"]), "PYTHONHASHSEED": opening["hash_seed"] or ""}
+        return trial
+
+
+def _listen(trial: Trial, log: Path, places: dict[Path, int]) -> None:
+    for path in log.parent.glob(f"{log.name}.*"):
+        with path.open("rb") as file:
+            file.seek(places.get(path, 0))
+            *lines, rest = file.read().split(b"\n")
+            places[path] = file.tell() - len(rest)
+        for line in lines:
+            trial.ranks.setdefault(int(path.suffix[1:]), Testimony()).hear(json.loads(line))
+
+
+def _kill_ranks(trial: Trial) -> None:
+    """A launcher may have given each rank a process group of its own."""
+    for testimony in trial.ranks.values():
+        if hasattr(os, "getpgid"):
+            with contextlib.suppress(ProcessLookupError):
+                pid = testimony.opening["pid"]
+                if os.getpgid(pid) != pid or not child.kill_group(pid):
+                    os.kill(pid, signal.SIGKILL)
