@@ -1,0 +1,61 @@
+"""Measure what checkpoints cost, print a Markdown table and draw a chart."""
+
+import argparse
+import os
+import platform
+import sys
+import tempfile
+import time
+from importlib.metadata import version
+from pathlib import Path
+
+from benchmarks import chart
+from benchmarks.figure import Figure, Options, table
+from benchmarks.rows import frozen, load, memory, safe_point, save, seek, whole_run
+
+# Each row, and whether its result depends on the size of the state.
+ROWS = {
+    "save": (save.measure, True),
+    "load": (load.measure, True),
+    "seek": (seek.measure, False),
+    "safe-point": (safe_point.measure, False),
+    "whole-run": (whole_run.measure, False),
+    "frozen": (frozen.measure, False),
+    "memory": (memory.measure, True),
+}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS), help="default: all")
+    parser.add_argument("--size", nargs="+", type=int, default=[400], metavar="MB", help="of the state (default: 400)")
+    parser.add_argument("--rounds", type=int, default=5, help="where a round needs a new process, two fewer")
+    parser.add_argument("--seconds", type=float, default=4, help="of training in each whole run (default: 4)")
+    parser.add_argument("--folder", type=Path, help="on the disk to measure (default: the temporary folder)")
+    parser.add_argument("--chart", type=Path, default=Path("build/benchmarks.svg"), metavar="SVG")
+    args = parser.parse_args()
+    if min(args.rounds, args.seconds, *args.size) <= 0:
+        parser.error("sizes, rounds and seconds must be above 0")
+    figures: list[Figure] = []
+    failed = []
+    for name in args.rows:
+        measure, scales = ROWS[name]
+        for size in args.size if scales else args.size[:1]:
+            started = time.monotonic()
+            with tempfile.TemporaryDirectory(prefix="detrain-bench-", dir=args.folder) as folder:
+                try:
+                    figures += measure(Options(Path(folder), size, args.rounds, args.seconds))
+                except RuntimeError as error:
+                    failed.append(name)
+                    print(f"{name} failed: {error}", file=sys.stderr)
+            print(f"{name}: {time.monotonic() - started:.0f} s", file=sys.stderr)
+    print(table(figures))
+    system = f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores"
+    print(f"\n{system}, Python {platform.python_version()}, torch {version('torch')}")
+    args.chart.parent.mkdir(parents=True, exist_ok=True)
+    args.chart.write_text(chart.draw(figures), encoding="utf-8")
+    print(f"wrote {args.chart}", file=sys.stderr)
+    return 1 if failed else 0
+
+
+sys.exit(main())

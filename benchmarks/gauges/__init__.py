@@ -1,0 +1,1 @@
+"""What the measured scripts call to time themselves and their peers."""

@@ -1,0 +1,66 @@
+"""Samples by name, and the moments at which the runtime saves."""
+
+import json
+import os
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+samples: defaultdict[str, list[float]] = defaultdict(list)
+_marks: dict[str, float] = {}
+
+
+def mark(name: str) -> None:
+    _marks[name] = time.perf_counter()
+
+
+def since(name: str, until: str | None = None) -> float:
+    return (_marks[until] if until else time.perf_counter()) - _marks[name]
+
+
+@contextmanager
+def timing(name: str) -> Iterator[None]:
+    started = time.perf_counter()
+    yield
+    samples[name].append(time.perf_counter() - started)
+
+
+def in_turn(contenders: Mapping[str, Callable[[], object]], turn: int) -> list[tuple[str, Callable[[], object]]]:
+    """Return the contenders in an order that moves on by one each round."""
+    items = list(contenders.items())
+    return items[turn % len(items) :] + items[: turn % len(items)]
+
+
+def note_commits() -> None:
+    """Set the mark `committed` whenever a checkpoint has become durable."""
+    from rewriter.runtime.observer import Observer
+    from rewriter.runtime.process import current
+
+    class Commits(Observer):
+        def committed(self, number: int, seconds: float) -> None:
+            mark("committed")
+
+    process = current()
+    assert process is not None, "the script is not instrumented"
+    process.observers.append(Commits())
+
+
+def await_writer() -> None:
+    """Let a save and its pruning end, so that they do not weigh on whatever is measured next."""
+    for thread in threading.enumerate():
+        if thread.name == "detrain-writer":
+            thread.join()
+
+
+def report(**facts: Any) -> None:
+    print(json.dumps({**samples, **facts}), flush=True)
+
+
+def report_and_die(**facts: Any) -> None:
+    """End as a killed process would, leaving the run unfinished."""
+    await_writer()
+    report(**facts)
+    os._exit(0)

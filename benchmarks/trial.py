@@ -1,0 +1,62 @@
+"""A copy of one of the scripts in a project of its own, instrumented by the real command."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+HERE = Path(__file__).resolve().parent
+
+
+class Trial:
+    """Loops that are marked `# wrapped` are named to `instrument`: some have no training in them to find."""
+
+    def __init__(self, folder: Path, script: str, *, instrumented: bool = True) -> None:
+        self.folder = folder / f"{Path(script).stem}-{len(os.listdir(folder))}"
+        self.folder.mkdir()
+        (self.folder / "pyproject.toml").touch()
+        shutil.copy(HERE / "scripts" / script, self.folder / "train.py")
+        lines = (self.folder / "train.py").read_text().splitlines()
+        loops = [f"--loop=train.py:{number}" for number, line in enumerate(lines, 1) if line.endswith("# wrapped")]
+        if instrumented:
+            self._complete(["-m", "rewriter", "instrument", "train.py", *loops], {})
+
+    def start(self, arguments: list[str], settings: dict[str, str]) -> "subprocess.Popen[str]":
+        ours = ("DETRAIN_", "CKPT_DIR", "ENABLE_TRACE")
+        environment = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
+        # The gauges are imported from outside the script's project, so what they hold is not the script's state.
+        environment["PYTHONPATH"] = str(HERE.parent)
+        # Idle compute threads that spin would slow whichever contender comes next.
+        environment |= {"OMP_WAIT_POLICY": "PASSIVE", **settings}
+        return subprocess.Popen(
+            [sys.executable, *arguments],
+            cwd=self.folder,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+
+    def run(self, *arguments: object, resumes: bool = False, **settings: str) -> dict[str, Any]:
+        """Run the script, and return what it reported, with the process's own time as `wall`."""
+        started = time.perf_counter()
+        output, messages = self._complete(["train.py", *map(str, arguments)], settings)
+        wall = time.perf_counter() - started
+        if "detrain: warning" in messages or resumes != ("detrain: resum" in messages):
+            raise RuntimeError(f"{self.folder.name} did not run as it should:\n{messages}")
+        return {**json.loads(output.splitlines()[-1]), "wall": wall}
+
+    def _complete(self, arguments: list[str], settings: dict[str, str]) -> tuple[str, str]:
+        with self.start(arguments, settings) as process:
+            try:
+                output, messages = process.communicate(timeout=3600)
+            finally:
+                process.kill()
+        if process.returncode:
+            raise RuntimeError(f"{self.folder.name} ended with status {process.returncode}:\n{messages}")
+        return output, messages
