@@ -79,15 +79,17 @@ def make_stoppable(worker: Any) -> None:
     """Workers ignore SIGTERM, which schedulers send to all processes, so the parent stops them by another signal."""
     if _QUIT is None:
         return
-    pid, worker_ref = worker.pid, weakref.ref(worker)
+    # At exit multiprocessing goes past the process object to this private one.
+    require(worker, "_popen")
+    handle = weakref.ref(worker._popen)
 
     def terminate() -> None:
-        if (process := worker_ref()) is not None and process.is_alive():
-            os.kill(pid, _QUIT)
-            process.join(1)
-            process.kill()
+        if (process := handle()) is not None and process.poll() is None:
+            os.kill(process.pid, _QUIT)
+            if process.wait(1) is None:
+                process.kill()
 
-    worker.terminate = terminate
+    worker._popen.terminate = terminate
 
 
 class _Tasks:
