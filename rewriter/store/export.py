@@ -19,13 +19,25 @@ _CODES: dict[int, Literal["B", "H", "I", "Q"]] = {1: "B", 2: "H", 4: "I", 8: "Q"
 Source = tuple[int, dict[str, Any]] | None
 
 
-def find_models(links: Sequence[Link | StoredLink]) -> dict[str, dict[str, Source]]:
-    """Return each model's weights by `state_dict` key. A link that did not change one defers to the links before."""
+def find_models(links: Sequence[StoredLink]) -> dict[str, dict[str, Source]]:
+    """Return each model's weights by `state_dict` key, as of the last link that has the model."""
     models: dict[str, dict[str, Source]] = {}
+    by_digest: dict[str, tuple[int, str]] = {}
+
+    def locate(view: dict[str, Any] | None, index: int, before: Source) -> Source:
+        if view is None:
+            return before
+        if "digest" not in view:
+            return index, view
+        # By content and not by name: in an earlier link the variable may have held another model.
+        holder = by_digest.get(view["digest"])
+        return holder and (holder[0], view | {"tensor": holder[1]})
+
     for index, link in enumerate(links):
+        by_digest.update((tensor.extent.digest, (index, tensor.name)) for tensor in link.tensors)
         for name, views in link.meta.get("models", {}).items():
             before = models.get(name, {})
-            models[name] = {key: (index, view) if view else before.get(key) for key, view in views.items()}
+            models[name] = {key: locate(view, index, before.get(key)) for key, view in views.items()}
     return models
 
 
@@ -38,7 +50,10 @@ def gather(links: list[Link], weights: dict[str, Source]) -> list[Tensor]:
             continue
         index, view = source
         if view["dtype"] not in ITEM_SIZES:
-            raise DetrainError(f"safetensors has no type for {key} ({view['dtype']}); save this model from the script")
+            raise DetrainError(
+                f"{key} is not a plain tensor ({view['dtype']}), so the model cannot be exported; "
+                "resume the run and save the model from the script"
+            )
         if view["tensor"] not in held[index]:
             raise Damaged(f"the checkpoint lacks the tensor that holds {key}; export from another one")
         shape, item = tuple(view["shape"]), ITEM_SIZES[view["dtype"]]

@@ -123,6 +123,24 @@ def test_export_takes_each_weight_from_its_last_link_and_names_the_rest(command,
     np.testing.assert_equal(load_file(tmp_path / "net.safetensors")["head"], WEIGHT + 1)
 
 
+def test_export_does_not_mix_in_a_model_that_the_variable_held_before(command, home, tmp_path):
+    view = {"tensor": "s", "dtype": "F32", "shape": [6], "offset": 0, "strides": [1]}
+
+    def unchanged(array):
+        return view | {"tensor": None, "digest": sealed.digest(array.tobytes())}
+
+    earlier = link("fold", {"models": {"net": {"stem": view, "body": view}}}, s=WEIGHT.tobytes())
+    weights = {"stem": unchanged(-WEIGHT), "body": unchanged(WEIGHT)}
+    Recorder(saved_run(home)).save(1, [earlier, link("step", {"models": {"net": weights}})])
+    assert command("export").err.splitlines()[1:] == ["  stem"]
+    np.testing.assert_equal(load_file(tmp_path / "net.safetensors"), {"body": WEIGHT.ravel()})
+
+
+def test_export_refuses_a_model_that_it_cannot_write_whole(command, home):
+    Recorder(saved_run(home)).save(1, [link("a", {"models": {"net": {"shard": {"tensor": None, "dtype": "DTensor"}}}})])
+    assert "shard is not a plain tensor (DTensor)" in command("export", status=2).err
+
+
 def test_export_falls_back_and_says_so_unless_one_checkpoint_was_named(command, home, tmp_path):
     flip(*files(model_run(home), "00000002.*.safetensors"))
     assert "checksum" in command("export", "--from", "baseline:2", status=2).err

@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     checkpoint, links = _load(choosing.candidates(args.checkpoint), args.rank)
     source = f"checkpoint {checkpoint.number} of {checkpoint.run.folder.name}"
-    models = find_models(links)
+    models = find_models(checkpoint.describe(args.rank))
     name = _choose(args.model, list(models), source)
     output: Path = args.output or Path(re.sub(r"[^\w.-]+", "_", name).strip("._") + ".safetensors")
     if output.is_dir() or not output.parent.is_dir():
