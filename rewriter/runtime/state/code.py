@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import ctypes
 import functools
 import importlib
@@ -142,10 +143,12 @@ class Class(Kind):
     _MADE_BY_PYTHON = (types.MemberDescriptorType, types.GetSetDescriptorType)
 
     def read(self, obj: Any) -> Parts:
+        generated = {*obj._fields, *_GENERATED} if _is_named_tuple(obj) else ()
         own = {
             name: value
             for name, value in vars(obj).items()
             if not isinstance(value, self._MADE_BY_PYTHON)
+            and name not in generated
             and name != "_abc_impl"
             and (not _is_special(name) or isinstance(value, (types.FunctionType, staticmethod)))
         }
@@ -162,9 +165,23 @@ class Class(Kind):
     def recipe(self, obj: Any) -> Recipe:
         if is_importable(obj):
             return imported, (obj.__module__, obj.__qualname__)
+        if _is_named_tuple(obj):
+            return named_tuple, (obj.__name__, obj.__module__, obj._fields, *obj._field_defaults.values())
         own = vars(obj).get("__slots__")
         names = None if own is None else (own,) if isinstance(own, str) else tuple(own)
         return new_class, (type(obj), obj.__name__, obj.__qualname__, obj.__module__, names, *obj.__bases__)
+
+
+_GENERATED = tuple(vars(collections.namedtuple("_GENERATED", ())))
+
+
+def _is_named_tuple(cls: type) -> bool:
+    """Its `__new__` is compiled from text and its fields are written in C, so only its factory can make it again."""
+    return tuple in cls.__bases__ and "_field_defaults" in vars(cls)
+
+
+def named_tuple(name: str, module: str, fields: tuple[str, ...], *defaults: Any) -> Any:
+    return collections.namedtuple(name, fields, rename=True, defaults=defaults, module=module)
 
 
 def new_class(meta: Any, name: str, qualname: str, module: str, names: tuple[str, ...] | None, *bases: type) -> Any:
