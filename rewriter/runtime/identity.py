@@ -74,6 +74,14 @@ class Identity:
         self._process.patcher.wrap(io, "open", self._open)
         self._process.patcher.wrap(builtins, "open", self._open)
 
+    def read_so_far(self) -> dict[str, Any]:
+        return {"variables": sorted(self._variables), "files": dict(self._files)}
+
+    def adopt(self, read: dict[str, Any]) -> None:
+        """Count what the parent process read before it started this rank."""
+        self._variables.update(read["variables"])
+        self._files.update(read["files"])
+
     def end_set_up(self) -> None:
         self._in_set_up = False
         self._patcher.undo()
@@ -150,7 +158,7 @@ class Identity:
 
     def change(self, record: dict[str, Any]) -> str | None:
         """Say how a run of the same command differs, as far as can be told before set-up."""
-        if record.get("ranks") != self.given["ranks"]:
+        if not self.has_same_ranks(record):
             return f"the number of ranks changed from {record.get('ranks')} to {self.given['ranks']}"
         if record.get("asked_seed") != self.given["asked_seed"] and record.get("seed") != self.given["asked_seed"]:
             return f"the seed changed from {record.get('seed')} to {self.given['asked_seed']}"
@@ -163,6 +171,10 @@ class Identity:
             if source is None or (digest(source) != whole and syntax_digest(source) != syntax):
                 return f"the code of {name} changed"
         return None
+
+    def has_same_ranks(self, record: dict[str, Any]) -> bool:
+        """A script that starts its other ranks itself is alone at first. Their number is checked when it does."""
+        return self.given["ranks"] in (record.get("ranks"), record.get("ranks_at_start"))
 
     def has_same_files(self, record: dict[str, Any]) -> bool:
         """This is only a hint, since the script may itself have written to a file after reading it."""

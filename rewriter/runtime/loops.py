@@ -8,7 +8,7 @@ from time import monotonic
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-from rewriter.runtime import honesty, resuming
+from rewriter.runtime import honesty, messages, resuming
 from rewriter.runtime.chain import Entry
 from rewriter.runtime.state.baseline import Baseline
 from rewriter.runtime.state.kind import NotNow
@@ -95,8 +95,9 @@ class Loop(Level):
             if self._restoration is None:
                 self.baseline.fingerprint()
         except Exception as error:
-            self._armed = self.covered = False
-            self.baseline = self.target = None
+            if self.target and process.team:  # The other ranks are about to skip what this one would do again.
+                raise messages.stop(f"rank {process.rank} cannot resume: reading its state raised {error!r}") from None
+            self.disarm()
             process.warn(
                 "capture", f"the loop at {self.file}:{self.line} is not being saved: reading its state raised {error!r}"
             )
@@ -106,6 +107,11 @@ class Loop(Level):
             self.session.schedule.spend(self.cost)
         for observer in process.observers:
             observer.entered(self)
+
+    def disarm(self) -> None:
+        """Save neither this loop nor any inside it."""
+        self._armed = self.covered = False
+        self.baseline = self.target = None
 
     def restore(self, replay: Callable[[int], None] | None = None, own_place: bool = False) -> None:
         """Write the saved state. `replay(count)` moves the loop's iterator where writing it cannot.
@@ -146,7 +152,7 @@ class Loop(Level):
         session = self.session
         session.leave_down_to(self)
         if self.pending:
-            resuming.give_up(session, "the script did not come back to a loop that the checkpoint has")
+            resuming.agrees(session, "the script did not come back to a loop that the checkpoint has")
         stepped = not self.entered
         session.step += stepped
         now = monotonic()
@@ -175,7 +181,8 @@ class Loop(Level):
         session.leave_down_to(self)
         self.covered = False
         if self._armed and self.baseline and not (self.entry.link and self.entry.link.meta["ended"]):
-            if session.signals.pending or (self.parent is session.top and self.parent.wants_end_of(self)):
+            stopping = session.schedule.is_wanted(ended=True) if session.process.team else session.signals.pending
+            if stopping or (self.parent is session.top and self.parent.wants_end_of(self)):
                 session.save(self, place, ended=True)
             elif self.parent is not session.top and session.may_save() and self.parent.wants_end_of(self):
                 self.snapshot(place, ended=True)

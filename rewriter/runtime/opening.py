@@ -11,6 +11,7 @@ from rewriter import store
 from rewriter.errors import DetrainError
 from rewriter.runtime import messages
 from rewriter.runtime.identity import Identity
+from rewriter.runtime.ranks.parts import others_have_left, usable_links
 from rewriter.runtime.relaunch import Launch
 from rewriter.store import Checkpoint, Link, Run
 from rewriter.workspace.project import checkpoint_folder, prepare_checkpoint_folder
@@ -42,9 +43,19 @@ class Opening:
 
     def open(self) -> None:
         """Pick an unfinished run of this very command and load its checkpoint, or else make a new run."""
+        note = None if self.process.rank else self._choose()
+        if self.process.team:
+            self.process.team.share(self)
+        self._apply_threads()
+        self._announce(note)
+
+    def _is_ours(self, run: Run) -> bool:
+        return all(run.record.get(key) == self.identity.given.get(key) for key in ("script", "launched_by"))
+
+    def _choose(self) -> str | None:
         resume = self.process.settings.resume
         runs = store.list_runs(self.folder, lambda error: self.process.warn("damaged", str(error)))
-        ours = [run for run in runs if run.record.get("script") == self.identity.given["script"]]
+        ours = filter(self._is_ours, runs)
         unfinished = [run for run in ours if run.record.get("state") == "unfinished"]
         note = None
         if resume not in ("auto", "never", "force"):
@@ -55,8 +66,7 @@ class Opening:
             )
         if not hasattr(self, "run"):
             self._create()
-        self._apply_threads()
-        self._announce(note)
+        return note
 
     def _pick(self, runs: list[Run], force: bool) -> str | None:
         """Take the best of these runs. Return why an unfinished one was not taken."""
@@ -68,9 +78,7 @@ class Opening:
         )
         fitting.sort(key=lambda run: "identity" not in run.record)
         if force:
-            fitting = [
-                run for run in same if run.record.get("ranks") == self.process.ranks and "identity" in run.record
-            ]
+            fitting = [run for run in same if identity.has_same_ranks(run.record) and "identity" in run.record]
         note = None
         for run in fitting:
             if not self._acquire(run):
@@ -90,7 +98,7 @@ class Opening:
     def _acquire(self, run: Run) -> bool:
         run.check_format()
         try:
-            return run.acquire(self.process.rank)
+            return run.acquire(self.process.rank) and others_have_left(run)
         except OSError:
             return True  # A read-only run can be resumed; the failure to save is reported when it comes.
 
@@ -106,7 +114,7 @@ class Opening:
             except store.Damaged as error:
                 self.process.warn("damaged", f"{error}; trying the checkpoint before")
                 continue
-            usable = next((index for index, link in enumerate(links) if link.id in rejected), len(links))
+            usable = usable_links(checkpoint, rejected)
             if usable:
                 self.checkpoint, self.links = checkpoint, links[:usable]
                 break
@@ -128,7 +136,10 @@ class Opening:
                 return
         checkpoint = store.open_checkpoint(Path(path))
         source = checkpoint.run
-        if checkpoint.ranks != self.process.ranks:
+        if source.record.get("launched_by") not in (None, self.identity.given.get("launched_by")):
+            self.forced = False  # It is for ranks that this script starts through multiprocessing.
+            return
+        if not self.identity.has_same_ranks(source.record):
             raise DetrainError(f"{path} has {checkpoint.ranks} ranks, not {self.process.ranks}; start as many")
         if not self._take(source, source.checkpoints() if os.path.isdir(path) else [checkpoint], trusted=True):
             raise DetrainError(f"{path} cannot be used; name another checkpoint")
@@ -187,19 +198,26 @@ class Opening:
     def end_set_up(self) -> str | None:
         """Return a change that shows only now that set-up has run."""
         self.identity.end_set_up()
+        if self.checkpoint and self.checkpoint.ranks != self.process.ranks:
+            return f"the number of ranks changed from {self.checkpoint.ranks} to {self.process.ranks}"
         return self.identity.changed_file(self.run.record) if self.checkpoint and not self.forced else None
 
     def abandon(self, reason: str) -> None:
         old = self.run
         if self.forced:
             raise messages.stop(f"the checkpoint cannot be forced on this script: {reason}")
-        messages.say(self._tell_of(old, reason, same_command=True))
+        note = self._tell_of(old, reason, same_command=True)
+        if self.process.rank == 0:
+            messages.say(note)
         again = [observer.abandoned() for observer in self.process.observers]
         old.release()
         if (any(again) or self._others) and self.launch.is_ours and self.process.ranks == 1:
             self.launch.again(**{_PASSED_OVER: " ".join([*self._passed_over, old.folder.name])})
         self.checkpoint = None
-        self._create()
+        if self.process.rank == 0:
+            self._create()
+        if self.process.team:
+            self.process.team.share(self)
         self._announce(None)
         for observer in self.process.observers:
             observer.opened(self.run, None)

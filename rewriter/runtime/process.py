@@ -19,6 +19,7 @@ from rewriter.runtime.state.registry import Kinds
 from rewriter.workspace.settings import Settings
 
 if TYPE_CHECKING:
+    from rewriter.runtime.ranks.team import Team
     from rewriter.runtime.session import Session
 
 Driver = Callable[[Any], "Callable[..., Any] | None"]
@@ -38,6 +39,8 @@ class Process:
         self.settings, self.root = settings, root
         self.project = Project(root, script)
         self.rank, self.ranks = 0, 1
+        self.team: Team | None = None
+        """The link to the other ranks, if there are any."""
         self.seed = 0
         self.entropy = Entropy(0)
         self.patcher = Patcher()

@@ -22,44 +22,38 @@ def claim(loop: Loop) -> Entry | None:
     if not pending or pending[0].mark["ordinal"] != mark["ordinal"]:
         return None
     saved = pending.pop(0)
-    if saved.mark["site"] != mark["site"] and not loop.session.forced:
-        give_up(
-            loop.session,
-            f"the checkpoint has a loop in {saved.mark['site']} where the script now enters {mark['site']}",
-        )
-        return None
-    if saved.mark["extent"] != mark["extent"] and not loop.session.forced:
-        give_up(
-            loop.session,
-            f"the loop at {loop.file}:{loop.line} ran over {saved.mark['extent']}, and now over {mark['extent']}",
-        )
-        return None
-    return saved
+    objection = None
+    if saved.mark["site"] != mark["site"]:
+        objection = f"the checkpoint has a loop in {saved.mark['site']} where the script now enters {mark['site']}"
+    elif saved.mark["extent"] != mark["extent"]:
+        where = f"{loop.file}:{loop.line}"
+        objection = f"the loop at {where} ran over {saved.mark['extent']}, and now over {mark['extent']}"
+    return saved if agrees(loop.session, None if loop.session.forced else objection) else None
 
 
 def prepare(loop: Loop) -> Restoration | None:
     """Check the loop's saved entry against its baseline, without touching the script's state."""
     session, target, baseline = loop.session, loop.target, loop.baseline
     assert target and baseline
+    restoration, objection = None, None
     try:
         before, now = target.mark.get("settings", []), loop.entry.mark["settings"]
         if before != now and not session.forced:
             old, new = next(pair for pair in zip([*before, "none"], [*now, "none"], strict=False) if pair[0] != pair[1])
             raise Inexact(f"the optimizer was {old}, and is now {new}")
-        if target.link is None:
-            return None
-        restoration = Restoration(baseline, target.link.objects, target.link.tensors)
-        for node in restoration.differing():
+        restoration = target.link and Restoration(baseline, target.link.objects, target.link.tensors)
+        for node in restoration.differing() if restoration else ():
             if variables.is_uninitialised(session.process.project, node):
                 continue
             if not session.forced:
                 raise Inexact(f"the contents of `{node.path()}` changed")
             session.process.say(f"the contents of `{node.path()}` changed; going on with the new ones")
     except Inexact as error:
+        objection = str(error)
+    if not agrees(session, objection):
         loop.target = None
-        give_up(session, str(error))
         return None
-    if session.forced and (edited := list(dict.fromkeys(restoration.overridden()))):
+    if restoration and session.forced and (edited := list(dict.fromkeys(restoration.overridden()))):
         session.process.say(f"the checkpoint overrides these edited values: {', '.join(edited)}")
     return restoration
 
@@ -75,16 +69,25 @@ def apply(
         if not own_place and not link.meta["ended"] and honesty.evidence(loop) != evidence:
             raise Inexact("replay did not bring its iterator to the same place")
 
-    session.restoring, session.restored = True, link
+    session.restoring, session.restored, problem = True, link, None
     try:
         skipped = honesty.driven(loop).keys() if own_place else ()
         restoration.apply(move if replay and (own_place or (evidence and not link.meta["ended"])) else None, skipped)
         assert loop.baseline
         loop.baseline.fingerprint()
     except Inexact as error:
-        session.fall_back(f"the saved state of the loop at {loop.file}:{loop.line} cannot be restored: {error}")
+        problem = f"the saved state of the loop at {loop.file}:{loop.line} cannot be restored: {error}"
     finally:
         session.restoring = False
+    if (problem := session.concur(problem)) is not None:
+        session.fall_back(problem)
+
+
+def agrees(session: Session, objection: str | None) -> bool:
+    """Give up, on every rank, if any has an objection."""
+    if (objection := session.concur(objection)) is not None:
+        give_up(session, objection)
+    return objection is None
 
 
 def give_up(session: Session, reason: str) -> None:

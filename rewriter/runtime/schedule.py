@@ -49,6 +49,10 @@ class Schedule:
     def is_due(self, step: int) -> bool:
         return self._requested or step >= self._due_step or monotonic() >= self._due_time
 
+    def is_wanted(self, ended: bool) -> bool:
+        """Tell whether other ranks have chosen the present safe point for a save."""
+        return False
+
     def spend(self, seconds: float) -> None:
         self._spent += seconds
 

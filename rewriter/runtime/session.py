@@ -68,10 +68,15 @@ class Session:
 
     def _start(self) -> None:
         self._started = True
-        if (change := self.opening.end_set_up()) is not None:
+        change = self.opening.end_set_up()
+        if self.opening.checkpoint and (change := self.concur(change)) is not None:
             self.start_anew(change)
         self.schedule.watched = any(type(each).stepped is not Observer.stepped for each in self.process.observers)
         self.schedule.restart(self.step)
+
+    def concur(self, objection: str | None) -> str | None:
+        """Return any rank's objection to a step of the resume, so that all take it or none does."""
+        return self.process.team.concur(objection) if self.process.team else objection
 
     def _users_frames(self, frame: FrameType | None) -> list[FrameType]:
         frames = []
@@ -126,6 +131,9 @@ class Session:
 
     def save(self, loop: Loop, place: Any, ended: bool = False) -> None:
         """Write a checkpoint at a safe point, then act on any signal that was waiting for it."""
+        if self.process.team:
+            self.process.team.save(self, loop, place, ended)
+            return
         began = monotonic()
         stopping = bool(self.signals.pending)
         postponed = self._postponed
@@ -146,6 +154,20 @@ class Session:
             self.signals.deliver(loop.frame)
         elif self.signals.pending:
             self.schedule.request()
+
+    def save_part(self, loop: Loop, place: Any, ended: bool, number: int, durable: bool) -> str:
+        """Write one rank's part of a checkpoint, and say how it went: saved, postponed or failed."""
+        began, postponed = monotonic(), self._postponed
+        if not (self.may_save() and loop.snapshot(place, ended)):
+            return "postponed" if postponed < self._postponed else "failed"
+        self.writer()
+        self._postponed, self._number = 0, number
+        self._submit(began)
+        if durable:
+            self.wait()
+        state = "failed" if durable and self._failures else "saved"
+        self._report_failures()
+        return state
 
     def postpone(self, complaint: str) -> None:
         self._postponed += 1
@@ -176,7 +198,9 @@ class Session:
                 on_failure=self._failures.append,
                 on_commit=self._committed,
             )
-            if resumed and resumed.run.folder == self.run.folder:
+            if process.team:  # A rank that misses the first save must still count as of this launch.
+                self._writer._attempt = process.team.first_number
+            elif resumed and resumed.run.folder == self.run.folder:
                 self._writer.discard_after(resumed.number)
             self._number = next_number(self.run)
         return self._writer
@@ -211,7 +235,10 @@ class Session:
         for level in (self.top, *self.active):
             level.pending.clear()
         loop.covered = False
-        if loop.snapshot(loop.entry.link and loop.entry.link.meta["place"]):
+        place = loop.entry.link and loop.entry.link.meta["place"]
+        if self.process.team:
+            self.save(loop, place)
+        elif loop.snapshot(place):
             self._submit(monotonic())
 
     def start_anew(self, reason: str) -> None:
@@ -235,7 +262,7 @@ class Session:
         self._closed = True
         self.wait()
         try:
-            if finished:
+            if self.process.team.all_finished(finished) if self.process.team else finished:
                 self.opening.finish()
                 self.writer().finish()
         except OSError as error:

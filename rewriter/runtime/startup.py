@@ -12,6 +12,8 @@ from rewriter.errors import DetrainError
 from rewriter.runtime import ending, messages, outputs, pools, record, seeding
 from rewriter.runtime.opening import Opening
 from rewriter.runtime.process import Current, Process
+from rewriter.runtime.ranks import joining, spawned
+from rewriter.runtime.ranks.seat import Seat
 from rewriter.runtime.relaunch import Launch
 from rewriter.runtime.session import Session
 from rewriter.workspace.project import find_root
@@ -46,7 +48,13 @@ def start_in(frame: FrameType, name: str, *, seed: int | str | None = None, ever
             pools.install(process)
         else:
             _fix_hash_seed(process, launch)
-            _open(process, launch, frame)
+            if joining.at_start(process):
+                _open(process, launch, frame)
+            else:
+                seeding.install(
+                    process, int.from_bytes(os.urandom(4), "little") if settings.seed == "random" else settings.seed
+                )
+                pools.install(process)
     except DetrainError as error:
         raise messages.stop(error) from None
     Current.process = process
@@ -73,8 +81,32 @@ def _open(process: Process, launch: Launch, frame: FrameType) -> None:
     seeding.install(process, opening.seed)
     for part in (pools, outputs, record):
         part.install(process)
-    session.signals.install()
+    process.observers.append(spawned.Parent(process))
     ending.install(session, frame)
+    _begin(process, session)
+
+
+def start_rank(process: Process, seat: Seat) -> bool:
+    """Open a run in a child process that has turned out to be one of several ranks. It is seeded already."""
+    opening = spawned.opening_for(process, seat)
+    if opening is None:
+        return False
+    try:
+        opening.open()
+    except DetrainError as error:
+        raise messages.stop(error) from None
+    session = process.session = Session(process, opening)
+    for part in () if process.observers else (outputs, record):  # A forked child has its parent's.
+        part.install(process)
+    _begin(process, session)
+    spawned.close_at_exit(session)
+    return True
+
+
+def _begin(process: Process, session: Session) -> None:
+    if process.team:
+        process.team.attach(session)
+    session.signals.install()
     for observer in process.observers:
-        observer.opened(opening.run, opening.checkpoint)
-    opening.identity.watch()
+        observer.opened(session.run, session.opening.checkpoint)
+    session.opening.identity.watch()

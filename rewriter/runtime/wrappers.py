@@ -80,6 +80,8 @@ def _session_for(frame: FrameType) -> Session | None:
         return None
     session = process.session
     if session is None:
+        if not process.child:
+            return None  # A rank that could not meet the others, and has said so.
         place = "a child process"
     elif threading.current_thread() is not threading.main_thread():
         place = "a thread"

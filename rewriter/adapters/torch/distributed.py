@@ -1,0 +1,60 @@
+"""torch.distributed: find the ranks that no launcher announced, and wake the parts for DDP and FSDP."""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
+
+import torch
+
+from rewriter.adapters.torch import distributed_ddp, files
+from rewriter.runtime import outputs, startup
+from rewriter.runtime.ranks import joining, seat
+from rewriter.store.locks import host
+
+if TYPE_CHECKING:
+    from rewriter.runtime.process import Process
+
+
+def install(process: Process) -> None:
+    dist = torch.distributed
+    if not dist.is_available():
+        return
+    signature = inspect.signature(dist.init_process_group)
+
+    def init(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        original(*args, **kwargs)
+        method = signature.bind(*args, **kwargs).arguments.get("init_method")
+        _seat(process, dist.get_rank(), dist.get_world_size(), method or "env://")
+
+    process.patcher.wrap(dist.distributed_c10d, "init_process_group", init)
+    for module in (dist, dist.device_mesh):
+        if hasattr(module, "init_process_group"):
+            process.patcher.set(module, "init_process_group", dist.distributed_c10d.init_process_group)
+    distributed_ddp.install(process)
+    process.on_import(
+        "torch.distributed.tensor",
+        lambda _: importlib.import_module("rewriter.adapters.torch.distributed_shards").install(process),
+    )
+
+
+def _seat(process: Process, rank: int, ranks: int, method: str) -> None:
+    if ranks == 1 or (process.session is None and not process.child):
+        return
+    if process.child:
+        address = os.environ.get("MASTER_ADDR") if method.startswith("env:") else urlsplit(method).hostname
+        local = seat.is_loopback(address) or os.environ.get("LOCAL_WORLD_SIZE") == str(ranks)
+        launch = f"{ranks} {method} {address} {os.environ.get('MASTER_PORT')} {host() if local else ''}"
+        was_following = outputs.is_following(process)
+        if startup.start_rank(process, seat.Seat(rank, ranks, launch, local, address)) and not was_following:
+            files.install(process)
+    elif process.ranks != ranks:
+        joining.stand_down(
+            process,
+            f"the script makes itself rank {rank} of {ranks}, which its environment did not say when it started; "
+            "set RANK and WORLD_SIZE, or start it with torchrun",
+        )
