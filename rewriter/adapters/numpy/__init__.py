@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from rewriter.adapters.numpy import arrays
+from rewriter.runtime.pools import streams_of
 
 if TYPE_CHECKING:
     from rewriter.runtime.process import Process
@@ -12,10 +13,12 @@ if TYPE_CHECKING:
 
 def install(process: Process) -> None:
     arrays.install(process)
+    streams_of(process).lazy_modules.append("numpy.random")
     process.on_import("numpy.random", lambda _: _install_random(process))  # NumPy 2 loads it on first use.
 
 
 def _install_random(process: Process) -> None:
-    from rewriter.adapters.numpy import generators
+    from rewriter.adapters.numpy import generators, pools
 
     generators.install(process)
+    pools.install(process)

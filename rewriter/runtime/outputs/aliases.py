@@ -132,12 +132,11 @@ def _merge(journal: Journal, new: str, first: str) -> None:
     if os.path.isdir(new) and not os.path.islink(new):
         if first in journal.entries and not os.path.isdir(first):
             journal.will_become(first, FOLDER)
+            journal.done(first)
         os.makedirs(first, exist_ok=True)
         for name in os.listdir(new):
             _merge(journal, os.path.join(new, name), os.path.join(first, name))
         os.rmdir(new)
-        if entry:
-            journal.ledger.change_entry(new, now=None)
     elif not os.path.lexists(first):
         if entry and first not in journal.entries:
             journal.enter(first, entry.site)
@@ -154,7 +153,8 @@ def _merge(journal: Journal, new: str, first: str) -> None:
         journal.ledger.set_version(name, Version(kept=True))
         journal.vault.take(name, new)
         if entry:
-            journal.ledger.change_entry(new, now=None)
             journal.did_move(new, first)
             for handle in journal.handles_of(first):
                 handle.point(first)
+    if new in journal.entries:
+        journal.ledger.set_entry(new, None)

@@ -187,9 +187,9 @@ class Journal:
                 self.vault.drop(state)  # A second copy, from a change that was never made.
                 break
         else:
-            if status:
+            state = FOLDER if status and stat.S_ISDIR(status.st_mode) and not is_file(entry.now) else None
+            if status and state is None:
                 return False
-            state = None
         if (entry.now, entry.was) != (state, None):
             self.ledger.change_entry(path, now=state, was=None)
         return True

@@ -1,0 +1,30 @@
+"""Hydra: once a resumed run is back in its first output folder, Hydra's own record names that folder too."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING
+
+from rewriter.runtime import outputs
+from rewriter.runtime.observer import Observer
+
+if TYPE_CHECKING:
+    from rewriter.runtime.loops import Loop
+    from rewriter.runtime.process import Process
+
+
+def install(process: Process) -> None:
+    if outputs.is_following(process):
+        process.observers.append(FirstFolder())
+
+
+class FirstFolder(Observer):
+    def restored(self, loop: Loop) -> None:
+        from hydra.core.hydra_config import HydraConfig
+        from omegaconf import read_write
+
+        runtime = HydraConfig.get().runtime if HydraConfig.initialized() else None
+        # The new name is a symbolic link by now, which goes when the process ends.
+        if runtime is not None and os.path.islink(getattr(runtime, "output_dir", "")):
+            with read_write(runtime):
+                runtime.output_dir = os.path.realpath(runtime.output_dir)

@@ -1,0 +1,66 @@
+"""Making `random.random` and its like mean the running task's own generator, in that task's thread alone.
+
+The module's attribute is looked up differently, and not replaced, so every other thread gets the very same function as
+before. Compilers such as Numba and TorchDynamo know these functions by identity.
+"""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from types import ModuleType
+from typing import Any
+
+
+class Routed:
+    """A descriptor on the module's class, and a stand-in where the script has imported the function by name."""
+
+    def __init__(self, module: ModuleType, name: str, method: str | None, generator: Callable[[], Any]) -> None:
+        self._module, self._name, self._method, self._generator = module, name, method, generator
+
+    def __get__(self, holder: object = None, owner: type | None = None) -> Any:
+        generator = self._generator()
+        if generator is None or ("numba" in sys.modules and _is_called_by_numba()):
+            return vars(self._module)[self._name]
+        return generator if self._method is None else getattr(generator, self._method)
+
+    def __set__(self, holder: object, value: object) -> None:
+        vars(self._module)[self._name] = value
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.__get__()(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return by_name, (self._module.__name__, self._name)
+
+
+def _is_called_by_numba() -> bool:
+    return str(sys._getframe(2).f_globals.get("__name__")).startswith("numba.")
+
+
+def by_name(module: str, name: str) -> Any:
+    found = importlib.import_module(module)
+    return vars(type(found)).get(name) or getattr(found, name)
+
+
+def route(routes: Iterable[tuple[ModuleType, str, str | None]], generator: Callable[[], Any]) -> dict[int, Routed]:
+    """Return the stand-ins by the id of the function that each stands for."""
+    by_module: dict[ModuleType, dict[str, Routed]] = defaultdict(dict)
+    stand_ins = {}
+    for module, name, method in routes:
+        by_module[module][name] = Routed(module, name, method, generator)
+        if method is not None:
+            stand_ins[id(vars(module)[name])] = by_module[module][name]
+    for module, descriptors in by_module.items():
+        module.__class__ = type("module", (type(module),), dict(descriptors))
+    return stand_ins
+
+
+def rebind(modules: Iterable[ModuleType], stand_ins: dict[int, Routed]) -> None:
+    """Mend `from random import random` in the project's modules."""
+    for module in () if "numba" in sys.modules else modules:
+        for name, value in list(vars(module).items()):
+            if id(value) in stand_ins:
+                vars(module)[name] = stand_ins[id(value)]

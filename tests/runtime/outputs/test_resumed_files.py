@@ -1,0 +1,88 @@
+"""After real kills, the script's files are those of a run that was never interrupted."""
+
+import gzip
+import os
+import shutil
+import sys
+
+import pytest
+from harness import assert_resumes, project, reference, train
+from written import tree
+
+SCRIPTS = "fixtures/scripts/outputs"
+
+
+@pytest.mark.parametrize(
+    ("kills", "every", "how"),
+    [((1, 4, 5, 6, 13, 20), 1, "kill"), ((2, 9, 18), 4, "kill"), ((8,), 3, "crash"), ((5, 12), 50, "term")],
+)
+def test_every_kind_of_file(tmp_path, kills, every, how):
+    assert_resumes(tmp_path, f"{SCRIPTS}/every_kind.py", kills, every=every, how=how)
+    assert tree(tmp_path / "broken") == tree(tmp_path / "whole")
+
+
+@pytest.mark.parametrize("way", ["clock", "uuid", "count", "mkdtemp", "files"])
+def test_a_run_keeps_its_first_names(tmp_path, way):
+    assert_resumes(tmp_path, f"{SCRIPTS}/named.py", (3, 7, 11), command=(sys.executable, "train.py", way))
+    whole, broken = tree(tmp_path / "whole" / "runs"), tree(tmp_path / "broken" / "runs")
+    assert list(broken.values()) == list(whole.values())
+
+
+def test_counting_folders_never_leads_into_another_runs(tmp_path):
+    whole = reference(project(tmp_path / "whole", f"{SCRIPTS}/named.py"), "count", every=1)
+    folder = project(tmp_path / "broken", f"{SCRIPTS}/named.py")
+    (folder / "runs").mkdir()
+    train(folder, "count", every=1, stop_at=whole.steps[6])
+    train(folder, "count", DETRAIN_SEED=1)
+    theirs = tree(folder / "runs" / "exp2")
+    resumed = train(folder, "count")
+    assert (resumed.resumed, resumed.result, resumed.warnings) == (True, whole.result, [])
+    assert sorted(os.listdir(folder / "runs")) == ["exp1", "exp2"]
+    assert tree(folder / "runs" / "exp2") == theirs
+
+
+def test_folders_named_inside_the_loop(tmp_path):
+    assert_resumes(tmp_path, f"{SCRIPTS}/folds.py", (3, 8, 9, 14))
+    assert len(os.listdir(tmp_path / "broken" / "runs")) == 3
+
+
+def test_files_being_read_keep_their_place(tmp_path):
+    for name in ("whole", "broken"):
+        folder = tmp_path / name
+        folder.mkdir()
+        (folder / "short.txt").write_text("".join(f"{n} é\n" for n in range(4)), encoding="utf-8")
+        (folder / "table.csv").write_bytes("".join(f"{n},{'ü' * 1500}\r\n" for n in range(7)).encode())
+        (folder / "long.txt").write_bytes(b"".join(b"x" * n + b"\n" for n in range(50)))
+        (folder / "long.txt.gz").write_bytes(gzip.compress(bytes(range(200))))
+    assert_resumes(tmp_path, f"{SCRIPTS}/reading.py", (4, 7, 12))
+
+
+def test_a_folder_with_a_strangers_file_is_left_and_can_be_made_again(tmp_path):
+    whole = reference(project(tmp_path / "whole", f"{SCRIPTS}/every_kind.py"))
+    folder = project(tmp_path / "broken", f"{SCRIPTS}/every_kind.py")
+    train(folder, every=1, stop_at=whole.steps[8])
+    (folder / "out" / "notes.txt").write_text("mine")
+    resumed = train(folder)
+    assert (resumed.status, resumed.resumed, resumed.warnings) == (0, True, []), resumed.stderr
+    assert tree(folder) == tree(tmp_path / "whole") | {"out/notes.txt": b"mine"}
+
+
+def test_an_older_checkpoint_has_its_files_too(tmp_path):
+    whole = reference(project(tmp_path / "whole", f"{SCRIPTS}/every_kind.py"))
+    folder = project(tmp_path / "broken", f"{SCRIPTS}/every_kind.py")
+    train(folder, every=4, stop_at=whole.steps[17], how="crash")
+    max(folder.glob(".detrain/runs/*/checkpoints/*.json")).write_text("damaged")
+    resumed = train(folder, every=4)
+    assert resumed.steps == whole.steps[12:], resumed.stderr
+    assert tree(folder) == tree(tmp_path / "whole")
+
+
+def test_a_copy_of_the_project_leaves_the_original_alone(tmp_path):
+    whole = reference(project(tmp_path / "whole", f"{SCRIPTS}/every_kind.py"))
+    folder = project(tmp_path / "broken", f"{SCRIPTS}/every_kind.py")
+    train(folder, every=3, stop_at=whole.steps[10])
+    before = tree(folder)
+    resumed = train(shutil.copytree(folder, tmp_path / "copy", symlinks=True, copy_function=shutil.copy))
+    assert (resumed.resumed, resumed.warnings) == (True, []), resumed.stderr
+    assert tree(tmp_path / "copy") == tree(tmp_path / "whole")
+    assert tree(folder) == before
