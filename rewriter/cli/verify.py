@@ -127,7 +127,7 @@ def _show_finding(finding: Finding, verdict: Verdict) -> None:
         what = f"the value given to `{parting.name}`" if parting.kind == "line" else parting.name
         rows["operation"] = f"{what} at {shown(Path(parting.file))}:{parting.line}"
     else:
-        rows["operation"] = "not found: with every operation watched, none differed"
+        rows["operation"] = f"not found: {finding.unexplained}"
     if finding.cause:
         rows |= {"likely cause": finding.cause.text, "remedy": finding.cause.remedy}
     for title, text in rows.items():
@@ -137,7 +137,7 @@ def _show_finding(finding: Finding, verdict: Verdict) -> None:
 def _name(variable: Variable) -> str:
     if variable.scope == "global generator":
         return f"the global generator of {variable.path}"
-    path = variable.path.partition(".@")[0]
+    path = f"{variable.names[0]}: {variable.label}" if variable.label else variable.path.partition(".@")[0]
     return f"the generator {path}" if variable.counts_as == GENERATOR else path
 
 

@@ -13,6 +13,8 @@ class Array(NamedTuple):
     shape: tuple[Any, ...]
     content: Callable[[], Any]
     """Returns a buffer of the values, or raises if there are none, as for a symbolic tensor."""
+    name: str = ""
+    """What the library itself calls it."""
 
 
 def as_array(value: Any) -> Array | None:
@@ -49,7 +51,8 @@ def _bytes_of(value: Any) -> Any:
 
 def _tensorflow(value: Any) -> Array:
     shape = tuple(value.shape) if getattr(value.shape, "rank", 0) is not None else (None,)
-    return Array(str(getattr(value.dtype, "name", value.dtype)), shape, lambda: _bytes_of(value.numpy()))
+    dtype = str(getattr(value.dtype, "name", value.dtype))
+    return Array(dtype, shape, lambda: _bytes_of(value.numpy()), str(getattr(type(value), "path", "") and value.path))
 
 
 def _torch(value: Any) -> Array:

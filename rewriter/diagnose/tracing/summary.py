@@ -52,7 +52,7 @@ def _calls(calls: list[Call]) -> list[str]:
     ordered = sorted(groups, key=lambda path: [rank[path[: depth + 1]] for depth in range(len(path))])
     # Where there are too many, leave out the operations that took least time, but never a call that was watched.
     operations = [path for path in ordered if groups[path][0].kind == "op"]
-    operations.sort(key=lambda path: -sum(call.seconds for call in groups[path]))
+    operations.sort(key=lambda path: (-sum(call.seconds for call in groups[path]), -len(groups[path])))
     left_out = set(operations[_MOST_ROWS:])
     rows = [_row(len(path) - 1, groups[path]) for path in ordered if path not in left_out]
     lines = table(("call", "where", "times", "ms", "last result", "digest"), rows, right=(2, 3))

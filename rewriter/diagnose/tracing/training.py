@@ -45,7 +45,8 @@ class _Weights:
     holder: object  # Held, so that nothing else gets its id.
     last: Chain
     step_depth: int | None = None
-    count: int = 1
+    turn: int = -1
+    """The iteration of a trainer in which they were last updated."""
 
 
 @dataclass
@@ -57,6 +58,7 @@ class Training:
     visits: dict[tuple[str, int], Visit] = field(default_factory=dict)
     _weights: dict[Hashable, _Weights] = field(default_factory=dict)
     _spans: dict[Site, list[tuple[float, float]]] = field(default_factory=dict)
+    _leaders: dict[Visit, _Weights] = field(default_factory=dict)
     _stepping: set[Site] = field(default_factory=set)
     _updates: dict[tuple[str, int, str], int] = field(default_factory=dict)
     _draws: dict[tuple[str, int, str, frozenset[Site]], int] = field(default_factory=dict)
@@ -114,14 +116,17 @@ class Training:
                     weights.step_depth = max(depth, weights.step_depth or 0)
                     self._stepping.add(chain[weights.step_depth][0].site)
                 break
-        weights.last, weights.count = chain, weights.count + 1
+        weights.last = chain
 
     def _step_of_trainer(self, visit: Visit, weights: _Weights) -> None:
-        """A trainer's loop has no mark, so each update of the busiest optimizer counts as a turn of it."""
+        """A trainer's loop has no mark, so each update by one of its optimizers, the leader, counts as a turn."""
         weights.step_depth = len(weights.last) - 1
         self._stepping.add(visit.site)
-        if weights.count > len(self._spans.get(visit.site, ())):
+        leader = self._leaders.get(visit, weights)
+        if leader is weights or leader.last[:-1] != weights.last[:-1] or weights.turn == visit.iteration:
+            self._leaders[visit] = weights
             self.turn(visit)
+        weights.turn = visit.iteration
 
     def drew(self, loader: str) -> None:
         place, chain = self._look_around()

@@ -29,6 +29,10 @@ _UNSAVED = (
 )
 
 
+Flows = tuple[flow.Flow, flow.Flow]
+"""Of the lines that ran in the training process, and of all."""
+
+
 @dataclass(frozen=True)
 class Cause:
     kind: str
@@ -38,8 +42,8 @@ class Cause:
     line: int | None = None
 
 
-def of_repeat(origins: flow.Flow, variables: Sequence[Variable], parting: Parting | None) -> Cause:
-    if cause := _from_source(origins, variables, parting):
+def of_repeat(flows: Flows, variables: Sequence[Variable], parting: Parting | None) -> Cause:
+    if cause := _from_source(flows, variables, parting):
         return cause
     if parting and parting.kind == "op":
         text = f"{parting.name} gave another result from what seem to be equal inputs"
@@ -48,21 +52,19 @@ def of_repeat(origins: flow.Flow, variables: Sequence[Variable], parting: Partin
     return Cause("unknown", text, "seed or fix what that line reads; if it is harmless, pass --ignore NAME")
 
 
-def of_resume(
-    origins: flow.Flow, variables: Sequence[Variable], parting: Parting | None, warnings: Sequence[str]
-) -> Cause:
+def of_resume(flows: Flows, variables: Sequence[Variable], parting: Parting | None, warnings: Sequence[str]) -> Cause:
     unsaved = [text for text in warnings if "saved" in text or "restored" in text]
     if unsaved:
         return Cause("unsaved", f"state that cannot be saved: {unsaved[0]}", _UNSAVED[0])
     text = (
         "state that no variable reaches, so that it is not in the checkpoint: in a library, a file or another process"
     )
-    cause = _from_source(origins, variables, parting)
+    cause = _from_source(flows, variables, parting)
     return cause if cause and cause.kind != flow.BLANK else Cause("unsaved", text, _UNSAVED[1])
 
 
-def _from_source(origins: flow.Flow, variables: Sequence[Variable], parting: Parting | None) -> Cause | None:
-    found = []
+def _from_source(flows: Flows, variables: Sequence[Variable], parting: Parting | None) -> Cause | None:
+    (origins, everything), found = flows, []
     if parting:
         found.append(origins.of_line(parting.file, parting.line, innocent=parting.innocent))
     if any(variable.counts_as == GENERATOR for variable in variables):
@@ -71,7 +73,7 @@ def _from_source(origins: flow.Flow, variables: Sequence[Variable], parting: Par
         origin = origins.of_line(parting.file, parting.line)
         found.append(origin if origin and origin.kind == flow.THREAD else None)
     found += [origins.of_names(reversed(variable.names)) for variable in variables[:20]]
-    found.append(origins.of_names(["__getitem__", "__iter__", "__next__"]))  # These may have run in a worker.
+    found.append(everything.of_names(["__getitem__", "__iter__", "__next__"]))  # These may have run in a worker.
     origin = next(filter(None, sorted(found, key=lambda one: bool(one and one.kind == flow.BLANK))), None)
     if origin is None:
         return None

@@ -20,6 +20,7 @@ class Variable:
     path: str
     counts_as: str
     values: tuple[str | None, str | None]
+    label: str = ""
 
     @property
     def names(self) -> list[str]:
@@ -31,6 +32,8 @@ class Comparison:
     step: int | None = None
     """The first at which something that matters differs."""
     variables: list[Variable] = field(default_factory=list)
+    excused: list[Variable] = field(default_factory=list)
+    """Those that differ at that step too, and would not have counted alone."""
     harmless: dict[str, str] = field(default_factory=dict)
     """The variables that differed before that and were let pass, with the reason."""
 
@@ -42,24 +45,23 @@ def compare(reference: Testimony, other: Testimony, origins: flow.Flow, ignored:
     trains_tensors = any(last[key][0] == TENSOR for key in moving & last.keys())
     excuses: dict[str, str | None] = {}
     for step, ours, theirs in _in_step(reference, other):
-        for key, variable in _differing(ours, theirs):
-            if any(
-                name == pattern or fnmatch.fnmatchcase(name, pattern)
-                for pattern in ignored
-                for name in _heads(variable)
-            ):
-                continue
-            if key not in excuses:
-                excuses[key] = _excuse(variable, key in moving, trains_tensors, origins)
-            if excuse := excuses[key]:
-                result.harmless.setdefault(variable.names[0] if variable.names[0] != "self" else variable.path, excuse)
-            else:
-                result.variables.append(variable)
-        if result.variables:
-            result.step = step
-            result.variables.sort(key=lambda variable: variable.counts_as == GENERATOR)
+        differing = {key: one for key, one in _differing(ours, theirs) if not _is_ignored(one, ignored)}
+        for key in differing.keys() - excuses.keys():
+            excuses[key] = _excuse(differing[key], key in moving, trains_tensors, origins)
+        if counted := [variable for key, variable in differing.items() if not excuses[key]]:
+            result.step, result.variables = step, sorted(counted, key=lambda one: one.counts_as == GENERATOR)
+            result.excused = [variable for key, variable in differing.items() if excuses[key]]
             break
+        for key, variable in differing.items():
+            name = variable.path if variable.names[:1] in ([], ["self"]) else variable.names[0]
+            result.harmless.setdefault(name, excuses[key] or "")
     return result
+
+
+def _is_ignored(variable: Variable, patterns: Sequence[str]) -> bool:
+    """A pattern may fit `a`, `a.b` or `a.b[0]`, for the last of these."""
+    heads = [variable.path[: match.start()] for match in re.finditer(r"[.\[]|$", variable.path)]
+    return any(head == pattern or fnmatch.fnmatchcase(head, pattern) for pattern in patterns for head in heads)
 
 
 def _in_step(reference: Testimony, other: Testimony) -> Iterator[tuple[int, dict[str, Leaf], dict[str, Leaf]]]:
@@ -76,14 +78,10 @@ def _differing(ours: dict[str, Leaf], theirs: dict[str, Leaf]) -> Iterator[tuple
         first, second = ours.get(key), theirs.get(key)
         scope, _, path = key.partition("|")
         # A deeper path on one side only may have an address in it. The size of its container is compared anyway.
-        if first != second and ((first and second) or (path.isidentifier() and scope != "global generator")):
-            either = first or second or [VALUE]
-            yield key, Variable(scope, path, either[0], ((first and first[1]) or None, (second and second[1]) or None))
-
-
-def _heads(variable: Variable) -> list[str]:
-    """Return `a`, `a.b` and `a.b[0]` for the last of these."""
-    return [variable.path[: match.start()] for match in re.finditer(r"[.\[]|$", variable.path)]
+        digests = (first[1] if first else None, second[1] if second else None)
+        is_variable = path.isidentifier() and scope != "global generator"
+        if digests[0] != digests[1] and (either := first or second) and (is_variable or None not in digests):
+            yield key, Variable(scope, path, either[0], digests, either[2])
 
 
 def _excuse(variable: Variable, moves: bool, trains_tensors: bool, origins: flow.Flow) -> str | None:

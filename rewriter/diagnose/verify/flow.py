@@ -52,7 +52,9 @@ class Origin:
 class Flow:
     """Names are matched across scopes and files, and an attribute by its last name alone."""
 
-    def __init__(self, files: Iterable[str]) -> None:
+    def __init__(self, files: Iterable[str], ran: Iterable[tuple[str, int, bool]] = ()) -> None:
+        """Where it is known which lines `ran`, and whether in another thread, the others are left out."""
+        self._ran = set(ran)
         self._statements: list[Statement] = []
         self._writers: dict[str, list[Statement]] = {}
         trees = {}
@@ -67,7 +69,6 @@ class Flow:
                 names = {one.arg for one in ast.walk(function.args) if isinstance(one, ast.arg)}
                 if function is node or function.name in ("__init__", "__call__"):
                     self._parameters.setdefault(getattr(node, "name", ""), set()).update(names)
-        self._threaded = _run_by_threads(nodes)
         for file, tree in trees.items():
             aliases = dict(_aliases(tree))
             for node, function in _simple_statements(tree, None):
@@ -79,10 +80,13 @@ class Flow:
         named = [part for part in parts if isinstance(part, ast.Name | ast.Attribute | ast.Subscript)]
         calls = [part for part in parts if isinstance(part, ast.Call)]
         source = next(filter(None, (_source_of(call, aliases) for call in calls)), None)
-        if source is None and function in self._threaded:
-            source = (THREAD, f"{getattr(function, 'name', '')}()")
         reads = {last_name(part) for part in named if isinstance(part.ctx, ast.Load) or isinstance(node, ast.AugAssign)}
         last_line = max([node.lineno, *(getattr(part, "end_lineno", 0) for part in parts)])
+        lines = range(node.lineno, last_line + 1)
+        if any((file, line, True) in self._ran for line in lines):
+            source = source or (THREAD, quote(heads[0] if heads and hasattr(node, "body") else node))
+        elif self._ran and not any((file, line, False) in self._ran for line in lines):
+            return
         statement = Statement(file, node.lineno, last_line, frozenset(reads - {"self", ""}), source)
         self._statements.append(statement)
         stored = [part for part in named if isinstance(part.ctx, ast.Store)]
@@ -99,11 +103,16 @@ class Flow:
 
     def of_line(self, file: str, line: int, *, innocent: Collection[str] = ()) -> Origin | None:
         """Return the nearest source behind a line. The `innocent` names are known to be the same in both runs."""
-        found = [one for one in self._statements if one.file == file and one.line <= line <= one.last_line]
-        return self._search([(statement, None) for statement in found], innocent)
+        return self._search([(statement, None) for statement in self._at(file, line)], innocent)
 
     def of_names(self, names: Iterable[str], *, innocent: Collection[str] = ()) -> Origin | None:
         return self._search([(one, name) for name in names for one in self._writers.get(name, ())], innocent)
+
+    def read_at(self, file: str, line: int) -> set[str]:
+        return {name for statement in self._at(file, line) for name in statement.reads}
+
+    def _at(self, file: str, line: int) -> list[Statement]:
+        return [one for one in self._statements if one.file == file and one.line <= line <= one.last_line]
 
     def is_left_blank(self, name: str) -> bool:
         return any(one.source and one.source[0] == BLANK for one in self._writers.get(name, ()))
@@ -159,17 +168,3 @@ def _source_of(call: ast.Call, aliases: dict[str, str]) -> tuple[str, str] | Non
     dotted = ".".join([aliases.get(first, first), *rest])
     kind = next((kind for kind, pattern in _SOURCES.items() if re.fullmatch(pattern, dotted)), None)
     return (kind, quote(call)) if kind else None
-
-
-def _run_by_threads(nodes: list[ast.AST]) -> set[ast.FunctionDef]:
-    """Return the functions that are given to a thread or a pool, and those that they call."""
-    functions = [node for node in nodes if isinstance(node, ast.FunctionDef)]
-    names, found = set(), set()
-    for node in nodes:
-        if isinstance(node, ast.Call) and last_name(node.func) in ("Thread", "Timer", "submit", "apply_async"):
-            names |= {last_name(argument) for argument in (*node.args, *(keyword.value for keyword in node.keywords))}
-        elif isinstance(node, ast.ClassDef) and "Thread" in map(last_name, node.bases):
-            found |= {one for one in node.body if isinstance(one, ast.FunctionDef) and one.name == "run"}
-    found |= {function for function in functions if function.name in names}
-    called = {last_name(part.func) for function in found for part in ast.walk(function) if isinstance(part, ast.Call)}
-    return found | {function for function in functions if function.name in called}

@@ -20,8 +20,8 @@ if TYPE_CHECKING:
     from rewriter.runtime.process import Process
 
 TENSOR, GENERATOR, VALUE = "tensor", "generator", "value"
-State = dict[str, tuple[str, str]]
-"""`scope|path`: which of the three it is, and its digest, or for a short value the value."""
+State = dict[str, tuple[str, str, str]]
+"""`scope|path`: which of the three it is; its digest, or a short value itself; and its library's name for it."""
 
 _CONTAINERS = ("builtins", "collections", "types", "argparse", "array", "functools")
 _GENERATOR = re.compile(r"Random|RandomState|Generator|BitGenerator")
@@ -61,7 +61,7 @@ class _Reader:
                 self._walk(path, value)
         for name, ambient in list(self._process.ambient.items()):
             if ambient.reseed:  # The others are not generators, but our own books.
-                self._state[f"global generator|{name}"] = (GENERATOR, values.digest(ambient.read()) or "")
+                self._state[f"global generator|{name}"] = (GENERATOR, values.digest(ambient.read()) or "", "")
         return self._state
 
     def _is_model(self, value: Any) -> bool:
@@ -85,8 +85,9 @@ class _Reader:
     def _visit(self, path: str, value: Any, counts_as: str | None) -> Iterator[tuple[Any, Any, str | None]]:
         """Note what the object itself holds, and yield its parts."""
         kind, cls = self._kind_of(value), type(value)
-        if as_array(value) is not None and not values.is_numpy_scalar(value):
-            self._note(path, GENERATOR if counts_as == GENERATOR else TENSOR, values.digest(value) or "no values")
+        if (array := as_array(value)) is not None and not values.is_numpy_scalar(value):
+            counts_as = GENERATOR if counts_as == GENERATOR else TENSOR
+            self._note(path, counts_as, values.digest(value) or "no values", array.name)
             return
         if kind is None:
             self._note(path, counts_as, _plain(value))
@@ -123,9 +124,9 @@ class _Reader:
             not owns(base) and base.__module__ not in (*_CONTAINERS, "abc") for base in cls.__mro__
         )
 
-    def _note(self, path: str, counts_as: str | None, digest: str | None) -> None:
+    def _note(self, path: str, counts_as: str | None, digest: str | None, label: str = "") -> None:
         if counts_as and digest is not None:
-            self._state[_TABLE.sub(r".\1", path)] = (counts_as, digest)
+            self._state[_TABLE.sub(r".\1", path)] = (counts_as, digest, label)
 
 
 def _whole(container: Any) -> str | None:

@@ -32,6 +32,11 @@ class Testimony:
     def files(self) -> list[str]:
         return list(dict.fromkeys(file for report in self.observations.values() for file in report["files"]))
 
+    @property
+    def lines(self) -> list[tuple[str, int, bool]]:
+        """The lines that ran, each with whether it did so in another thread. Only a run with a trail has them."""
+        return [tuple(line) for report in list(self.observations.values())[-1:] for line in report["lines"]]
+
     def states(self) -> Iterator[tuple[int, dict[str, Leaf]]]:
         """Yield the whole state at each step. It is one dictionary, changed in place."""
         state: dict[str, Leaf] = {}

@@ -35,11 +35,13 @@ class Trail:
         self._process, self._project = process, process.project
         self._marks: list[Mark] = []
         self._counts: Counter[tuple[str, int]] = Counter()
+        self._lines: set[tuple[str, int, bool]] = set()
         self._is_paused = False
         self._pid = os.getpid()
         self._watches = contextlib.ExitStack()
         for library in ops.LIBRARIES:
             process.on_import(library, functools.partial(self._watch, library))
+        threading.settrace(self._on_call)
         sys.settrace(self._on_call)
         frame: FrameType | None = sys._getframe()
         while frame is not None:
@@ -50,6 +52,10 @@ class Trail:
         marks, self._marks = self._marks, []
         self._counts.clear()
         return marks
+
+    def lines(self) -> list[tuple[str, int, bool]]:
+        """Return the lines that have run so far, each with whether it ran in another thread."""
+        return list(self._lines)
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -91,11 +97,13 @@ class Trail:
         if not self._project.owns(file) or (frame.f_code.co_name != "<module>" and frame.f_code.co_name[0] == "<"):
             return None
         statements, last = _statements(self._project.tree(file)), None
+        is_threaded = threading.current_thread() is not threading.main_thread()
 
         def on_line(frame: FrameType, event: str, arg: Any) -> Callable[..., Any]:
             nonlocal last
             now = statements.get(frame.f_lineno) if event == "line" else None
-            if last is not None and now is not last and event != "exception":
+            self._lines.add((file, frame.f_lineno, is_threaded))
+            if last is not None and now is not last and event != "exception" and not is_threaded:
                 self._after(frame, *last)
             last = now
             return on_line

@@ -9,6 +9,7 @@ from rewriter.diagnose import child
 from rewriter.diagnose.verify import causes
 from rewriter.diagnose.verify.comparing import Comparison, Parting, Variable, compare, first_parting
 from rewriter.diagnose.verify.flow import Flow
+from rewriter.diagnose.verify.state import VALUE
 from rewriter.diagnose.verify.trials import Trial, Trials
 from rewriter.errors import DetrainError
 
@@ -30,7 +31,10 @@ class Finding:
     is_end: bool = False
     rank: int = 0
     variables: list[Variable] = field(default_factory=list)
+    excused: list[Variable] = field(default_factory=list)
     parting: Parting | None = None
+    unexplained: str = "with every operation watched, none differed"
+    """Why there is no parting, if there is none."""
     cause: causes.Cause | None = None
     mishap: str | None = None
     """What went wrong, where it is not that a value differs."""
@@ -54,7 +58,8 @@ class Verification:
     def run(self) -> Verdict:
         self._first = first = self._trials.fresh("first run", self._last)
         _require_training(first)
-        self._flow = Flow({file for testimony in first.ranks.values() for file in testimony.files})
+        self._files = sorted({file for testimony in first.ranks.values() for file in testimony.files})
+        self._flow = Flow(self._files)
         self._verdict = verdict = Verdict(max(first.steps), len(first.ranks), warnings=first.warnings)
         # Past the middle, so that this is the only save that falls due.
         self._save_at = min(verdict.steps // 2 + 1, verdict.steps - 1)
@@ -83,7 +88,7 @@ class Verification:
         verdict.harmless = comparison.harmless | verdict.harmless
         if comparison.step is not None:
             is_end = self._first.ranks[rank].observations[comparison.step]["is_end"]
-            return Finding(check, comparison.step, is_end, rank, comparison.variables)
+            return Finding(check, comparison.step, is_end, rank, comparison.variables, comparison.excused)
         if trial.status:
             return Finding(check, mishap=f"the {trial.name} {_failure(trial)}", output=trial.output)
         if trial.steps != expected:
@@ -109,21 +114,32 @@ class Verification:
         else:
             one = trials.fresh(f"first {name}", last, trail=True)
             other = trials.fresh(f"second {name}", last, save_at=self._save_at * (finding.check == "save"), trail=True)
+        for trial in (trial for trial in (one, other) if trial.status):
+            finding.unexplained = f"with every operation watched, the script {_failure(trial)}"
         rank, again = self._compare(one, other)
         if again.step is not None:
             names = [name for variable in again.variables for name in variable.names]
             finding.parting = first_parting(one.ranks[rank], other.ranks[rank], again.step, names)
-        if finding.parting:
-            finding.variables.sort(key=lambda variable: _turn_of(variable, finding.parting))
+        ran = [line for trial in (one, other) for testimony in trial.ranks.values() for line in testimony.lines]
+        flows = Flow(self._files, ran), self._flow
+        if parting := finding.parting:
+            # A number that the operation was given is no mere timer, and it differed before the tensors did.
+            given = flows[0].read_at(parting.file, parting.line)
+            numbers = [one for one in (*finding.variables, *finding.excused) if one.counts_as == VALUE]
+            fed = [variable for variable in numbers if given.intersection(variable.names[-1:])]
+            others = sorted(finding.variables, key=lambda variable: _turn_of(variable, parting))
+            finding.variables = list(dict.fromkeys(fed + others))
+            for variable in fed:
+                self._verdict.harmless.pop(variable.names[0], None)
         if finding.check == "resume":
-            finding.cause = causes.of_resume(self._flow, finding.variables, finding.parting, self._verdict.warnings)
+            finding.cause = causes.of_resume(flows, finding.variables, finding.parting, self._verdict.warnings)
         else:
-            finding.cause = causes.of_repeat(self._flow, finding.variables, finding.parting)
+            finding.cause = causes.of_repeat(flows, finding.variables, finding.parting)
 
 
-def _turn_of(variable: Variable, parting: Parting | None) -> int:
+def _turn_of(variable: Variable, parting: Parting) -> int:
     """Return how soon after the parting the variable was assigned."""
-    assigned = parting.variables if parting else []
+    assigned = parting.variables
     turns = (turn for turn, name in enumerate(assigned) if {name, name.removeprefix("self.")} & {*variable.names[:2]})
     return next(turns, len(assigned))
 

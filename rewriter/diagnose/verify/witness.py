@@ -68,6 +68,7 @@ class Witness(Observer):
             changed={path: leaf for path, leaf in state.items() if before.get(path) != leaf},
             gone=[path for path in before if path not in state],
             trail=self._trail.take() if self._trail else [],
+            lines=self._trail.lines() if self._trail else [],
             files=list(self._process.project.sources),
         )
 
