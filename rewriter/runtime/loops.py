@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from rewriter.runtime import honesty, messages, resuming
 from rewriter.runtime.chain import Entry
+from rewriter.runtime.messages import told
 from rewriter.runtime.state.baseline import Baseline
 from rewriter.runtime.state.kind import NotNow
 from rewriter.runtime.state.restore import Restoration
@@ -63,7 +64,7 @@ class Loop(Level):
         self._step_before = session.step
         self._longest = (0.0, 0)
         self._most_entered = 0
-        self._first = True
+        self._first, self._ended = True, False
         self._restoration: Restoration | None = None
         if self._armed:
             parent.entry.children.append(self.entry)
@@ -96,10 +97,13 @@ class Loop(Level):
                 self.baseline.fingerprint()
         except Exception as error:
             if self.target and process.team:  # The other ranks are about to skip what this one would do again.
-                raise messages.stop(f"rank {process.rank} cannot resume: reading its state raised {error!r}") from None
+                raise messages.stop(
+                    f"rank {process.rank} cannot resume: reading its state raised {told(error)}"
+                ) from None
             self.disarm()
             process.warn(
-                "capture", f"the loop at {self.file}:{self.line} is not being saved: reading its state raised {error!r}"
+                "capture",
+                f"the loop at {self.file}:{self.line} is not being saved: reading its state raised {told(error)}",
             )
         self.cost = monotonic() - began
         if isinstance(self.parent, Loop):
@@ -189,6 +193,7 @@ class Loop(Level):
                 session.schedule.spend(self.cost)
         if self.parent is session.top:
             session.signals.noticed = False
+        self._ended = True
         self.leave()
 
     def wants_end_of(self, loop: Loop) -> bool:
@@ -202,6 +207,7 @@ class Loop(Level):
         if self in active:
             self.session.leave_down_to(self)
             active.pop()
+            self.session.step += not (self._ended or self.entered)  # The iteration that broke out was a step too.
             if self._armed and not self.entry.links() and self.entry in self.parent.entry.children[-1:]:
                 self.parent.entry.children.pop()
             self.baseline, self._armed = None, False
@@ -236,7 +242,7 @@ class Loop(Level):
                 entry.link, entry.children = before
             return False
         except Exception as error:
-            process.warn("capture", f"the loop at {self.file}:{self.line} was not saved: {error!r}")
+            process.warn("capture", f"the loop at {self.file}:{self.line} was not saved: {told(error)}")
             return False
         meta = {"loop": f"{self.file}:{self.line}", "count": self.count, "ended": ended, "step": session.step}
         meta |= {"place": place() if callable(place) else place, "marks": self.marks, "replay": replay}

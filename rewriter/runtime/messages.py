@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
 from time import monotonic
 
@@ -14,6 +15,15 @@ def say(text: str) -> None:
         stream = sys.__stderr__ if sys.stderr is None else sys.stderr
         stream.write(f"detrain: {text}\n")  # type: ignore[union-attr]
         stream.flush()  # type: ignore[union-attr]
+
+
+def told(error: BaseException) -> str:
+    """Put an exception on one line, with the place where it was raised."""
+    last = error.__traceback__
+    while last and last.tb_next:
+        last = last.tb_next
+    place = f" in {os.path.basename(last.tb_frame.f_code.co_filename)}:{last.tb_lineno}" if last else ""
+    return f"{error!r}{place}"
 
 
 class Stop(SystemExit):

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from rewriter.errors import DetrainError
+from rewriter.runtime.messages import told
 from rewriter.runtime.state.baseline import CHANGING, UNNAMED, Baseline, Node, step_to
 from rewriter.runtime.state.buffers import address_of, move
 from rewriter.runtime.state.capture import Differ, Record
@@ -84,7 +85,7 @@ class Restoration:
         except (Inexact, DetrainError):
             raise
         except Exception as error:
-            raise Inexact(f"writing it back raised {error!r}") from error
+            raise Inexact(f"writing it back raised {told(error)}") from error
 
     def _lead(self) -> bool:
         ran = False
@@ -92,7 +93,9 @@ class Restoration:
             for number, node in self._nodes.items():
                 if type(node.kind).lead is not Kind.lead and id(node.get()) not in self._skipped:
                     changed = self._records[number].get("set", {})
-                    ran |= node.kind.lead(node.get(), {key: new for key, new in changed.items() if type(new) is not list})
+                    ran |= node.kind.lead(
+                        node.get(), {key: new for key, new in changed.items() if type(new) is not list}
+                    )
         return ran
 
     def _find_nodes(self) -> dict[int, Node]:
