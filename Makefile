@@ -1,0 +1,42 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test quick lint bench soak fuzz clean
+
+demo: .venv-demo/ready  ## Instrument a script, kill it, resume it and restore it
+	.venv-demo/bin/python examples/demo.py
+
+test: .venv/ready  ## Every test
+	$(BIN)/pytest -q -n 2 --dist worksteal --durations 15
+
+quick: .venv/ready  ## The tests that start no framework
+	$(BIN)/pytest -q -n 2 -m "not slow"
+
+lint: .venv/ready  ## Style, types and the import rules
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/ready  ## The tables of docs/performance.md
+	$(BIN)/python -m benchmarks
+	$(BIN)/python benchmarks/source_speed.py
+
+soak: .venv/ready  ## 200 kills at random moments
+	$(BIN)/python -m benchmarks.soak
+
+fuzz: .venv/ready  ## 200 generated training scripts, each killed and resumed
+	PROGRAMS=200 $(BIN)/pytest -q -n 2 tests/runtime/test_generated.py
+
+clean:
+	rm -rf .venv .venv-demo build dist *.egg-info
+
+.venv/ready: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -e ".[dev]"
+	touch $@
+
+.venv-demo/ready: pyproject.toml
+	$(PYTHON) -m venv .venv-demo
+	.venv-demo/bin/pip install -q -e . torch==2.13.0
+	touch $@
