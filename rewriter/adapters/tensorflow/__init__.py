@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import tensorflow as tf
 from tensorflow.python.autograph.core import config as autograph
 
-from rewriter.adapters.tensorflow import datasets, generators, objects, tensors, threads
+from rewriter.adapters.tensorflow import datasets, files, generators, objects, tensors, threads
 from rewriter.adapters.tensorflow.calls import Calls
 from rewriter.adapters.tensorflow.cursors import Cursors
 from rewriter.adapters.tensorflow.determinism import Determinism
@@ -24,7 +24,12 @@ if TYPE_CHECKING:
 
 
 def install(process: Process) -> None:
-    process.tracing.append(tf.inside_function)
+    def is_tracing() -> bool:
+        if tf.inside_function() and process.session and not process.session.active:
+            process.warn("not-saved", "a training loop inside a `tf.function` is not being saved: loop around the call")
+        return bool(tf.inside_function())
+
+    process.tracing.append(is_tracing)
     process.patcher.set(autograph, "CONVERSION_RULES", (autograph.DoNotConvert("rewriter"), *autograph.CONVERSION_RULES))
     threads.install(process)
     determinism = Determinism(process) if process.settings.deterministic else None
@@ -38,4 +43,5 @@ def install(process: Process) -> None:
     generators.install(process, streams)
     tensors.install(process)
     objects.install(process)
+    files.install(process)
     datasets.install(process, pipelines, cursors)

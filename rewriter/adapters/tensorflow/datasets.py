@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import inspect
 import pickle
 from typing import TYPE_CHECKING, Any
@@ -81,11 +82,17 @@ class Dataset(Kind):
     def recipe(self, obj: Any) -> Recipe:
         if stage_of(obj._variant_tensor) is None:
             raise Unsavable("the dataset came out of a graph, and cannot be made again")
-        return blank_dataset, (pickle.dumps(obj.element_spec),)
+        return blank_dataset, (type(obj).__name__, pickle.dumps(obj.element_spec))
 
 
-def blank_dataset(spec: bytes) -> Any:
-    made = blank(dataset_ops._VariantDataset)
+@functools.cache
+def _named(name: str) -> type:
+    """Later links know an object by the name of its class."""
+    return type(name, (dataset_ops._VariantDataset,), {})
+
+
+def blank_dataset(name: str, spec: bytes) -> Any:
+    made = blank(_named(name))
     made._element_spec = pickle.loads(spec)
     return made
 

@@ -5,19 +5,19 @@ from __future__ import annotations
 import functools
 import inspect
 import threading
+import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 from tensorflow.python.eager import context
-from tensorflow.python.eager.polymorphic_function import concrete_function
 from tensorflow.python.framework import ops, random_seed
-from tensorflow.python.ops import gen_image_ops, gen_random_ops, image_ops_impl
+from tensorflow.python.ops import candidate_sampling_ops, gen_image_ops, gen_random_ops, image_ops_impl
 from tensorflow.python.ops import gen_stateless_random_ops as stateless
 from tensorflow.python.ops.parallel_for import pfor
-from tensorflow.python.saved_model import save_context
+from tensorflow.python.saved_model import save, save_context
 
-from rewriter.adapters.tensorflow.streams import MARK, Streams, counter_of
+from rewriter.adapters.tensorflow.streams import MARK, Streams, counter_of, key_of
 from rewriter.runtime.patcher import require
 
 if TYPE_CHECKING:
@@ -65,7 +65,6 @@ _TWINS: dict[str, Callable[..., Any]] = {
     "truncated_normal": stateless.stateless_truncated_normal,
 }
 _BOX = "sample_distorted_bounding_box_v2"
-_SPREAD = 0x9E3779B1
 
 
 def can_draw() -> bool:
@@ -89,8 +88,10 @@ class RandomOps:
             self._replace(gen_random_ops, name, twin)
         self._replace(gen_image_ops, _BOX, gen_image_ops.stateless_sample_distorted_bounding_box)
         patcher.set(image_ops_impl, "config", _NoSeedNeeded(image_ops_impl.config))
-        patcher.wrap(concrete_function.ConcreteFunction, "_trackable_children", _with_counters)
+        patcher.set(candidate_sampling_ops, "random_seed", types.SimpleNamespace(get_seed=self._new_kernel))
+        patcher.wrap(save._AugmentedGraphView, "_breadth_first_traversal", _with_counters)
         require(pfor, "_pfor_converter_registry", "wrap")
+        patcher.wrap(pfor, "_is_stateful_pfor_op", _is_stateful)
         stock = pfor._pfor_converter_registry
         ours = {"ReadVariableOp": _read_for_each, "AssignAddVariableOp": _add_once}
         chosen = {op: functools.partial(_convert, own, stock.get(op)) for op, own in ours.items()}
@@ -101,7 +102,16 @@ class RandomOps:
         self._asked.seed = None if op_seed is None else int(op_seed)
         if not context.executing_eagerly() and (graph := ops.get_default_graph()).seed is None:
             graph.seed = self._streams.key("session")
-        return original(op_seed)
+        seeds = original(op_seed)
+        if not context.executing_eagerly() and can_draw():
+            ops.get_default_graph()._seed_used = False  # Or `tf.data` warns of a seed that we do not use.
+        return seeds
+
+    def _new_kernel(self, op_seed: Any) -> Any:
+        """The samplers have no stateless twin. Called eagerly with new seeds, each is a new kernel, with no past."""
+        if not context.executing_eagerly():
+            return random_seed.get_seed(op_seed)
+        return tuple(self._streams.draw("sampler", op_seed and int(op_seed)).numpy().tolist())
 
     def _replace(self, module: Any, op: str, twin: Callable[..., Any]) -> None:
         require(module, op)
@@ -131,13 +141,18 @@ class _NoSeedNeeded:
         return bool if name == "is_op_determinism_enabled" else getattr(self._config, name)
 
 
-def _with_counters(original: Any, function: Any, save_type: str = "checkpoint", **kwargs: Any) -> Any:
-    """A function that was traced before an export holds counters, and an export refuses variables with no owner."""
-    children = dict(original(function, save_type, **kwargs))
-    if save_type != "checkpoint":
-        counters = filter(None, map(counter_of, function.captured_inputs))
-        children.update((f"{MARK}_{number}", variable) for number, (variable, _) in enumerate(counters))
-    return children
+def _with_counters(original: Any, view: Any) -> Any:
+    """A concrete function that was traced before an export holds counters, which the exported object must own."""
+    found = original(view)
+    functions = (each for each in found[0] if isinstance(each, tf.types.experimental.ConcreteFunction))
+    held = {id(handle): counter_of(handle) for function in functions for handle in function.captured_inputs}
+    counters = [counter[0] for counter in held.values() if counter]
+    view._children_cache[view.root].update((f"{MARK}_{number}", each) for number, each in enumerate(counters))
+    return original(view) if counters else found
+
+
+def _is_stateful(original: Any, op: Any) -> bool:
+    return bool(original(op) or (getattr(op, "type", None) == "ReadVariableOp" and MARK in op.name))
 
 
 def _convert(ours: Any, stock: Any, given: Any) -> Any:
@@ -150,7 +165,7 @@ def _convert(ours: Any, stock: Any, given: Any) -> Any:
 def _read_for_each(given: Any) -> Any:
     value = tf.raw_ops.ReadVariableOp(resource=given.unstacked_input(0), dtype=tf.int64)
     rows = tf.range(tf.cast(given.pfor.loop_len_vector[0], tf.int64))
-    return pfor.wrap(value + rows[:, None] * [_SPREAD, 0], True)
+    return pfor.wrap(value + rows[:, None] * [key_of(given.op.name) | 1, 0], True)
 
 
 def _add_once(given: Any) -> Any:

@@ -154,8 +154,9 @@ def _seeded(function: Any, captured: list[Any]) -> Any:
     def seeded_map(*given: Any) -> Any:
         others = iter(given[count + 1 :])
         held = [value.copy(given[count]) if isinstance(value, Private) else next(others) for value in captured]
-        # The public call would pass the function's own captures.
-        return function._inference_function.call_flat(*given[:count], *held)
+        # Calling it would pass the function's own captures.
+        results = [each.dtype for each in function.graph.outputs]
+        return tf.raw_ops.StatefulPartitionedCall(args=[*given[:count], *held], Tout=results, f=function)
 
     traced = tf.function(seeded_map, autograph=False, experimental_attributes={"_tf_data_function": True})
     return traced.get_concrete_function(*specs[:count], tf.TensorSpec([], tf.int64), *shared)

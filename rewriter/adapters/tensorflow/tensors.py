@@ -131,21 +131,24 @@ def _recipe(variable: Any) -> Recipe:
     strategy = variable.distribute_strategy if isinstance(variable, values.DistributedVariable) else None
     settings = {
         "name": variable.name.partition(":")[0],
+        "dtype": variable.dtype,
         "shape": variable.shape,
         "trainable": variable.trainable,
         "synchronization": variable.synchronization,
         "aggregation": variable.aggregation,
     }
-    return blank_variable, (variable.dtype, pickle.dumps(settings), variable.device, strategy, variable.constraint)
+    return blank_variable, (type(variable), pickle.dumps(settings), variable.device, strategy, variable.constraint)
 
 
-def blank_variable(dtype: Any, settings: bytes, device: str, strategy: Any, constraint: Any) -> Any:
+def blank_variable(cls: type, settings: bytes, device: str, strategy: Any, constraint: Any) -> Any:
     given = pickle.loads(settings)
     shape = [size or 0 for size in given["shape"]] if given["shape"].rank else []
     # The class itself, unlike `tf.Variable`, pays no heed to the strategy that the script may be inside now.
     make = tf.Variable if strategy else resource_variable_ops.ResourceVariable
     with strategy.scope() if strategy else contextlib.nullcontext(), tf.device(device):
-        return make(tf.zeros(shape, dtype), constraint=constraint, **given)
+        made = make(tf.zeros(shape, given["dtype"]), constraint=constraint, **given)
+    made.__class__ = cls  # One that was made inside a graph has a class of its own, by which later links know it.
+    return made
 
 
 class Variable(Memory):
