@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import inspect
 import os
 from collections.abc import Callable
@@ -11,7 +10,7 @@ from urllib.parse import urlsplit
 
 import torch
 
-from rewriter.adapters.torch import distributed_ddp, files
+from rewriter.adapters.torch import distributed_ddp, distributed_shards, files
 from rewriter.runtime import outputs, startup
 from rewriter.runtime.ranks import joining, seat
 from rewriter.store.locks import host
@@ -36,10 +35,7 @@ def install(process: Process) -> None:
         if hasattr(module, "init_process_group"):
             process.patcher.set(module, "init_process_group", dist.distributed_c10d.init_process_group)
     distributed_ddp.install(process)
-    process.on_import(
-        "torch.distributed.tensor",
-        lambda _: importlib.import_module("rewriter.adapters.torch.distributed_shards").install(process),
-    )
+    distributed_shards.install(process)
 
 
 def _seat(process: Process, rank: int, ranks: int, method: str) -> None:

@@ -1,2 +1,71 @@
-def install(process):
-    pass
+"""FSDP. Each rank saves its own shards; the gathered copies, streams and buffers are made again by the next pass.
+
+Nothing public tells a shard from a gathered copy without a collective, hence the private parts that are required here.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from rewriter.runtime.patcher import require
+from rewriter.runtime.state.kind import Handle, NotNow, Parts
+from rewriter.runtime.state.registry import HANDLE
+
+if TYPE_CHECKING:
+    from rewriter.runtime.process import Process
+
+_SWITCHES = ("reduce_grads", "all_reduce_grads", "reshard_after_backward", "gradient_divide_factor")
+
+
+def install(process: Process) -> None:
+    process.on_import("torch.distributed.tensor", lambda module: process.kinds.register_plain(module.Placement))
+    process.on_import("torch.distributed.fsdp", lambda module: _install(process, module))
+
+
+def _install(process: Process, fsdp: ModuleType) -> None:
+    from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
+    from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
+    from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
+
+    def gather(original: Callable[..., None], parameter: Any) -> None:
+        original(parameter)
+        process.kinds.excluded[id(parameter._unsharded_param)] = parameter._unsharded_param
+
+    require(FSDPParam, "_setattr_on_modules")
+    require(FSDPParamGroup, "_to_sharded")
+    process.patcher.wrap(FSDPParam, "init_unsharded_param", gather)
+    process.kinds.register(FSDPParam, HANDLE)
+    process.kinds.register(FSDPParamGroup, Group())
+    process.kinds.register(FSDPState, State())
+
+
+class State(Handle):
+    def read(self, obj: Any) -> Parts:
+        groups = obj._fsdp_param_groups if hasattr(obj, "_fsdp_param_groups") else [obj._fsdp_param_group]
+        return dict(enumerate(groups))
+
+
+class Group(Handle):
+    phase = 5  # After the modules, whose parameters it puts right.
+
+    def read(self, obj: Any) -> Parts:
+        shards = {index: parameter.sharded_param for index, parameter in enumerate(obj.fsdp_params)}
+        switches = {name: getattr(obj, name) for name in _SWITCHES if hasattr(obj, name)}
+        return {**shards, **switches, "@always written": []}
+
+    def unreadable(self, obj: Any) -> str | None:
+        for parameter in obj.fsdp_params:
+            gathered = getattr(parameter, "_unsharded_param", None)
+            unreduced = (parameter.unsharded_accumulated_grad, getattr(gathered, "grad", None))
+            if any(each is not None for each in (*unreduced, obj._partial_reduce_output)):
+                raise NotNow("FSDP holds gradients that it has yet to reduce")
+        return None
+
+    def write(self, obj: Any, parts: Parts) -> None:
+        """An evaluation above the loop leaves the root gathered, and that copy has the weights of before."""
+        obj._to_sharded()
+        for parameter in obj.fsdp_params:
+            parameter._setattr_on_modules(parameter.sharded_param)
+        vars(obj).update((name, parts[name]) for name in _SWITCHES if name in parts)

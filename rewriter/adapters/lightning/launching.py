@@ -1,0 +1,25 @@
+"""With `devices=N` and no launcher, Lightning runs the script again for each other rank, and this process is rank 0."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from rewriter.runtime.patcher import require
+from rewriter.runtime.ranks import joining
+
+if TYPE_CHECKING:
+    from rewriter.runtime.process import Process
+
+
+def install(process: Process, package: str) -> None:
+    """No hook is called before the ranks start, or between that and their first collective, so this is private."""
+
+    def start_ranks(original: Callable[..., None], launcher: Any) -> None:
+        with joining.inviting(process, launcher.num_processes * launcher.num_nodes, launcher.num_nodes):
+            original(launcher)
+
+    module = importlib.import_module(f"{package}.strategies.launchers.subprocess_script")
+    require(module, "_SubprocessScriptLauncher")
+    process.patcher.wrap(module._SubprocessScriptLauncher, "_call_children_scripts", start_ranks)
