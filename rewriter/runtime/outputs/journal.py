@@ -23,6 +23,10 @@ def status_of(path: str) -> os.stat_result | None:
         return None
 
 
+def _owner() -> int:
+    return os.getuid() if hasattr(os, "getuid") else 0
+
+
 class Journal:
     """Callers hold the lock, and pass real paths."""
 
@@ -45,7 +49,10 @@ class Journal:
     def enter(self, path: str, site: str, *, existed: bool = True) -> None:
         """Begin to follow a path."""
         origin = self.adopt(path) if existed else None
-        self.ledger.set_entry(path, Entry(origin, origin and origin.version, site=site))
+        status = status_of(path) if origin and is_file(origin.version) else None
+        # Putting another file in its place would part it from its other names, or take it from its owner.
+        shared = status is not None and (status.st_nlink > 1 or status.st_uid != _owner())
+        self.ledger.set_entry(path, Entry(origin, origin and origin.version, site=site, shared=shared))
         self.at_head[path] = origin
         self._unmarked.add(path)
 

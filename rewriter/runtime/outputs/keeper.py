@@ -141,7 +141,7 @@ class Keeper(Observer):
     def write(self, saved: Saved) -> None:
         name, mark, first_names = saved
 
-        def restore(journal: Journal) -> None:
+        def restore(journal: Journal) -> bool:
             self._chain()
             known = name is None or (
                 name == journal.ledger.notes.get("name") and mark in {ORIGIN, *journal.ledger.marks}
@@ -149,17 +149,13 @@ class Keeper(Observer):
             self._latest = mark if known else ORIGIN
             if self._replay:
                 self._replay.restore(mark if known else None, first_names, edited=self._session().forced)
-            if not known and not self._session().forced:
-                unknown.append(journal.ledger.folder)
+            return known
 
-        unknown: list[Path] = []
         self._restored = True
         self._flush()
-        self.watch.attempt(restore)
-        if unknown:
-            self.process.warn(
-                "outputs", f"{unknown[0]} has no record of this checkpoint, so the script's files are left as they are"
-            )
+        if self.watch.attempt(restore) is False:
+            text = "the journal of the script's files has no record of this checkpoint, so they are not put back"
+            self.process.say(text) if self._session().forced else self.process.warn("outputs", text)
 
     def saved(self, number: int, step: int, pause_seconds: float) -> None:
         if self.watch.journal and self.watch.journal.entries:

@@ -137,12 +137,12 @@ class _Any:
 
 def _newline_of(file: Any) -> str | None:
     """The object has no attribute for its `newline` argument, but it holds the string."""
+    if file.writable():
+        file.flush()  # Or text that is yet to be written could be taken for it.
     held = gc.get_referents(file)
-    if file.readable():
-        decoder = next((part for part in held if isinstance(part, io.IncrementalNewlineDecoder)), None)
-        if decoder is None:
-            return next((part for part in held if type(part) is str and part in ("\n", "\r", "\r\n")), "\n")
-    return next((part for part in held if type(part) is str and part in ("", "\n", "\r", "\r\n")), None)
+    universal = any(isinstance(part, io.IncrementalNewlineDecoder) for part in held)
+    choices = ("",) if universal else ("", "\n", "\r", "\r\n")
+    return next((part for part in held if type(part) is str and part in choices), None)
 
 
 class Compressed(Kind):

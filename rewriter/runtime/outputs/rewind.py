@@ -108,7 +108,11 @@ class Rewind:
         journal = self.journal
         journal.head, journal.at_head = mark, self.ledger.manifest(mark)
         held = {path: cut and cut.version for path, cut in journal.at_head.items()}
-        journal.dirty = {path for path, entry in journal.entries.items() if entry.now != held[path] or entry.pin}
+        journal.dirty = {path for path, entry in journal.entries.items() if entry.now != held[path]}
+        # Later marks do not inherit a pin, so the next one must say for itself what the path holds.
+        pinned = [path for path, entry in journal.entries.items() if mark <= entry.pinned_until]
+        journal.at_head.update(dict.fromkeys(pinned, Cut("")))
+        journal.dirty.update(pinned)
         journal.dirty.update(handle.path for handle in journal.handles if handle.path)
 
     def keep_lines(self, path: str) -> None:

@@ -32,9 +32,8 @@ _NOT_OUTPUT = (
     "rewriter.store rewriter.diagnose rewriter.workspace rewriter.runtime.record"
 )
 _FETCHING = re.compile(r"download|cache|^_?extract(all)?$|^unpack_archive$", re.IGNORECASE)
-_NOT_OUTPUT_NAMES = re.compile(
-    r"(^|[^a-z])(py)?cache[ds]?([^a-z]|$)|^downloads?$|^\.git$|\.lock$|\.py[co]$", re.IGNORECASE
-)
+_NOT_OUTPUT_FOLDERS = re.compile(r"(^|[._-])caches?$|^cached?([._-]|$)|^(__pycache__|downloads?|\.git)$", re.IGNORECASE)
+_NOT_OUTPUT_FILES = re.compile(r"(^|[._-])cached?([._-]|$)(?!.*\blog$)|\.lock$|\.py[co]$", re.IGNORECASE)
 _RELAYS = ("pathlib", "codecs", "os", "tempfile", "rewriter")
 
 
@@ -58,20 +57,21 @@ class Scope:
         status = status_of(path)
         return status is not None and inode(status) in self._streams
 
-    def admits(self, path: str) -> bool:
+    def admits(self, path: str, *, folder: bool) -> bool:
         if any(is_under(path, folder) for folder in self.excluded) or os.path.basename(path) in self.fetched:
             return False
         # Only the part that the script chose counts: the project itself may well lie under a `.cache`.
         own = min((_beyond(path, home) for home in self._homes), key=len)
-        if any(_NOT_OUTPUT_NAMES.search(part) or part.startswith(vault.ELSEWHERE) for part in own):
+        if any(_NOT_OUTPUT_FOLDERS.search(part) or part.startswith(vault.ELSEWHERE) for part in own):
+            return False
+        if not folder and _NOT_OUTPUT_FILES.search(os.path.basename(path)):
             return False
         if path.startswith(os.path.join(self._user, ".")) and len(own) >= len(_beyond(path, self._user)):
             return False
         status = status_of(path)
         if status is None or stat.S_ISDIR(status.st_mode) or stat.S_ISLNK(status.st_mode):
             return True
-        mine = not hasattr(os, "getuid") or status.st_uid == os.getuid()
-        return stat.S_ISREG(status.st_mode) and status.st_nlink == 1 and mine and inode(status) not in self._streams
+        return stat.S_ISREG(status.st_mode) and inode(status) not in self._streams
 
     def site(self) -> str | None:
         """Name the place in the script from which a file is being written, or None if it is no output."""

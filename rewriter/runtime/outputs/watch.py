@@ -111,7 +111,7 @@ class Watch:
             return None
         if path not in journal.touched:
             known = path in journal.entries
-            site = self.scope.site() if known or self.scope.admits(path) else None
+            site = self.scope.site() if known or self.scope.admits(path, folder=verb == "mkdir") else None
             if site is None and not known:
                 if verb == "mkdir" and _is_scratch():
                     self.scope.excluded.append(path)

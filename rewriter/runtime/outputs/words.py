@@ -12,8 +12,8 @@ from rewriter.runtime.outputs.journal import Journal
 _TROUBLES = {
     "changed": "something other than this run has changed {files}, so we leave that as it is and lines of redone steps "
     "may stand twice; what the script overwrites there is kept in {aside}",
-    "shared": "another run or process also writes {files}, so we leave that as it is and lines of redone steps may "
-    "stand twice",
+    "shared": "another run or process also writes {files}, or it is not ours to replace, so we leave that as it is "
+    "and lines of redone steps may stand twice",
     "missing": "what {files} held at the checkpoint is gone, so it could not be put back",
     "unsettled": "a library had {files} open at the checkpoint, so we cannot bring that to what it was then",
     "held": "a library keeps {files} open, so it lacks what was written before the checkpoint; that is kept in {aside}",
