@@ -30,7 +30,7 @@ def main() -> int:
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS), help="default: all")
     parser.add_argument("--size", nargs="+", type=int, default=[400], metavar="MB", help="of the state (default: 400)")
     parser.add_argument("--rounds", type=int, default=5, help="where a round needs a new process, two fewer")
-    parser.add_argument("--seconds", type=float, default=4, help="of training in each whole run (default: 4)")
+    parser.add_argument("--seconds", type=float, default=3, help="of training in each whole run (default: 3)")
     parser.add_argument("--folder", type=Path, help="on the disk to measure (default: the temporary folder)")
     parser.add_argument("--chart", type=Path, default=Path("build/benchmarks.svg"), metavar="SVG")
     args = parser.parse_args()

@@ -44,8 +44,15 @@ class Figure:
         return {name: median(self.ratios(samples)) for name, samples in self.peers.items()}
 
     @property
-    def met(self) -> bool:
-        return self.sound and (self.target is None or self.ratio <= self.target)
+    def verdict(self) -> str:
+        """Where rounds fall on both sides of the target, the median may be noise, and the verdict says so."""
+        if not self.sound:
+            return "no"
+        if self.target is None:
+            return ""
+        within = [ratio <= self.target for ratio in self.ratios(self.ours)]
+        word = "yes" if self.ratio <= self.target else "no"
+        return word if len(set(within)) == 1 else f"{word} (met in {sum(within)} of {len(within)} rounds)"
 
 
 def times(ratio: float) -> str:
@@ -63,7 +70,7 @@ def table(figures: list[Figure]) -> str:
             f"{times(min(ratios))} to {times(max(ratios))}" if len(ratios) > 1 else "",
             "; ".join(f"{name} {times(ratio)}" for name, ratio in figure.peer_ratios.items()),
             "" if figure.target is None else f"{figure.target:g}x",
-            "no" if not figure.met else "" if figure.target is None else "yes",
+            figure.verdict,
         )
         lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines)

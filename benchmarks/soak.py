@@ -45,7 +45,9 @@ class Soak:
             if killed:
                 self.counts["kills"] += 1
                 self.counts["kills before a first step"] += not lines
-                self.counts["kills inside a save"] += any(trial.folder.glob(".detrain/runs/*/checkpoints/*.pending"))
+                self.counts["kills with a save unfinished"] += any(
+                    trial.folder.glob(".detrain/runs/*/checkpoints/*.pending")
+                )
             # Killed after its last line, a run may or may not have been marked as finished.
             if reached == len(self._reference):
                 self.counts["runs ended with the same bits"] += 1

@@ -42,14 +42,14 @@ class Trial:
             text=True,
         )
 
-    def run(self, *arguments: object, resumes: bool = False, **settings: str) -> dict[str, Any]:
-        """Run the script, and return what it reported, with the process's own time as `wall`."""
-        started = time.perf_counter()
-        output, messages = self._complete(["train.py", *map(str, arguments)], settings)
+    def run(self, *arguments: object, settings: dict[str, str] | None = None, resumes: bool = False) -> dict[str, Any]:
+        """Run the script, and return what it reported, with the process's own times as `wall` and `cpu`."""
+        started, used = time.perf_counter(), sum(os.times()[2:4])
+        output, messages = self._complete(["train.py", *map(str, arguments)], settings or {})
         wall = time.perf_counter() - started
         if "detrain: warning" in messages or resumes != ("detrain: resum" in messages):
             raise RuntimeError(f"{self.folder.name} did not run as it should:\n{messages}")
-        return {**json.loads(output.splitlines()[-1]), "wall": wall}
+        return {**json.loads(output.splitlines()[-1]), "wall": wall, "cpu": sum(os.times()[2:4]) - used}
 
     def _complete(self, arguments: list[str], settings: dict[str, str]) -> tuple[str, str]:
         with self.start(arguments, settings) as process:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 import xxhash
-from torchdata.stateful_dataloader import StatefulDataLoader
+from torchdata.stateful_dataloader import StatefulDataLoader  # type: ignore[import-untyped]
 
 from benchmarks.gauges import watch
 

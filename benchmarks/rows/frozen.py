@@ -6,7 +6,9 @@ from benchmarks.trial import Trial
 
 def measure(options: Options) -> list[Figure]:
     array = min(2000, 5 * options.megabytes)
-    report = Trial(options.folder, "frozen.py").run(options.megabytes, array, options.rounds, DETRAIN_EVERY="1steps")
+    report = Trial(options.folder, "frozen.py").run(
+        options.megabytes, array, options.rounds, settings={"DETRAIN_EVERY": "1steps"}
+    )
     changed = report["changed"]
     return [
         Figure(

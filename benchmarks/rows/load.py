@@ -9,8 +9,8 @@ _SETTINGS = {"DETRAIN_EVERY": "1steps", "DETRAIN_OUTPUTS": "0"}
 
 def measure(options: Options) -> list[Figure]:
     trial, size = Trial(options.folder, "load.py"), options.megabytes
-    trial.run(size, 3, **_SETTINGS)
-    resumed = [trial.run(size, 3, resumes=True, **_SETTINGS) for _ in range(options.process_rounds)]
+    trial.run(size, 3, settings=_SETTINGS)
+    resumed = [trial.run(size, 3, resumes=True, settings=_SETTINGS) for _ in range(options.process_rounds)]
     got = {name: [each for report in resumed for each in report[name]] for name in ("ours", "raw", "torch.load")}
     return [
         Figure(

@@ -9,13 +9,13 @@ _SETTINGS = {"MALLOC_MMAP_THRESHOLD_": "65536", "DETRAIN_EVERY": "1steps", "DETR
 
 def measure(options: Options) -> list[Figure]:
     size = options.megabytes
-    plain = Trial(options.folder, "memory.py", instrumented=False).run(size, "flat", **_SETTINGS)
+    plain = Trial(options.folder, "memory.py", instrumented=False).run(size, "flat", settings=_SETTINGS)
     flat, nested = Trial(options.folder, "memory.py"), Trial(options.folder, "memory.py")
     extras = [
-        ("one loop", flat.run(size, "flat", **_SETTINGS)["peak"] - plain["peak"], 1.1),
-        ("a parent held", nested.run(size, "nested", **_SETTINGS)["peak"] - plain["peak"], 2.2),
+        ("one loop", flat.run(size, "flat", settings=_SETTINGS)["peak"] - plain["peak"], 1.1),
+        ("a parent held", nested.run(size, "nested", settings=_SETTINGS)["peak"] - plain["peak"], 2.2),
         # The resumed process takes no step, so it is compared with the plain one between steps.
-        ("loading", flat.run(size, "flat", resumes=True, **_SETTINGS)["peak"] - plain["at_rest"], 0.1),
+        ("loading", flat.run(size, "flat", resumes=True, settings=_SETTINGS)["peak"] - plain["at_rest"], 0.1),
     ]
     return [
         Figure(f"Extra memory, {size} MB, {case}", "the saved state", [extra], [size * 1e6], target, unit="B")

@@ -6,9 +6,9 @@ from benchmarks.trial import Trial
 
 def measure(options: Options) -> list[Figure]:
     trial = Trial(options.folder, "save.py")
-    report = trial.run(options.megabytes, options.rounds, DETRAIN_EVERY="1steps", DETRAIN_KEEP="0")
+    report = trial.run(options.megabytes, options.rounds, settings={"DETRAIN_EVERY": "1steps", "DETRAIN_KEEP": "0"})
     # In the first round everybody allocates buffers.
-    got = {name: samples[1:] for name, samples in report.items() if name != "wall"}
+    got = {name: samples[1:] for name, samples in report.items() if isinstance(samples, list)}
     pauses = {f"`{name}`": got[f"{name} pause"] for name in ("torch.save", "async_save")}
     totals = {f"`{name}`": got[name] for name in ("torch.save", "async_save")}
     copy = list(map(min, got["copy"], got["plain copy"]))

@@ -12,8 +12,10 @@ def measure(options: Options) -> list[Figure]:
     figures = []
     for wrapping, workers in _CASES:
         trial = Trial(options.folder, "seek.py")
-        first = trial.run(wrapping, workers, **_SETTINGS)
-        resumed = [trial.run(wrapping, workers, resumes=True, **_SETTINGS) for _ in range(options.process_rounds)]
+        first = trial.run(wrapping, workers, settings=_SETTINGS)
+        resumed = [
+            trial.run(wrapping, workers, resumes=True, settings=_SETTINGS) for _ in range(options.process_rounds)
+        ]
         loaded = max(report["batches"] for report in resumed)
         exact = all(report["digest"] == first["digest"] for report in resumed)
         figures.append(

@@ -29,15 +29,20 @@ class Pruned:
     freed: int = 0
     checkpoints: list[int] = field(default_factory=list)
     kept: list[int] = field(default_factory=list)
-    journal_files: int = 0
+    journal: bool = False
     users_folders: list[str] = field(default_factory=list)
     whole: bool = False
     left: list[str] = field(default_factory=list)
     skipped: str | None = None
 
 
-def prune(run: Run, *, keep: int, folders: Collection[str] = (), dry_run: bool = False) -> Pruned:
-    """Keep the newest `keep` checkpoints that are sound, or with 0 remove the run. `folders` are of USERS_FOLDERS."""
+def prune(
+    run: Run, *, keep: int, folders: Collection[str] = (), annexes: Collection[Path] = (), dry_run: bool = False
+) -> Pruned:
+    """Keep the newest `keep` checkpoints that are sound, or with 0 remove the run.
+
+    `folders` are of USERS_FOLDERS. `annexes` are the journal's folders outside the run's, which go when it does.
+    """
     result = Pruned(run)
     run.check_format()
     with _claim(run, really=not dry_run) as claimed:
@@ -56,8 +61,8 @@ def prune(run: Run, *, keep: int, folders: Collection[str] = (), dry_run: bool =
         others = [*filter(_LEFTOVER.fullmatch, os.listdir(run.folder)), *result.users_folders]
         # An unfinished run needs its journal to put the script's files back when it resumes.
         if not keep or run.record.get("state") == "finished":
-            others.append(JOURNAL)
-            result.journal_files = sum(1 for _ in _files(run.folder / JOURNAL))
+            others += [*map(os.path.abspath, annexes), JOURNAL]
+            result.journal = os.path.lexists(run.folder / JOURNAL)
         if not keep:
             others += _RECORDS
             result.left = _what_stays(run, others)

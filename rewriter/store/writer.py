@@ -22,6 +22,9 @@ class Writer:
 
     `on_commit(number, seconds)` tells that the part is durable, and how long that took. Until then its links count as
     unwritten: after `on_failure` the next `submit` reads their memory again.
+
+    `attempt` is the first number that this start of the job may submit. Ranks that can agree on it should, so that one
+    which misses the first save still counts as of the same start.
     """
 
     def __init__(
@@ -32,6 +35,7 @@ class Writer:
         ranks: int = 1,
         keep: int = 3,
         max_size: int | None = None,
+        attempt: int | None = None,
         on_failure: Callable[[Exception], None],
         on_commit: Callable[[int, float], None],
     ) -> None:
@@ -44,7 +48,7 @@ class Writer:
         self._idle = threading.Event()
         self._idle.set()
         self._thread: threading.Thread | None = None
-        self._attempt: int | None = None
+        self._attempt = attempt
         self._last: Part | None = None
         self._manifests: dict[str, Part] = {}
         self._undiscarded: int | None = None

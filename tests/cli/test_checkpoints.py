@@ -9,6 +9,7 @@ from safetensors.numpy import load_file
 from stored import Recorder, chain, contents, files, flip, link, numbers, saved_run, strays, tree
 
 from rewriter.cli.main import main
+from rewriter.runtime.outputs.ledger import Ledger
 from rewriter.store import list_runs, sealed
 
 WEIGHT = np.arange(6, dtype="f4").reshape(2, 3)
@@ -58,7 +59,7 @@ def model_run(home):
 
 def fill(run, *names):
     for name in names:
-        (run.folder / name).parent.mkdir(exist_ok=True)
+        (run.folder / name).parent.mkdir(parents=True, exist_ok=True)
         (run.folder / name).write_text(name)
 
 
@@ -178,18 +179,18 @@ def test_prune_keeps_every_run_resumable_and_tells_of_the_journal(command, home)
     done, going = saved_run(home, 5, state="finished"), saved_run(home, 5)
     Recorder(going).discard_after(4)
     for run in (done, going):
-        fill(run, "journal/0", "logs/events", "models/best.pt", "sources/train.py")
+        fill(run, "journal/rank0/aside/last.pt", "logs/events", "models/best.pt", "sources/train.py")
     before = tree(home)
     plan = command("prune", "--dry-run").out
     assert tree(home) == before
     text = command("prune").out
     assert text == plan.replace("would remove", "removed").replace("would free", "freed")
-    assert text.count("output files that were set aside") == 1
+    assert text.count("journal/ with 1 set-aside output file") == 1
     assert (numbers(done), numbers(going)) == ([5], [4])
     assert contents(going.checkpoints()[0].load()) == contents(chain(4))
     assert not strays(done) | strays(going)
     assert [path for path in before if not path.exists() and path.parent.name != "checkpoints"] == [
-        done.folder / "journal/0"
+        done.folder / "journal/rank0/aside/last.pt"
     ]
     assert command("prune").out == "nothing to free\n"
 
@@ -237,6 +238,28 @@ def test_removing_runs_spares_logs_models_and_what_is_not_ours(command, home, tm
     assert "notes.txt (it is not ours)" in command("prune", "--all", "--models").out
     assert list_runs(home, on_damaged=pytest.fail) == []
     assert {path.name for path in tree(tmp_path)} == {"kept", "weights.pt", "notes.txt", "mine.pt"}
+
+
+def test_prune_spares_a_run_whose_journal_holds_the_scripts_present_files(command, home):
+    fill(saved_run(home, 5), "journal/rank0/aside/last.pt", "journal/rank0/away")
+    before = tree(home)
+    assert "killed while resuming" in command("prune", "--all").out
+    assert tree(home) == before
+
+
+@pytest.mark.parametrize("copied", [False, True])
+def test_prune_follows_the_journal_to_other_filesystems_but_only_to_our_folders(command, home, tmp_path, copied):
+    run = saved_run(home, 1, state="finished")
+    ours, theirs = tmp_path / f".detrain-aside-{run.folder.name}-rank0", tmp_path / "data"
+    for folder in (ours, theirs):
+        folder.mkdir()
+        (folder / "large.pt").touch()
+    ledger = Ledger(run.folder / "journal/rank0", tmp_path)
+    ledger.note("root", str(tmp_path / "original" if copied else tmp_path))
+    ledger.note("elsewhere", [str(ours), str(theirs)])
+    ledger.close()
+    assert (ours.name if copied else "1 set-aside output file") in command("prune").out
+    assert (ours.exists(), theirs.exists()) == (copied, True)
 
 
 def test_prune_by_age_and_by_name(command, home, monkeypatch):

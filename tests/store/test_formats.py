@@ -15,45 +15,8 @@ from rewriter.store import list_runs, sealed
 
 SAMPLES = ROOT / "fixtures/formats"
 
-# Integers only, so that the bits are the same on every machine.
-SCRIPT = '''\
-"""The script of a stored sample run. Any edit of its code would make that another run."""
-
-import random
-from dataclasses import dataclass, field
-
-import numpy as np
-
-import report
-
-
-@dataclass
-class Meter:
-    total: int = 0
-    seen: list = field(default_factory=list)
-
-
-def main():
-    random.seed(1)
-    rng = np.random.RandomState(2)
-    table = np.arange(160, dtype=np.int64)
-    weights, meter, best = np.zeros(160, dtype=np.int64), Meter(), None
-    for epoch in range(3):
-        order = list(range(4))
-        random.shuffle(order)
-        for step, shift in enumerate(order):
-            grad = np.roll(table, shift) + rng.randint(100, size=160, dtype=np.int64)
-            weights -= random.randrange(1, 9) * grad
-            meter.total += int(grad.sum())
-            meter.seen.append((epoch, step))
-            report.step(weights, meter.total)
-        best = weights.copy()
-    report.result(weights, best, meter.total, meter.seen)
-
-
-main()
-'''
-LOOPS = [number for number, line in enumerate(SCRIPT.splitlines(), 1) if line.lstrip().startswith("for ")]
+# Instrumented already. It computes with integers only, so that the bits are the same on every machine.
+SCRIPT = SAMPLES / "checkpoint-1/train.py"
 STEP = 6
 
 
@@ -69,8 +32,7 @@ def test_a_stored_run_resumes(tmp_path, version):
 
 
 def make_sample(scratch):
-    loops = [f"--loop={scratch / 'train.py'}:{line}" for line in LOOPS]
-    project(scratch, SCRIPT, "--no-backup", *loops)
+    project(scratch, SCRIPT, instrument=False)
     whole = reference(scratch, DETRAIN_DISABLE=1)
     train(scratch, every=None, stop_at=whole.steps[STEP - 1], how="term", DETRAIN_EVERY="2steps", DETRAIN_MAX_SIZE="1")
     (run,) = list_runs(scratch / ".detrain")

@@ -56,6 +56,14 @@ def test_a_checkpoint_exists_only_with_every_part(run):
     assert numbers(run) == [1]
 
 
+def test_a_rank_that_misses_the_first_save_still_completes_the_next(run):
+    writers = [Recorder(run, rank=rank, ranks=3, attempt=1) for rank in range(3)]
+    writers[0].save(1)
+    for writer in writers:
+        writer.save(2)
+    assert numbers(run) == [2]
+
+
 def test_all_ranks_refuse_a_checkpoint_that_is_damaged_for_one(run):
     save(start(run), 1)
     flip(*files(run, "*.rank2.*.safetensors"))

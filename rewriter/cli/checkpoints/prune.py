@@ -3,15 +3,18 @@
 import argparse
 import re
 import time
+from pathlib import Path
 
-from rewriter.cli.checkpoints import choosing, display
+from rewriter.cli.checkpoints import choosing, display, journals
 from rewriter.cli.console import show
 from rewriter.errors import DetrainError
 from rewriter.store import NewerFormat, Run
 from rewriter.store.pruning import USERS_FOLDERS, Pruned, prune
+from rewriter.workspace.project import find_root
 
 HELP = "free space; by default every run keeps its newest sound checkpoint"
 
+_AWAY = "it was killed while resuming, and holds the script's output files; run the script to have them put back"
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 
 
@@ -35,14 +38,19 @@ def main(args: argparse.Namespace) -> int:
     freed = 0
     for run in choosing.runs(args.runs):
         whole = args.all or (args.finished and run.record.get("state") == "finished")
+        journal = journals.inspect(run, find_root(Path.cwd()))
         try:
             if cutoff is not None and _last_saved(run) > cutoff:
                 continue
-            result = prune(run, keep=0 if whole else args.keep, folders=folders, dry_run=args.dry_run)
+            if journal.away and not run.is_live():
+                result = Pruned(run, skipped=_AWAY)
+            else:
+                keep = 0 if whole else args.keep
+                result = prune(run, keep=keep, folders=folders, annexes=journal.elsewhere, dry_run=args.dry_run)
         except NewerFormat as error:
             result = Pruned(run, skipped=str(error))
         freed += result.freed
-        _report(result, "would remove" if args.dry_run else "removed")
+        _report(result, journal, "would remove" if args.dry_run else "removed")
     show(f"{'would free' if args.dry_run else 'freed'} {display.size(freed)}" if freed else "nothing to free")
     return 0
 
@@ -58,7 +66,7 @@ def _last_saved(run: Run) -> float:
     return max([run.created, *(checkpoint.time or 0 for checkpoint in run.checkpoints())])
 
 
-def _report(result: Pruned, verb: str) -> None:
+def _report(result: Pruned, journal: journals.Journals, verb: str) -> None:
     name = display.plain(result.run.folder.name)
     if result.skipped:
         show(f"{name}: left alone: {result.skipped}")
@@ -66,13 +74,15 @@ def _report(result: Pruned, verb: str) -> None:
     gone = ["the run"] if result.whole else []
     if result.checkpoints:
         gone.append(display.counted(len(result.checkpoints), "checkpoint"))
-    if result.journal_files:
-        files = display.counted(result.journal_files, "file")
-        gone.append(f"journal/ ({files}, with the script's output files that were set aside)")
+    if result.journal:
+        aside = f" with {display.counted(journal.files, 'set-aside output file')}" if journal.files else ""
+        gone.append(f"journal/{aside}")
     gone += [f"{folder}/" for folder in result.users_folders]
     if gone or result.freed:
         kept = f"; kept checkpoint {display.plain(result.kept)}" if result.kept else ""
         show(f"{name}: {verb} {', '.join(gone) or 'leftovers'}, {display.size(result.freed)}{kept}")
+    for folder in journal.doubtful if result.journal else ():
+        show(f"{name}: kept {display.plain(folder)} (output files that were set aside when the project lay elsewhere)")
     for left in result.left:
         reason = f"--{left} removes it" if left in USERS_FOLDERS else "it is not ours"
         show(f"{name}: kept {display.plain(left)} ({reason})")
