@@ -63,10 +63,11 @@ def _is_wholly_ours(error: BaseException) -> bool:
 
 def _without_ours(error: BaseException) -> TracebackType | None:
     entries = _entries(error)
-    # Where our own code failed, its frames are what a bug report needs. These errors only pass through it.
-    is_theirs = isinstance(error, KeyboardInterrupt | SyntaxError | TypeError | ValueError | RecursionError)
+    # Where our own code failed, its frames are what a bug report needs. Other errors come from built-in functions
+    # that we called for the script, such as `open` and `iter`.
+    is_our_fault = isinstance(error, AssertionError | AttributeError | LookupError | NameError)
     tail: list[TracebackType] = []
-    while not is_theirs and entries and _is_ours(entries[-1]):
+    while is_our_fault and entries and _is_ours(entries[-1]):
         tail.insert(0, entries.pop())
     kept: list[TracebackType] = []
     follows_ours = False

@@ -124,7 +124,7 @@ class Verification:
         flows = Flow(self._files, ran), self._flow
         if parting := finding.parting:
             # A number that the operation was given is no mere timer, and it differed before the tensors did.
-            given = flows[0].read_at(parting.file, parting.line)
+            given = flows[0].read_at(parting.file, parting.line) - {*parting.variables}
             numbers = [one for one in (*finding.variables, *finding.excused) if one.counts_as == VALUE]
             fed = [variable for variable in numbers if given.intersection(variable.names[-1:])]
             others = sorted(finding.variables, key=lambda variable: _turn_of(variable, parting))

@@ -1,0 +1,83 @@
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+from diagnosing import contents, write
+
+from rewriter.diagnose.launch.order import Order
+from rewriter.diagnose.launch.target import Target
+from rewriter.diagnose.undo.scratch import scratch_for
+
+CHANGES = {
+    "overwrite": "open('log.txt', 'w').write('x')",
+    "append": "open('log.txt', 'a').write('x'); os.chmod('log.txt', 0o400)",
+    "in place": "file = open('log.txt', 'r+b'); file.write(b'X'); file.close(); os.truncate('out/a.txt', 1)",
+    "create": "os.makedirs('new/deep'); open('new/deep/x', 'x').close()",
+    "through a link": "open('latest', 'w').write('x')",
+    "move a link": "os.remove('latest'); os.symlink('log.txt', 'latest'); open('latest', 'a').write('x')",
+    "replace": "open('tmp', 'w').write('x'); os.replace('tmp', 'log.txt')",
+    "rotate": "os.rename('log.txt', 'log.1'); open('log.1', 'a').write('x'); open('log.txt', 'w').close()",
+    "hard link": "os.link('log.txt', 'twin'); open('twin', 'a').write('x')",
+    "remove a tree": "shutil.rmtree('out'); open('out', 'w').close()",
+    "move a tree": "os.rename('out', 'old'); os.mkdir('out'); open('old/a.txt', 'w').close()",
+    "link in place of a tree": "os.rename('out', 'old'); os.symlink('old', 'out'); open('out/a.txt', 'w').close()",
+    "database": "db = sqlite3.connect('out/x.db'); db.execute('create table t (a)'); db.commit()",
+    "child": "subprocess.run([sys.executable, '-c', 'open(\"log.txt\", \"w\")'])",
+    "elsewhere": "os.chdir('..'); open('outside.txt', 'a').write('x')",
+}
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    files = {"train.py": "", "log.txt": "old log", "out/a.txt": "a", "out/deep/b.txt": "b", "../outside.txt": "far"}
+    folder = write(tmp_path / "project", files)
+    (folder / "latest").symlink_to("out/a.txt")
+    monkeypatch.chdir(folder)
+    monkeypatch.delenv("CKPT_DIR", raising=False)
+    return folder
+
+
+def run_and_undo(folder, code):
+    said = []
+    with scratch_for(Target([], folder / "train.py", []), said.append) as scratch:
+        code = "import os, shutil, sqlite3, subprocess, sys\n" + textwrap.dedent(code)
+        subprocess.run([sys.executable, "-c", code], env=scratch.environment(Order(only=os.devnull)), check=True)
+    return said
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_is_undone(folder, change):
+    before = contents(folder.parent)
+    assert run_and_undo(folder, CHANGES[change]) == []
+    assert contents(folder.parent) == before
+
+
+def test_a_change_from_outside_python_is_named_and_its_old_contents_are_kept(folder):
+    (warning,) = run_and_undo(folder, "os.system('echo edited > log.txt')")
+    assert warning.startswith("warning: log.txt was changed")
+    assert (folder / "log.txt").read_text() == "edited\n"
+    assert (folder / warning.rpartition(" ")[2]).read_text() == "old log"
+
+
+def test_unknown_files_in_a_new_folder_are_moved_and_never_deleted(folder):
+    (note,) = run_and_undo(folder, "os.mkdir('new'); os.system('echo precious > new/file')")
+    assert "has been moved under" in note and not (folder / "new").exists()
+    assert [path.read_text() for path in folder.glob(".detrain/set-aside-*/*/new/file")] == ["precious\n"]
+
+
+def test_a_file_that_cannot_be_noted_is_not_written(folder):
+    code = """
+        import glob
+        (notes,) = glob.glob(".detrain/scratch-*/notes")
+        os.rmdir(notes)
+        try:
+            open("log.txt", "w")
+        except OSError:
+            assert open("log.txt").read() == "old log"
+        else:
+            raise AssertionError("it was opened")
+        os.mkdir(notes)
+        """
+    assert run_and_undo(folder, code) == []
