@@ -52,11 +52,11 @@ def is_numpy_scalar(value: Any) -> bool:
 def _items(value: Any) -> Iterator[tuple[str | None, Any]] | None:
     for base in (list, tuple):
         if issubclass(type(value), base):
-            return ((None, item) for item in base.__iter__(value))  # type: ignore[attr-defined]
+            return ((None, item) for item in base.__iter__(value))
     if issubclass(type(value), dict):
         return ((key if type(key) is str else describe(key, 2), item) for key, item in dict.items(value))
     if dataclasses.is_dataclass(type(value)) and hasattr(value, "__dict__"):
-        return iter(vars(value).items())
+        return (pair for pair in vars(value).items())
     return None
 
 

@@ -34,7 +34,7 @@ class Guard:
             *(os.path.join(folder, "") for folder in (scratch, "/proc", "/sys", "/dev")),
             *(folder for folder in folders if not here.startswith(folder)),
         )
-        self._handlers: dict[str, Callable[..., None]] = {
+        self._handlers: dict[str, Callable[..., object]] = {
             "open": self._open,
             "os.remove": self._name,
             "os.rmdir": self._name,
@@ -59,7 +59,7 @@ class Guard:
         if event in self._handlers:
             self._unheard(self._handlers[event], *arguments)
 
-    def _unheard(self, handler: Callable[..., None], *arguments: Any) -> None:
+    def _unheard(self, handler: Callable[..., object], *arguments: Any) -> None:
         if not getattr(self._thread, "is_busy", False):
             self._thread.is_busy = True
             try:

@@ -71,8 +71,8 @@ class Flow:
                     self._parameters.setdefault(getattr(node, "name", ""), set()).update(names)
         for file, tree in trees.items():
             aliases = dict(_aliases(tree))
-            for node, function in _simple_statements(tree, None):
-                self._add(file, node, function, aliases)
+            for statement, holder in _simple_statements(tree, None):
+                self._add(file, statement, holder, aliases)
 
     def _add(self, file: str, node: ast.stmt, function: ast.FunctionDef | None, aliases: dict[str, str]) -> None:
         heads = _heads(node)
