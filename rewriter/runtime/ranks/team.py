@@ -56,6 +56,10 @@ class Team:
             raise messages.stop(f"another rank ended while {doing}; see what it said, and start the job again")
         return [each[0] for each in values]
 
+    def exchange(self, value: Any) -> list[Any]:
+        """Wait for every rank to come to the same step of the resume, and return what each brought (JSON)."""
+        return self._gather(value, "resuming")
+
     def concur(self, objection: str | None) -> str | None:
         """Wait for every rank's verdict on a step of the resume, and return the first objection."""
         found = [(rank, text) for rank, text in enumerate(self._gather(objection, "resuming")) if text is not None]
