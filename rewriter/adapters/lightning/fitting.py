@@ -70,8 +70,10 @@ def install(process: Process, package: ModuleType) -> None:
 
 
 class Logging(Module):
-    ignored = frozenset({"_metric_attributes"})
-    """A cache by `id`, which means nothing in another process. Lightning fills it when it is missing."""
+    @property
+    def ignored(self) -> frozenset[str]:  # type: ignore[override]
+        """A cache by `id` means nothing in another process. Lightning fills it when it is missing."""
+        return Module.ignored | {"_metric_attributes"}
 
 
 class _Level:

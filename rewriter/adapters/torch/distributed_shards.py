@@ -5,10 +5,12 @@ Nothing public tells a shard from a gathered copy without a collective, hence th
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from rewriter.adapters.torch.models import Module
 from rewriter.runtime.patcher import require
 from rewriter.runtime.state.kind import Handle, NotNow, Parts
 from rewriter.runtime.state.registry import HANDLE
@@ -25,9 +27,14 @@ def install(process: Process) -> None:
 
 
 def _install(process: Process, fsdp: ModuleType) -> None:
+    contract = importlib.import_module("torch.distributed._composable.contract")
     from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
     from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
     from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
+
+    # These attributes have other names in each process. What they hold is also reached through the module's hooks.
+    require(contract, "STATE_KEY", "REGISTRY_KEY")
+    process.patcher.set(Module, "ignored", Module.ignored | {contract.STATE_KEY, contract.REGISTRY_KEY})
 
     def gather(original: Callable[..., None], parameter: Any) -> None:
         original(parameter)

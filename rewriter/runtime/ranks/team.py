@@ -82,7 +82,9 @@ class Team:
         assert rounds
         reached, rounds.reached = rounds.reached, []
         wanted = {number for outcome in reached for number in outcome.signals}
-        if absent := [rank for outcome in reached for rank in outcome.absent]:
+        if ended:  # Other ranks may have passed this point before the round, but they too have saved here.
+            wanted.update(signals.pending)
+        elif absent := [rank for outcome in reached for rank in outcome.absent]:
             rounds.restart(session.step)
             if signals.pending:
                 signals.deliver(loop.frame)
