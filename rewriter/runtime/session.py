@@ -197,10 +197,9 @@ class Session:
                 max_size=process.settings.max_size,
                 on_failure=self._failures.append,
                 on_commit=self._committed,
+                attempt=process.team.first_number if process.team else None,
             )
-            if process.team:  # A rank that misses the first save must still count as of this launch.
-                self._writer._attempt = process.team.first_number
-            elif resumed and resumed.run.folder == self.run.folder:
+            if resumed and resumed.run.folder == self.run.folder and not process.team:
                 self._writer.discard_after(resumed.number)
             self._number = next_number(self.run)
         return self._writer
