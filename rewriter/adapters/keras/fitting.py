@@ -59,7 +59,9 @@ def install(process: Process) -> None:
         if process.settings.deterministic:
             adapter.enqueuer = None
             if name not in told:
-                process.say(f"the batches of {name} are loaded in turn, as workers would race; see DETRAIN_DETERMINISTIC")
+                process.say(
+                    f"the batches of {name} are loaded in turn, as workers would race; see DETRAIN_DETERMINISTIC"
+                )
             told.add(name)
         else:
             process.warn("keras-workers", f"the workers of {name} run ahead of training, so a resume may not be exact")

@@ -14,8 +14,9 @@ import keras
 from keras.src.ops import function
 from keras.src.optimizers import base_optimizer
 from keras.src.trainers import epoch_iterator
-from keras.src.utils import tracking
+from keras.src.utils import file_utils, tracking
 
+from rewriter.runtime import outputs
 from rewriter.runtime.patcher import require
 from rewriter.runtime.state.instances import Instance
 from rewriter.runtime.state.kind import Kind, Leftover, Parts, Recipe, Weight
@@ -41,7 +42,13 @@ def install(process: Process) -> None:
     register(keras.callbacks.ProgbarLogger, Ignoring("progbar"))
     register(keras.callbacks.TensorBoard, Ignoring("_writers", "_prev_summary_state"))
     register(keras.callbacks.CSVLogger, CsvLogger())
-    process.kinds.register_handles("keras.src.utils.module_utils", "keras.src.utils.backend_utils", "h5py")
+    process.kinds.register_handles("keras.src.utils.module_utils", "keras.src.utils.backend_utils")
+    process.patcher.wrap(file_utils, "File", _open_as_output)
+
+
+def _open_as_output(original: Any, path: Any, mode: str = "r") -> Any:
+    """`CSVLogger` opens its file through the module that downloads, whose files the journal leaves alone."""
+    return outputs.plain_file(path, mode) if mode in ("w", "a") and "://" not in str(path) else original(path, mode)
 
 
 class Ignoring(Instance):

@@ -30,7 +30,9 @@ def install(process: Process) -> None:
         return bool(tf.inside_function())
 
     process.tracing.append(is_tracing)
-    process.patcher.set(autograph, "CONVERSION_RULES", (autograph.DoNotConvert("rewriter"), *autograph.CONVERSION_RULES))
+    process.patcher.set(
+        autograph, "CONVERSION_RULES", (autograph.DoNotConvert("rewriter"), *autograph.CONVERSION_RULES)
+    )
     threads.install(process)
     determinism = Determinism(process) if process.settings.deterministic else None
     if determinism:

@@ -68,7 +68,8 @@ class Calls(Observer):
         function.detrain_checked = True
         check_random_ops(self._process, function)
         key, now = (function.graph.name, repr(function.structured_input_signature)), _constants(function)
-        before, self._constants[key] = self._constants.get(key), now
+        before = self._constants.get(key)
+        self._constants[key] = now.union(before or ())  # Keras gives its training and its validation one name.
         loop = session.active[-1]
         if before is not None and self._resumed == (loop, loop.count) and now - before:
             self._process.warn(

@@ -43,7 +43,11 @@ def install(process: Process, pipelines: Pipelines, cursors: Cursors) -> None:
                 setattr(value, name, [for_one_pass(each) for each in getattr(value, name)])
         elif isinstance(value, dataset_ops.DatasetV2):
             variant = pipelines.fresh(value._variant_tensor)
-            return value if variant is value._variant_tensor else tf.data.experimental.from_variant(variant, value.element_spec)
+            return (
+                value
+                if variant is value._variant_tensor
+                else tf.data.experimental.from_variant(variant, value.element_spec)
+            )
         return value
 
     def call(original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -130,7 +134,11 @@ class Iterator(Kind):
     def _own_sources(self, cursor: Cursor) -> list[tuple[dict[int, Any], int]]:
         owns = self._process.project.owns
         live = cursor.live_sources()
-        return [(table, key) for table, key in live if inspect.isgenerator(table[key]) and owns(table[key].gi_code.co_filename)]
+        return [
+            (table, key)
+            for table, key in live
+            if inspect.isgenerator(table[key]) and owns(table[key].gi_code.co_filename)
+        ]
 
     def read(self, obj: Any) -> Parts:
         cursor = self._cursor(obj)

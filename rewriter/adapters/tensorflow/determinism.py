@@ -68,7 +68,11 @@ class Determinism:
         if op_name not in self._exempt:
             try:
                 return original(op_name, *args, **kwargs)
-            except (tf.errors.UnimplementedError, tf.errors.FailedPreconditionError, tf.errors.InvalidArgumentError) as e:
+            except (
+                tf.errors.UnimplementedError,
+                tf.errors.FailedPreconditionError,
+                tf.errors.InvalidArgumentError,
+            ) as e:
                 refusal = _REFUSAL.search(e.message)
                 if not refusal or not is_on():
                     raise
@@ -79,7 +83,9 @@ class Determinism:
             return original(op_name, *args, **kwargs)
 
     def _warn(self, cause: str) -> None:
-        self._process.warn("tensorflow-nondeterministic", f"an operation has no deterministic form, and runs as it is: {cause}")
+        self._process.warn(
+            "tensorflow-nondeterministic", f"an operation has no deterministic form, and runs as it is: {cause}"
+        )
 
 
 class _PoolsAllowed:

@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.data.util import random_seed
 from tensorflow.python.eager import context
-from tensorflow.python.ops import gen_dataset_ops, gen_experimental_dataset_ops, script_ops
+from tensorflow.python.ops import gen_dataset_ops, gen_experimental_dataset_ops, lookup_ops, script_ops
 
 from rewriter.adapters.tensorflow.calls import check_random_ops
 from rewriter.adapters.tensorflow.graphs import Traced
@@ -26,10 +26,11 @@ if TYPE_CHECKING:
 
 # The variables of `keras.random.SeedGenerator` and `tf.random.Generator`.
 _RANDOM_STATES = ("seed_generator_state", "StateVar")
+_CHANGEABLE = (tf.Variable, lookup_ops.MutableHashTable, lookup_ops.DenseHashTable)
 # Stages that hold no element back between two requests.
 _UNBUFFERED = (
-    "assert_ auto_shard batch_ concatenate_ directed_ filter_ ignore_ map_ options_ padded_ parallel_batch parallel_map "
-    "prefetch_ repeat_ shard_ skip_ take_ zip_"
+    "assert_ auto_shard batch_ concatenate_ directed_ filter_ ignore_ map_ options_ padded_ parallel_batch "
+    "parallel_map prefetch_ repeat_ shard_ skip_ take_ zip_"
 )
 
 
@@ -51,6 +52,7 @@ class Pipelines:
         self._process, self._streams = process, streams
         self._made = 0
         self._passes: Counter[int] = Counter()
+        self._tables: weakref.WeakSet[Any] = weakref.WeakSet()
         self.random: weakref.WeakSet[Stage] = weakref.WeakSet()
 
     def install(self) -> None:
@@ -61,6 +63,7 @@ class Pipelines:
             patcher.wrap(module, op, functools.partial(self._record, op, stock))
         for op in ("reduce_dataset", "dataset_to_single_element"):
             patcher.wrap(gen_dataset_ops, op, self._consume)
+        patcher.wrap(lookup_ops.LookupInterface, "__init__", self._note_table)
         patcher.wrap(random_seed, "get_seed", self._get_seed)
         self._process.add_ambient("tensorflow.data", self._read, self._write)
 
@@ -96,6 +99,11 @@ class Pipelines:
             return original(seed)
         return tf.constant(1, tf.int64), self._wide_seed()
 
+    def _note_table(self, original: Any, table: Any, *args: Any, **kwargs: Any) -> None:
+        """A function captures only a table's handle, which a checkpoint could not name."""
+        original(table, *args, **kwargs)
+        self._tables.add(table)
+
     def _consume(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         return original(*map(self.fresh, args), **{name: self.fresh(value) for name, value in kwargs.items()})
 
@@ -130,7 +138,8 @@ class Pipelines:
             return value
         variable, has_own_seed = counter_of(value) or (variables.get(id(value)), False)
         if variable is None:
-            return getattr(value, "detrain_stage", value)
+            owners = (table for table in self._tables if vars(table).get("_resource_handle_value") is value)
+            return getattr(value, "detrain_stage", None) or next(owners, value)
         if not counter_of(value) and not variable.name.partition(":")[0].endswith(_RANDOM_STATES):
             return variable
         # The stage takes a stream of its own from the state, which moves on so that the next stage gets another.
@@ -152,7 +161,7 @@ class Pipelines:
             if isinstance(value, Traced) and value.callbacks:
                 stage.traits |= Trait.PYTHON | Trait.LOCKSTEP
                 is_random = True
-            elif isinstance(value, tf.Variable) or (isinstance(value, Private) and stage.op not in MAPS):
+            elif isinstance(value, _CHANGEABLE) or (isinstance(value, Private) and stage.op not in MAPS):
                 stage.traits |= Trait.LOCKSTEP
             is_random |= isinstance(value, Private)
         if is_random:

@@ -14,7 +14,7 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.eager import context
-from tensorflow.python.ops import gen_dataset_ops, gen_experimental_dataset_ops, gen_resource_variable_ops
+from tensorflow.python.ops import gen_dataset_ops, gen_experimental_dataset_ops, gen_resource_variable_ops, lookup_ops
 
 from rewriter.adapters.tensorflow.graphs import Traced
 
@@ -115,6 +115,8 @@ class Stage:
                 return OPS[value.op]()
             if isinstance(value, Traced):
                 return value.function
+            if isinstance(value, lookup_ops.LookupInterface):
+                return value.resource_handle
             return value.handle if isinstance(value, tf.Variable) else value
 
         with tf.device(self.device):
