@@ -96,7 +96,7 @@ def start_rank(process: Process, seat: Seat) -> bool:
     except DetrainError as error:
         raise messages.stop(error) from None
     session = process.session = Session(process, opening)
-    for part in () if process.observers else (outputs, record):  # A forked child has its parent's.
+    for part in () if "open files" in process.ambient else (outputs, record):  # A forked child has its parent's.
         part.install(process)
     _begin(process, session)
     spawned.close_at_exit(session)
