@@ -14,9 +14,9 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def ranks(count):
+def ranks(count, *shared_imports):
     """As torchrun does, without the seconds that it takes to import."""
-    return (sys.executable, str(ROOT / ENGINES / "launch.py"), str(count), "train.py")
+    return (sys.executable, str(ROOT / ENGINES / "launch.py"), str(count), "train.py", *shared_imports)
 
 
 def torchrun(count, *flags):

@@ -151,6 +151,8 @@ class Epochs(_Level):
             self.process.warn("clock", "a Trainer with `max_time` stops by the clock, and a resume starts that anew")
         if getattr(trainer, "_val_check_time_interval", None) is not None:
             self.process.warn("clock", "a Trainer with a timed `val_check_interval` validates at steps that vary")
+        if (strategy := type(trainer.strategy).__name__).startswith(("DeepSpeed", "XLA", "SingleDeviceXLA")):
+            self.process.warn("engine", f"{strategy} keeps state that we do not know of, so a resume may not be exact")
         extent = f"max_epochs={trainer.max_epochs}, max_steps={trainer.max_steps}"
         return self.process.session.enter({"trainer": trainer}, extent)
 

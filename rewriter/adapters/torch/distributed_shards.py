@@ -1,4 +1,4 @@
-"""FSDP. Each rank saves its own shards; the gathered copies, streams and buffers are made again by the next pass.
+"""FSDP2, `fully_shard`. Each rank saves its own shards; the gathered copies, streams and buffers are made again by the next pass.
 
 Nothing public tells a shard from a gathered copy without a collective, hence the private parts that are required here.
 """
@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable
-from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from rewriter.adapters.torch.models import Module
@@ -23,10 +22,10 @@ _SWITCHES = ("reduce_grads", "all_reduce_grads", "reshard_after_backward", "grad
 
 def install(process: Process) -> None:
     process.on_import("torch.distributed.tensor", lambda module: process.kinds.register_plain(module.Placement))
-    process.on_import("torch.distributed.fsdp", lambda module: _install(process, module))
+    process.on_import("torch.distributed.fsdp", lambda _: _install(process))
 
 
-def _install(process: Process, fsdp: ModuleType) -> None:
+def _install(process: Process) -> None:
     contract = importlib.import_module("torch.distributed._composable.contract")
     from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
     from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
@@ -46,6 +45,7 @@ def _install(process: Process, fsdp: ModuleType) -> None:
     process.kinds.register(FSDPParam, HANDLE)
     process.kinds.register(FSDPParamGroup, Group())
     process.kinds.register(FSDPState, State())
+    importlib.import_module("rewriter.adapters.torch.distributed_flat").install(process)
 
 
 class State(Handle):

@@ -138,7 +138,7 @@ LONE = """
     for step in range(6):
         weight -= 0.1 * random.random()
         report.step(weight)
-    if sys.argv[1:] == ["nest"] and os.environ["RANK"] == "0":
+    if "NEST" in os.environ and not sys.argv[1:] and os.environ["RANK"] == "0":
         subprocess.run([sys.executable, __file__, "inner"], check=True, timeout=20)
     report.result(weight)
 """
@@ -159,7 +159,7 @@ def test_a_rank_that_meets_nobody_warns_and_trains_on(lone, rank):
 
 
 def test_a_program_that_a_rank_starts_is_not_that_rank(lone):
-    outcome = train(lone, "nest", command=ranks(2))
+    outcome = train(lone, command=ranks(2), NEST=1)
     assert outcome.status == 0 and not outcome.warnings, outcome.stderr
     assert sorted(run.record["ranks"] for run in runs(lone)) == [1, 2]
 
