@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 import xxhash
 
+from rewriter.runtime.outputs.calls import StandIn
 from rewriter.runtime.patcher import Patcher
 from rewriter.runtime.project import read_bytes
 
@@ -71,8 +72,10 @@ class Identity:
         self._process.patcher.wrap(SourceFileLoader, "get_code", self._get_code)
         self._patcher.wrap(type(os.environ), "__getitem__", self._getitem)
         # Libraries keep references to `open`, and others patch it after us, so these stay and only fall silent.
-        self._process.patcher.wrap(io, "open", self._open)
-        self._process.patcher.wrap(builtins, "open", self._open)
+        watched = StandIn("io", "open", io.open, self._open)
+        if builtins.open is io.open:
+            self._process.patcher.set(builtins, "open", watched)
+        self._process.patcher.set(io, "open", watched)
 
     def read_so_far(self) -> dict[str, Any]:
         return {"variables": sorted(self._variables), "files": dict(self._files)}

@@ -22,6 +22,8 @@ class Project:
         self._library = os.path.join(os.path.dirname(os.__file__), "")
         self._owned = {script: True}
         self._modules: dict[str, tuple[object, bool]] = {}
+        self._loaded: list[ModuleType] = []
+        self._own: dict[str, ModuleType] = {}
         self._trees: dict[str, ast.Module | None] = {}
 
     def owns(self, filename: str) -> bool:
@@ -52,14 +54,16 @@ class Project:
 
     def modules(self) -> dict[str, ModuleType]:
         """Return the project's loaded modules by name, the script first."""
-        found = {}
-        for name, module in list(sys.modules.items()):
-            known = self._modules.get(name)
-            if known is None or known[0] is not module:
-                known = self._modules[name] = (module, self.owns_module(module))
-            if known[1] and name != "__mp_main__":
-                found[name] = module
-        return dict(sorted(found.items(), key=lambda item: (item[0] != "__main__", item[0])))
+        # A framework brings thousands of modules, and this is asked at each save.
+        loaded = list(sys.modules.values())
+        if loaded != self._loaded:
+            self._loaded = loaded
+            for name, module in list(sys.modules.items()):
+                if self._modules.get(name, (self,))[0] is not module:
+                    self._modules[name] = (module, name != "__mp_main__" and self.owns_module(module))
+            names = [name for name, (_, owned) in self._modules.items() if owned and name in sys.modules]
+            self._own = {name: sys.modules[name] for name in sorted(names, key=lambda name: (name != "__main__", name))}
+        return self._own
 
     def relative(self, filename: str) -> str:
         path = Path(os.path.abspath(filename))

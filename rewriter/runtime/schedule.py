@@ -13,7 +13,7 @@ MOST_FOR_SAVES = 0.005
 MOST_FOR_PARENTS = 0.003
 """Shares of the run's time. Together they stay below 1%."""
 
-_GRACE_SECONDS = 0.02
+_GRACE_SECONDS = 0.04
 _LONG_SECONDS = 10.0
 """A scheduler kills about 30 s after its SIGTERM, so a longer iteration had better have a safe point inside."""
 

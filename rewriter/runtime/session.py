@@ -233,8 +233,13 @@ class Session:
         """A loop that had ended has been given more to do, so what was saved after its end no longer follows."""
         for level in (self.top, *self.active):
             level.pending.clear()
+        link = loop.entry.link
+        if link and not link.meta["ended"]:  # The caller has taken the snapshot, and has moved on since.
+            if not self.process.team:
+                self._submit(monotonic())
+            return
         loop.covered = False
-        place = loop.entry.link and loop.entry.link.meta["place"]
+        place = link and link.meta["place"]
         if self.process.team:
             self.save(loop, place)
         elif loop.snapshot(place):

@@ -118,8 +118,10 @@ def _iterate(session: Session, frame: FrameType, iterable: Any) -> Iterator[Any]
         current.begin()
         if current.saved is not None:
             ended = current.saved_end
-            longer = session.forced and ended and current.target is not None and current.target.mark["extent"] != extent
+            longer = session.forced and ended and _may_be_longer(current, extent)
             current.restore(lambda count: _replay(roots[ITERATOR], count), own_place=longer)
+            if longer:
+                current.snapshot(None)  # The place before the next item, should there be one.
             held = [_NOTHING if ended and not longer else next(roots[ITERATOR], _NOTHING)]
             if ended and held[0] is not _NOTHING:
                 session.reopen(current)
@@ -139,6 +141,12 @@ def _iterate(session: Session, frame: FrameType, iterable: Any) -> Iterator[Any]
         raise
     finally:
         current.leave()
+
+
+def _may_be_longer(current: Loop, extent: str | None) -> bool:
+    """An outermost loop of unknown length is tried; for an inner one that would load a whole epoch."""
+    assert current.target
+    return current.target.mark["extent"] != extent or (extent is None and current.parent is current.session.top)
 
 
 def _replay(iterator: Iterator[Any], count: int) -> None:

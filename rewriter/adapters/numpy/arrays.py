@@ -46,11 +46,16 @@ def _choose(array: Any) -> Kind:
     if array.dtype.hasobject:
         return OBJECTS if array.dtype == object else PICKLED
     root = _root(array)
-    if root is not array and root.flags.forc:
+    if root is not array and _is_dense(root):
         return VIEW
     if isinstance(array, np.memmap) and array.filename and isinstance(array.base, mmap.mmap) and array.mode == "r":
         return MAPPED
     return OWNER
+
+
+def _is_dense(array: Any) -> bool:
+    """An array that owns its memory has no gaps, though its axes may lie in any order."""
+    return bool(array.flags.forc or array.flags.owndata)
 
 
 def _address(array: Any) -> int:
@@ -79,20 +84,16 @@ class Owner(_Array, Memory):
         return int(obj.nbytes)
 
     def address(self, obj: Any) -> int | None:
-        return _address(obj) if obj.flags.forc else None
+        return _address(obj) if _is_dense(obj) else None
 
     def fetch(self, obj: Any, into: memoryview) -> None:
         np.frombuffer(into, obj.dtype).reshape(obj.shape)[...] = obj
 
     def put(self, obj: Any, data: memoryview) -> None:
-        if obj.flags.forc:
-            super().put(obj, data)
-        else:
-            obj[...] = np.frombuffer(data, obj.dtype).reshape(obj.shape)
+        obj[...] = np.frombuffer(data, obj.dtype).reshape(obj.shape)
 
     def recipe(self, obj: Any) -> Recipe:
-        order = "F" if obj.flags.f_contiguous and not obj.flags.c_contiguous else "C"
-        return owner, (type(obj), obj.dtype, order, *obj.shape)
+        return owner, (type(obj), obj.dtype, obj.shape, obj.strides if _is_dense(obj) and obj.size else None)
 
     def layout(self, obj: Any) -> Weight | None:
         code = "BOOL" if obj.dtype.kind == "b" else f"{_CODES.get(obj.dtype.kind)}{obj.itemsize * 8}"
@@ -104,12 +105,12 @@ class Owner(_Array, Memory):
         return obj.base is not None and obj.flags.forc
 
     def borrow(self, lender: memoryview, *args: Any) -> Any:
-        cls, dtype, order, *shape = args
-        return np.ndarray.__new__(cls, shape, dtype, lender, order=order)
+        cls, dtype, shape, strides = args
+        return np.ndarray.__new__(cls, shape, dtype, lender, 0, strides)
 
 
-def owner(cls: Any, dtype: Any, order: Any, *shape: int) -> Any:
-    return np.ndarray.__new__(cls, shape, dtype, order=order)
+def owner(cls: Any, dtype: Any, shape: tuple[int, ...], strides: tuple[int, ...] | None = None) -> Any:
+    return np.ndarray.__new__(cls, shape, dtype, strides=strides)
 
 
 class View(_Array):
@@ -124,7 +125,7 @@ class View(_Array):
 def view(cls: Any, root: Any, dtype: Any, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
     if not all(shape):
         return np.ndarray.__new__(cls, shape, dtype)
-    return np.ndarray.__new__(cls, shape, dtype, root, offset, strides)
+    return np.ndarray.__new__(cls, shape, dtype, np.asarray(root).ravel("K"), offset, strides)
 
 
 class Mapped(Memory):
@@ -163,7 +164,7 @@ class Objects(Kind):
         return obj.shape
 
     def recipe(self, obj: Any) -> Recipe:
-        return owner, (type(obj), obj.dtype, "C", *obj.shape)
+        return owner, (type(obj), obj.dtype, obj.shape)
 
 
 OWNER, VIEW, MAPPED, OBJECTS, FUNCTION = Owner(), View(), Mapped(), Objects(), Kind()

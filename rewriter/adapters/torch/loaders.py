@@ -7,6 +7,8 @@ attributes that `install` and `_FIELDS` name.
 
 from __future__ import annotations
 
+import copy
+import itertools
 import os
 from collections import deque
 from collections.abc import Callable
@@ -23,9 +25,8 @@ from rewriter.runtime.state.registry import HANDLE
 if TYPE_CHECKING:
     from rewriter.runtime.process import Process
 
-_FIELDS = ("_sampler_iter", "_num_yielded", "_send_idx", "_rcvd_idx", "_task_info", "_tasks_outstanding",
-           "_workers_status", "_worker_queue_idx_cycle", "_base_seed")  # fmt: skip
-_OPTIONAL = ("_workers_num_tasks", "_persistent_workers", "_profile_name", "_index_sampler", "_dataset_kind")
+_FIELDS = ("_num_yielded", "_send_idx", "_rcvd_idx", "_task_info", "_tasks_outstanding", "_workers_status")
+_NEWER_FIELDS = ("_workers_num_tasks",)
 
 
 def install(process: Process) -> None:
@@ -60,7 +61,7 @@ def install(process: Process) -> None:
     process.patcher.wrap(cls, "_get_data", get_data)
     kind = Iterator()
     process.kinds.register(cls, lambda iterator: kind if iterator._detrain.owner == os.getpid() else HANDLE)
-    process.kinds.register(_Far, Far())
+    process.kinds.register(_Traffic, Traffic())
 
 
 class _Extras:
@@ -95,66 +96,81 @@ def _running(iterator: Any) -> list[int]:
     return [number for number, live in enumerate(iterator._workers_status) if live or iterator._persistent_workers]
 
 
-class _Far:
-    """Stands for what is in the workers and the queues. Only a save asks for it; a baseline does not wait."""
+class _Traffic:
+    """Stands for all that depends on the workers' pace: their states, the queues, and the iterator's books on those.
+
+    No two runs agree on this at a baseline, so it is saved whole. Only a save looks; a baseline does not wait.
+    """
 
     def __init__(self, iterator: Any) -> None:
         self.iterator = iterator
+        self.saved: dict[str, Any] = {}
         self.problem: str | None = None
-        self.arrived: list[Any] = []
-        self.states: dict[int, bytes] = {}
 
 
-class Far(Kind):
-    def recipe(self, obj: _Far) -> Recipe:
-        answers = _ask(obj.iterator, {number: workers.Request() for number in _running(obj.iterator)})
+class Traffic(Kind):
+    def recipe(self, obj: _Traffic) -> Recipe:
+        iterator, own = obj.iterator, vars(obj.iterator)
+        answers = _ask(iterator, {number: workers.Request() for number in _running(iterator)})
         obj.problem = next((answer.problem for answer in answers.values() if answer.problem), None)
-        states = {number: answer.state for number, answer in answers.items()}
-        return far, ([] if obj.iterator._shutdown else list(obj.iterator._detrain.arrived), states)
+        saved = {
+            "fields": {name: copy.copy(own[name]) for name in (*_FIELDS, *_NEWER_FIELDS) if name in own},
+            "arrived": [] if iterator._shutdown else list(iterator._detrain.arrived),
+            "states": {number: answer.state for number, answer in answers.items()},
+            # A whole turn leaves the cycle where it was.
+            "turns": [next(iterator._worker_queue_idx_cycle) for _ in iterator._workers_status],
+            "over": iterator._shutdown,
+        }
+        return traffic, (saved,)
 
-    def unreadable(self, obj: _Far) -> str | None:
+    def unreadable(self, obj: _Traffic) -> str | None:
         return obj.problem
 
 
-def far(arrived: list[Any], states: dict[int, bytes]) -> _Far:
-    made = _Far(None)
-    made.arrived, made.states = arrived, states
+def traffic(saved: dict[str, Any]) -> _Traffic:
+    made = _Traffic(None)
+    made.saved = saved  # It is still empty, and is filled in place.
     return made
 
 
 class Iterator(Kind):
-    phase = 4  # After its sampler, a generator.
+    phase = 2
 
     def read(self, obj: Any) -> Parts:
         try:
-            require(obj, *_FIELDS)
+            require(obj, *_FIELDS, "_sampler_iter", "_base_seed", "_worker_queue_idx_cycle")
         except Moved as error:
             raise Unsavable(str(error)) from None
-        parts = {name: vars(obj)[name] for name in (*_FIELDS, *_OPTIONAL) if name in vars(obj)}
-        return {**parts, "@loader": obj._detrain.loader, "@workers": _Far(obj), "@over": obj._shutdown}
+        return {
+            "sampler": obj._sampler_iter,
+            "@seed": obj._base_seed,
+            "@loader": obj._detrain.loader,
+            "@traffic": _Traffic(obj),
+        }
 
     def recipe(self, obj: Any) -> Recipe:
         return idle, (type(obj),)
 
     def needs_winding(self, obj: Any, parts: Parts) -> bool:
-        return obj._shutdown and not parts["@over"]
+        return obj._shutdown and (not parts["@traffic"].saved["over"] or obj._detrain.loader is None)
 
     def wind(self, obj: Any, parts: Parts) -> None:
-        obj._detrain_seed = parts["_base_seed"]
+        obj._detrain_seed = parts["@seed"]
         dataloader._MultiProcessingDataLoaderIter.__init__(obj, parts["@loader"])
 
     def write(self, obj: Any, parts: Parts) -> None:
-        saved = parts["@workers"]
-        if parts["@over"]:
+        saved = parts["@traffic"].saved
+        if saved["over"]:
             obj._shutdown_workers()
         running = _running(obj)
-        answers = _ask(obj, {number: workers.Request(saved.states.get(number, workers.ENDED)) for number in running})
-        if problem := next((answer.problem for answer in answers.values() if answer.problem), None):
+        requests = {number: workers.Request(saved["states"].get(number, workers.ENDED)) for number in running}
+        if problem := next((answer.problem for answer in _ask(obj, requests).values() if answer.problem), None):
             raise Inexact(problem)
-        for number in set(running) - saved.states.keys():
+        for number in set(running) - saved["states"].keys():
             obj._index_queues[number].put(None)  # It had come to the end of its share.
-        obj._detrain.arrived = deque(saved.arrived)
-        vars(obj).update((name, part) for name, part in parts.items() if not name.startswith("@"))
+        obj._detrain.arrived = deque(saved["arrived"])
+        obj._sampler_iter, obj._worker_queue_idx_cycle = parts["sampler"], itertools.cycle(saved["turns"])
+        vars(obj).update(saved["fields"])
 
 
 def idle(cls: type) -> Any:

@@ -41,8 +41,8 @@ class Module(Instance):
             buffers = {name: b for name, b in own["_buffers"].items() if name not in own["_non_persistent_buffers_set"]}
             for name, tensor in (*own["_parameters"].items(), *buffers.items()):
                 kind = self._kinds.of(tensor)
-                if kind and (layout := kind.layout(tensor)):
-                    found[prefix + name] = layout
+                if kind:  # A tensor with no plain layout is listed by its class, so that `export` refuses it by name.
+                    found[prefix + name] = kind.layout(tensor) or (None, type(tensor).__name__, (), 0, ())
             if len(waiting) < 100_000:  # A module that holds its parent would never end.
                 waiting += ((f"{prefix}{name}.", child) for name, child in own["_modules"].items() if child is not None)
         return found

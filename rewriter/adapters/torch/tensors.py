@@ -62,7 +62,7 @@ class Dense(Kind):
 
     def read(self, obj: Any) -> Parts:
         with _raw(obj):
-            layout = (obj.storage_offset(), *obj.shape, *obj.stride())
+            layout = (obj.storage_offset(), *obj.size(), *obj.stride())
             parts = {"@": obj.untyped_storage(), "@layout": layout, "@dtype": obj.dtype, "@class": type(obj)}
             if obj.grad_fn is None:
                 parts["requires_grad"], parts["grad"] = obj.requires_grad, obj.grad
@@ -105,7 +105,7 @@ class Dense(Kind):
         with _raw(obj):
             offset = obj.storage_offset() * obj.element_size()
             code = _CODES.get(obj.dtype)
-            return (obj.untyped_storage(), code, tuple(obj.shape), offset, obj.stride()) if code else None
+            return (obj.untyped_storage(), code, tuple(obj.size()), offset, obj.stride()) if code else None
 
 
 def _over(storage: Any, dtype: torch.dtype, layout: tuple[int, ...]) -> torch.Tensor:

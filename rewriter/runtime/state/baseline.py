@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import weakref
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from rewriter.runtime.state import bulk
 from rewriter.runtime.state.code import Scope
+from rewriter.runtime.state.crew import digest_all
 from rewriter.runtime.state.kind import Kind, Memory, Parts, Unsavable
 
 if TYPE_CHECKING:
@@ -17,8 +20,23 @@ if TYPE_CHECKING:
 UNNAMED = object()
 """Stands among a node's parts for an object that no path leads to for sure, such as a member of a set."""
 
+EMPTY_WHEN_FALSE = frozenset({dict, OrderedDict, list, set})
+"""Most of a model's objects are its layers' empty tables of hooks."""
+
 CHANGING = ""
 """The digest of memory that was seen to change. It is copied from then on without being hashed."""
+
+
+@contextlib.contextmanager
+def without_collections() -> Iterator[None]:
+    """A walk allocates enough to set off a full collection, which with a framework loaded costs ten walks."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 class Node:
@@ -87,7 +105,8 @@ class Baseline:
         self.memories: list[Node] = []
         self.settings: list[str] = []
         self.root = Node(roots, _ROOTS, None, "")
-        self._walk(outer)
+        with without_collections():
+            self._walk(outer)
 
     def node_of(self, obj: Any) -> Node | None:
         node = self.nodes.get(id(obj))
@@ -96,12 +115,15 @@ class Baseline:
     def fingerprint(self) -> None:
         """Give all memory a digest. A known one is trusted here; it is checked by each capture, and by a restore."""
         digests = self.process.digests
+        unknown = []
         for node, obj, kind in self.live_memories():
             if node.digest is None:
                 node.digest = digests.get(obj)
             if node.digest is None:
-                node.digest = kind.digest(obj)
-                digests.set(obj, node.digest)
+                unknown.append((node, obj, kind))
+        for (node, obj, _), digest in zip(unknown, digest_all([each[1:] for each in unknown]), strict=True):
+            node.digest = digest
+            digests.set(obj, digest)
 
     def live_memories(self) -> Iterator[tuple[Node, Any, Memory]]:
         for node in self.memories:
@@ -115,6 +137,8 @@ class Baseline:
         while waiting:
             node, obj = waiting.popleft()
             kind = node.kind
+            if node.cls in EMPTY_WHEN_FALSE and not obj:
+                continue
             if node.cls in bulk.CLASSES and len(obj) >= bulk.SMALLEST:
                 node.seal = _seal(obj, outer)
                 if node.seal:

@@ -5,18 +5,17 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import mmap
-import os
-import threading
+import weakref
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
+from rewriter.runtime.state.crew import Crew, Piece, move
 from rewriter.runtime.state.kind import Memory
 
 Allocator = Callable[[int], memoryview]
 _MAPPED_FROM = 1 << 17
 _PIECE = 8 << 20
-_MOST_THREADS = 4
 
 
 def _allocate(size: int) -> memoryview:
@@ -31,35 +30,27 @@ def _allocate(size: int) -> memoryview:
 
 
 Lent = list[tuple[Allocator, memoryview]]
+Free = defaultdict[tuple[Allocator, int], list[memoryview]]
+Source = tuple[Memory, Any, int]
 
 
 class Buffers:
     """Fresh pages cost several times the copy into them, so buffers go round: a state's sizes seldom change."""
 
     def __init__(self) -> None:
-        self._free: defaultdict[tuple[Allocator, int], list[memoryview]] = defaultdict(list)
+        self._free: Free = defaultdict(list)
+        self._last: list[tuple[Memory, weakref.ref[Any]]] = []
 
-    def copy(self, sources: list[tuple[Memory, Any, int]]) -> Lent:
-        """Return a copy of each object's bytes. Buffers that this did not need are let go."""
+    @contextlib.contextmanager
+    def copying(self) -> Iterator[Copying]:
+        """Begin a snapshot. What the last one copied is copied again at once, while the caller walks the state."""
         free, self._free = self._free, defaultdict(list)
-        wanted = [(kind.allocator(obj) or _allocate, size) for kind, obj, size in sources]
-        found = [free[key].pop() if free[key] else None for key in wanted]
-        del free
-        lent = [(key[0], key[0](key[1]) if old is None else old) for key, old in zip(wanted, found, strict=True)]
-        pieces: list[tuple[int, int, int]] = []
-        fetching = set()
-        for (kind, obj, size), (_, buffer) in zip(sources, lent, strict=True):
-            address = kind.address(obj)
-            if address is None:
-                kind.fetch(obj, buffer)
-                fetching.add(kind)
-            else:
-                target = address_of(buffer)
-                pieces += ((target + at, address + at, min(_PIECE, size - at)) for at in range(0, size, _PIECE))
-        move(pieces)
-        for kind in fetching:
-            kind.settle()
-        return lent
+        copying = Copying(free, [(kind, obj) for kind, ref in self._last if (obj := ref()) is not None])
+        try:
+            yield copying
+        finally:
+            copying.crew.finish()
+            self._last = copying.copied
 
     def give_back(self, lent: Lent) -> None:
         for allocator, buffer in lent:
@@ -67,26 +58,50 @@ class Buffers:
         lent.clear()
 
 
+class Copying:
+    def __init__(self, free: Free, likely: list[tuple[Memory, Any]]) -> None:
+        self._free = free
+        self._early: dict[int, tuple[Any, memoryview]] = {}
+        self.copied: list[tuple[Memory, weakref.ref[Any]]] = []
+        pieces: list[Piece] = []
+        for kind, obj in likely:
+            if (address := kind.address(obj)) and (spare := free[_allocate, kind.size(obj)]):
+                self._early[id(obj)] = (obj, buffer := spare.pop())
+                pieces += _pieces(buffer, address)
+        self.crew = Crew(ctypes.memmove, pieces, sum(piece[2] for piece in pieces))
+
+    def copy(self, sources: list[Source]) -> Lent:
+        """Return a copy of each object's bytes. Buffers that this did not need are let go."""
+        wanted = [(kind.allocator(obj) or _allocate, size) for kind, obj, size in sources]
+        early = [self._early.get(id(obj), (None, None))[1] for _, obj, _ in sources]
+        found = [
+            done or (self._free[key].pop() if self._free[key] else None)
+            for key, done in zip(wanted, early, strict=True)
+        ]
+        self._free.clear()
+        lent = [(key[0], old or key[0](key[1])) for key, old in zip(wanted, found, strict=True)]
+        pieces: list[Piece] = []
+        fetching = set()
+        for (kind, obj, size), (_, buffer), done in zip(sources, lent, early, strict=True):
+            address = kind.address(obj)
+            if address is None:
+                kind.fetch(obj, buffer)
+                fetching.add(kind)
+            elif done is None:
+                pieces += _pieces(buffer, address)
+            if address and size >= _MAPPED_FROM and kind.weak:
+                self.copied.append((kind, weakref.ref(obj)))
+        self.crew.finish()
+        move(pieces)
+        for kind in fetching:
+            kind.settle()
+        return lent
+
+
+def _pieces(buffer: memoryview, source: int) -> list[Piece]:
+    target, size = address_of(buffer), len(buffer)
+    return [(target + at, source + at, min(_PIECE, size - at)) for at in range(0, size, _PIECE)]
+
+
 def address_of(buffer: memoryview) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
-
-
-def move(pieces: list[tuple[int, int, int]]) -> None:
-    """Copy (target, source, size) pieces. One core cannot fill the memory bus, and training is paused anyway."""
-
-    def work() -> None:
-        with contextlib.suppress(IndexError):
-            while True:
-                ctypes.memmove(*pieces.pop())
-
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    count = min(_MOST_THREADS, cores, sum(piece[2] for piece in pieces) // _PIECE)
-    threads = [threading.Thread(target=work, name="detrain-copy") for _ in range(count - 1)]
-    for thread in threads:
-        thread.start()
-    try:
-        work()
-    finally:
-        pieces.clear()
-        for thread in threads:
-            thread.join()

@@ -11,7 +11,7 @@ In a record's values a one-item list `[n]` refers to record n; anything else is 
 | `set`, `drop`, `order` | The parts that differ from the baseline's, those that are gone, and the keys in order |
 | `all`, `copy` | All the parts; or a container of immutable values with the same parts |
 | `was` | What changed numbers and strings were in the baseline |
-| `bytes`, `tensor`, `lender` | Its memory: in place, by the name of a tensor, or as a record and an offset in that one's |
+| `bytes`, `tensor`, `lender` | Its memory: in place, by a tensor's name, or as an offset in another record's |
 | `digest` | The fingerprint of contents that are left out, because set-up makes them again |
 """
 
@@ -24,7 +24,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rewriter.runtime.state import bulk
-from rewriter.runtime.state.baseline import CHANGING, Baseline, Node
+from rewriter.runtime.state.baseline import CHANGING, EMPTY_WHEN_FALSE, Baseline, Node
+from rewriter.runtime.state.crew import digest_all
 from rewriter.runtime.state.kind import Kind, Leftover, Memory, Parts, Unsavable
 
 Record = dict[str, Any]
@@ -55,6 +56,7 @@ class Differ:
         """
         self.baseline, self._only_parts, self._spell_out = baseline, only_parts, spell_out
         self.result = Difference()
+        self._unsure: list[tuple[Node, Any, Memory]] = []
         self._kind_of, self._plain = baseline.process.kinds.of, baseline.process.kinds.plain
         self._waiting: deque[tuple[Node, Any, bool]] = deque([(baseline.root, baseline.roots, False)])
 
@@ -76,6 +78,12 @@ class Differ:
                 self.result.problems.append((node, obj, hidden))
             if type(node.kind).weights is not Kind.weights:
                 self.result.models.append((node, obj))
+        digests = digest_all([each[1:] for each in self._unsure])
+        for (node, obj, _), digest in zip(self._unsure, digests, strict=True):
+            if digest == node.digest:
+                self.record(node)["digest"] = digest
+            else:
+                self._save_memory(node, obj)
         return self.result
 
     def record(self, node: Node) -> Record:
@@ -109,7 +117,8 @@ class Differ:
             self.result.numbers[node] = len(self.result.records)
             self.result.records.append({})
         self.result.seen[id(value)] = (node, value)
-        self._waiting.append((node, value, new))
+        if new or node.parts or node.seal or node.cls not in EMPTY_WHEN_FALSE or value:
+            self._waiting.append((node, value, new))
         return node
 
     def _is_same(self, node: Node, obj: Any) -> bool:
@@ -174,9 +183,12 @@ class Differ:
 
     def _compare_memory(self, node: Node, obj: Any, kind: Memory) -> None:
         spelled = self._spell_out > 0 and kind.size(obj) < _SPELLED_BYTES
-        if node.digest != CHANGING and not spelled and kind.digest(obj) == node.digest:
-            self.record(node)["digest"] = node.digest
-            return
+        if node.digest == CHANGING or spelled:
+            self._save_memory(node, obj)
+        else:
+            self._unsure.append((node, obj, kind))
+
+    def _save_memory(self, node: Node, obj: Any) -> None:
         if node.digest != CHANGING:
             node.digest = CHANGING
             self.baseline.process.digests.set(obj, CHANGING)

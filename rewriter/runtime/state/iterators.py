@@ -63,7 +63,7 @@ class Indexing(Kind):
         return _reduce(obj)[2] is None  # Once exhausted it lets go of its sequence for good.
 
     def write(self, obj: Any, parts: Parts) -> None:
-        if parts:
+        if "index" in parts:  # A dictionary's iterator comes back as one over a list of what was left.
             obj.__setstate__(parts["index"])
 
     def recipe(self, obj: Any) -> Recipe:

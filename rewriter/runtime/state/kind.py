@@ -139,12 +139,14 @@ class Memory(Kind):
         """Wait for every copy that `fetch` began."""
 
     def put(self, obj: Any, data: memoryview) -> None:
-        window(self.address(obj) or 0, len(data))[:] = data
+        raise NotImplementedError
 
     def digest(self, obj: Any) -> str:
         address = self.address(obj)
         if address is not None:
-            return xxhash.xxh3_128_hexdigest(window(address, self.size(obj)))
+            digest = xxhash.xxh3_128()
+            digest.update(window(address, self.size(obj)))  # Of xxhash's calls, only this lets other threads run.
+            return digest.hexdigest()
         copy = memoryview(bytearray(self.size(obj)))
         self.fetch(obj, copy)
         self.settle()

@@ -29,6 +29,9 @@ _HANDLE_MODULES = (
     "__future__ _abc _asyncio _contextvars _frozen_importlib _frozen_importlib_external _io _lsprof _multiprocessing "
     "_socket _ssl _thread _weakrefset asyncio cProfile concurrent http importlib logging multiprocessing select "
     "selectors socket ssl subprocess tempfile threading typing typing_extensions urllib warnings weakref "
+    # We ourselves, reached through the closure of something that we patched.
+    "rewriter.runtime.identity rewriter.runtime.loops rewriter.runtime.process rewriter.runtime.session "
+    "rewriter.runtime.signals rewriter.runtime.state.baseline "
     # Logging, plotting and experiment tracking.
     "absl.logging aim alive_progress clearml comet_ml loguru matplotlib mlflow neptune progressbar psutil pygame "
     "requests rich sacred structlog tensorboard tensorboardX urllib3 visdom wandb"

@@ -10,8 +10,9 @@ from typing import Any
 from rewriter.errors import DetrainError
 from rewriter.runtime.messages import told
 from rewriter.runtime.state.baseline import CHANGING, UNNAMED, Baseline, Node, step_to
-from rewriter.runtime.state.buffers import address_of, move
+from rewriter.runtime.state.buffers import address_of
 from rewriter.runtime.state.capture import Differ, Record
+from rewriter.runtime.state.crew import move
 from rewriter.runtime.state.kind import Inexact, Kind, Memory, Parts, window
 from rewriter.runtime.state.snapshot import VERSION
 from rewriter.store import Tensor
@@ -210,10 +211,13 @@ class Restoration:
             node.digest = CHANGING
             self.process.digests.set(obj, CHANGING)
         address = kind.address(obj)
-        if address is None or data.readonly or type(kind).put is not Memory.put:
+        if address is None:
             kind.put(obj, data)
-            return []
-        return [(address, address_of(data), len(data))]
+        elif data.readonly:
+            window(address, len(data))[:] = data
+        else:
+            return [(address, address_of(data), len(data))]
+        return []
 
     def _parts(self, record: Record, node: Node | None, obj: Any, kind: Kind) -> Parts | None:
         if "copy" in record:

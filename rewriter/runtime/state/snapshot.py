@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import bisect
 import math
 import pickle
 from dataclasses import dataclass, field
 from typing import Any
 
-from rewriter.runtime.state.baseline import Baseline, Node
-from rewriter.runtime.state.buffers import Buffers, Lent
+from rewriter.runtime.state.baseline import Baseline, Node, without_collections
+from rewriter.runtime.state.buffers import Buffers, Copying, Lent
 from rewriter.runtime.state.capture import Differ, Difference
 from rewriter.runtime.state.kind import Memory, window
 from rewriter.store import Tensor
 
 VERSION = 1
 _SMALL = 1024
-"""Memory below this size lies in the pickle, unless it is a model's: a tensor's entry in the header would outweigh it."""
+"""Memory below this size lies in the pickle, unless it is a model's: an entry in a header would outweigh it."""
 
 
 @dataclass
@@ -32,6 +31,11 @@ class Snapshot:
 def capture(baseline: Baseline, buffers: Buffers | None = None, spell_out: int = 0) -> Snapshot:
     """Save what differs from the baseline, and the process-wide state such as the global generators."""
     ambient = baseline.process.read_ambient()
+    with without_collections(), (buffers or Buffers()).copying() as copying:
+        return _capture(baseline, ambient, copying, spell_out)
+
+
+def _capture(baseline: Baseline, ambient: dict[str, Any], copying: Copying, spell_out: int) -> Snapshot:
     differ = Differ(baseline, spell_out=spell_out)
     found = differ.run()
     weights = _weights(found)
@@ -55,7 +59,7 @@ def capture(baseline: Baseline, buffers: Buffers | None = None, spell_out: int =
         else:
             sources.append((kind, obj, size))
             stored.append(node)
-    lent = (buffers or Buffers()).copy(sources)
+    lent = copying.copy(sources)
 
     tensors: dict[str, Tensor] = {}
     names: dict[int, str] = {}
@@ -66,16 +70,20 @@ def capture(baseline: Baseline, buffers: Buffers | None = None, spell_out: int =
         tensors[name] = Tensor(name, *_shape(found, node, obj, size), data)
     objects = pickle.dumps({"version": VERSION, "records": found.records, "ambient": ambient}, 5)
     models = {
-        model: {key: _entry(names.get(id(memory)), *layout) for key, (memory, *layout) in layouts.items()}
+        model: {key: _entry(found, names, *weight) for key, weight in layouts.items()}
         for model, layouts in weights.items()
     }
     return Snapshot(objects, list(tensors.values()), _variables(found, sizes), models, found.problems, lent)
 
 
-def _entry(tensor: str | None, *layout: Any) -> dict[str, Any] | None:
-    return (
-        dict(zip(("tensor", "dtype", "shape", "offset", "strides"), (tensor, *layout), strict=True)) if tensor else None
-    )
+def _entry(found: Difference, names: dict[int, str], memory: object, *layout: Any) -> dict[str, Any]:
+    """Say where a weight lies: in a tensor of this link, or in whichever earlier one has bytes with this digest."""
+    entry = dict(zip(("tensor", "dtype", "shape", "offset", "strides"), (names.get(id(memory)), *layout), strict=True))
+    if entry["tensor"] is None and id(memory) in found.seen:
+        number = found.numbers.get(found.seen[id(memory)][0])
+        record = {} if number is None else found.records[number]
+        entry |= {"dtype": "view"} if "lender" in record else {"digest": record.get("digest")}
+    return entry
 
 
 def _weights(found: Difference) -> dict[str, dict[str, Any]]:
@@ -110,21 +118,19 @@ def _lend(differ: Differ) -> None:
     borrowers = {node: obj for node, obj in new.items() if isinstance(node.kind, Memory) and node.kind.borrowed(obj)}
     if not borrowers:
         return
-    spans = sorted(
-        (
-            (address, address + node.kind.size(obj), node)
-            for node, obj in found.seen.values()
-            if isinstance(node.kind, Memory) and node not in borrowers and (address := node.kind.address(obj))
-        ),
-        key=lambda span: span[:2],
-    )
-    starts = [span[0] for span in spans]
-    for node, obj in borrowers.items():
-        assert isinstance(node.kind, Memory)
-        address, size = node.kind.address(obj) or 0, node.kind.size(obj)
-        index = bisect.bisect_right(starts, address) - 1
-        if size and index >= 0 and address + size <= spans[index][1]:
-            differ.record(node)["lender"] = (differ.number(spans[index][2]), address - starts[index], size)
+    spans = [
+        (address, address + node.kind.size(obj), node)
+        for node, obj in found.seen.values()
+        if isinstance(node.kind, Memory) and (address := node.kind.address(obj))
+    ]
+    spans.sort(key=lambda span: (span[0], -span[1], span[2] in borrowers))
+    widest = spans[0] if spans else None
+    for start, end, node in spans[1:]:
+        assert widest
+        if end > widest[1]:
+            widest = (start, end, node)
+        elif node in borrowers and end > start:
+            differ.record(node)["lender"] = (differ.number(widest[2]), start - widest[0], end - start)
 
 
 def _variables(found: Difference, sizes: dict[Node, int]) -> list[dict[str, Any]]:
