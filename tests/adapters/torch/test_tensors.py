@@ -1,0 +1,134 @@
+import copy
+
+import pytest
+from worlds import bare_process, carried, difference, stored_bytes
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch")
+
+
+@pytest.fixture
+def process(torch):
+    from rewriter.adapters.numpy import arrays
+    from rewriter.adapters.torch import models, tensors
+
+    return bare_process(arrays, tensors, models)
+
+
+def model_world(torch, make):
+    def set_up():
+        torch.manual_seed(0)
+        torch.utils.hooks.RemovableHandle.next_id = 0  # As in a new process.
+        return {"model": make(), "made": []}
+
+    return set_up
+
+
+def assert_same_weights(torch, first, second):
+    torch.testing.assert_close(second.state_dict(), first.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("way", ["data", "numpy", "rebound"])
+def test_a_write_that_the_version_counter_misses_is_seen(torch, process, way):
+    def change(world):
+        weight = world["model"].weight
+        if way == "data":
+            weight.data.add_(1)
+        elif way == "numpy":
+            weight.detach().numpy()[...] += 1
+        else:
+            weight.data = torch.ones(5, 2)
+
+    first, second = carried(process, model_world(torch, lambda: torch.nn.Linear(2, 2)), change)
+    assert_same_weights(torch, first["model"], second["model"])
+
+
+def test_frozen_weights_are_not_stored_and_export_is_told(torch, process):
+    world = model_world(torch, lambda: torch.nn.Sequential(torch.nn.Linear(300, 300), torch.nn.Linear(300, 1)))()
+    saved = difference(process, world, lambda world: world["model"][1].weight.data.add_(1))
+    assert stored_bytes(saved) < 20_000
+    assert [(tensor.dtype, tensor.shape) for tensor in saved.tensors] == [("F32", (1, 300))]
+    assert [key for key, entry in saved.models["model"].items() if entry["tensor"]] == ["1.weight"]
+
+
+def test_a_lazy_module_takes_its_class_and_shape(torch, process):
+    set_up = model_world(torch, lambda: torch.nn.LazyLinear(3))
+    first, second = carried(process, set_up, lambda world: world["model"](torch.ones(2, 5)))
+    assert type(second["model"]) is torch.nn.Linear
+    assert torch.equal(second["model"](torch.ones(2, 5)), first["model"](torch.ones(2, 5)))
+
+
+def test_a_parametrization_added_in_the_loop(torch, process):
+    set_up = model_world(torch, lambda: torch.nn.Linear(3, 3))
+    first, second = carried(
+        process, set_up, lambda world: torch.nn.utils.parametrizations.spectral_norm(world["model"])
+    )
+    assert torch.equal(second["model"](torch.ones(3)), first["model"](torch.ones(3)))
+
+
+def test_a_scripted_module(torch, process):
+    def change(world):
+        world["model"](torch.randn(4, 3))
+        world["model"].eval()
+
+    first, second = carried(process, model_world(torch, lambda: torch.jit.script(torch.nn.BatchNorm1d(3))), change)
+    assert_same_weights(torch, first["model"], second["model"])
+    assert not second["model"].training
+
+
+def test_an_optimizer_and_a_scheduler_made_in_the_loop_go_on_driving_the_model(torch, process):
+    def step(world):
+        optimizer, schedule = world["made"][:2]
+        world["model"](torch.ones(2)).sum().backward()  # The gradients are never cleared, so they are state.
+        optimizer.step()
+        schedule.step()
+
+    def change(world):
+        optimizer = torch.optim.Adam(world["model"].parameters())
+        world["made"] += [optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: 1 / (n + 1))]
+        step(world)
+        world["made"].append(copy.deepcopy(world["model"]))
+
+    first, second = carried(process, model_world(torch, lambda: torch.nn.Linear(2, 2)), change)
+    for world in (first, second):
+        step(world)
+    assert_same_weights(torch, first["model"], second["model"])
+    assert_same_weights(torch, first["made"][2], second["made"][2])
+    assert type(second["made"][2].weight) is torch.nn.Parameter
+
+
+def test_memory_stays_shared_between_tensors_and_arrays(torch, process):
+    import numpy as np
+
+    def change(world):
+        tensor, array = torch.zeros(6), np.zeros(6)
+        world["made"] += [tensor, tensor.view(2, 3).T, tensor.numpy()[2:], array, torch.from_numpy(array[1:])]
+
+    tensor, view, of_tensor, array, of_array = carried(process, lambda: {"made": []}, change)[1]["made"]
+    tensor += 1
+    array += 2
+    assert (view.sum(), of_tensor.sum(), of_array.sum()) == (6, 4, 10)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "bool", "complex64", "sparse"])
+def test_other_kinds_of_tensor(torch, process, dtype):
+    def change(world):
+        world["made"].append(
+            torch.eye(40).to_sparse() if dtype == "sparse" else torch.eye(40).to(getattr(torch, dtype))
+        )
+
+    first, second = carried(process, lambda: {"made": []}, change)
+    torch.testing.assert_close(second["made"], first["made"])
+
+
+def test_device_memory_goes_through_fetch_and_put(torch, process):
+    from rewriter.adapters.torch import tensors
+
+    process.kinds.register(torch.UntypedStorage, tensors.DEVICE)
+    set_up = model_world(torch, lambda: torch.nn.Linear(2, 2))
+    first, second = carried(process, set_up, lambda world: world["model"].weight.data.add_(1))
+    assert_same_weights(torch, first["model"], second["model"])

@@ -1,0 +1,37 @@
+"""Test the state engine in one process: change one copy of some objects, and restore that into a second copy."""
+
+from pathlib import Path
+
+from rewriter.runtime.process import Process
+from rewriter.runtime.state.baseline import Baseline
+from rewriter.runtime.state.restore import restore
+from rewriter.runtime.state.snapshot import capture
+from rewriter.workspace.settings import Settings
+
+
+def bare_process(*adapters):
+    """A process that patches nothing. No code counts as the project's."""
+    process = Process(Settings(), Path("/nowhere"), "/nowhere/train.py")
+    for adapter in adapters:
+        adapter.install(process)
+    return process
+
+
+def difference(process, world, change):
+    baseline = Baseline(process, world)
+    baseline.fingerprint()
+    change(world)
+    return capture(baseline)
+
+
+def carried(process, set_up, change):
+    """Return the changed world, and one that was set up afresh and given the saved difference."""
+    first, second = set_up(), set_up()
+    saved = difference(process, first, change)
+    assert not saved.problems
+    restore(Baseline(process, second), saved.objects, saved.tensors)
+    return first, second
+
+
+def stored_bytes(snapshot):
+    return len(snapshot.objects) + sum(len(tensor.data) for tensor in snapshot.tensors)
