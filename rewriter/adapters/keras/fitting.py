@@ -9,7 +9,9 @@ from __future__ import annotations
 import functools
 import sys
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator
+from itertools import islice
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
@@ -146,8 +148,8 @@ class Fit:
         try:
             loop.begin()
             resumed = self._idle = loop.saved is not None
-            for _ in range(loop.saved["batches"] - 1 if resumed else 0):
-                next(stock)
+            if resumed:  # Past the last batch, Keras tells the data that the epoch is over.
+                deque(islice(stock, None if loop.saved_end else loop.saved["batches"] - 1), maxlen=0)
             loop.restore()
             if resumed:
                 self._model.make_train_function()
@@ -158,6 +160,7 @@ class Fit:
                     self._callbacks._flush_futures()
                 loop.tick(lambda: {"batches": loop.count})
                 batch = next(stock, None)
+            loop.end({"batches": loop.count})
         finally:
             loop.leave()
 
