@@ -182,7 +182,7 @@ class Opening:
     def _tell_of(self, run: Run, change: str, same_command: bool) -> str:
         """Say what changed and how to go on with the old run. A restart of the same job must not start over unseen."""
         remedy = f"DETRAIN_RESUME={'force' if same_command else _short(run.folder)}"
-        if run.record.get("ranks") != self.process.ranks:
+        if "number of ranks" in change or not self.identity.has_same_ranks(run.record):
             remedy = f"{run.record.get('ranks')} ranks"
         for job, restarts in _JOBS.items():
             same_job = run.record.get("job", {}).get(job) in (None, os.environ.get(job))

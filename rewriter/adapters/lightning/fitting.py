@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 from rewriter.adapters.torch.models import Module
 from rewriter.runtime.honesty import ITERATOR
 from rewriter.runtime.patcher import Moved, require
+from rewriter.runtime.state.instances import Instance
 from rewriter.runtime.state.kind import Inexact
 from rewriter.runtime.state.registry import HANDLE
 
@@ -44,6 +45,8 @@ def install(process: Process, package: ModuleType) -> None:
     for cls in (part("callbacks").ProgressBar, part("profilers").Profiler, signals._SignalConnector):
         process.kinds.register(cls, HANDLE)
     process.kinds.register(package.LightningModule, Logging(process))
+    for cls in (package.Trainer, part("callbacks").ModelCheckpoint):
+        process.kinds.register(cls, Clocked())
 
     def notice(original: Callable[..., None], connector: Any, *args: Any) -> None:
         if process.team and _DRIVEN in vars(connector.trainer):
@@ -74,6 +77,11 @@ class Logging(Module):
     def ignored(self) -> frozenset[str]:  # type: ignore[override]
         """A cache by `id` means nothing in another process. Lightning fills it when it is missing."""
         return Module.ignored | {"_metric_attributes"}
+
+
+class Clocked(Instance):
+    ignored = frozenset({"_last_val_time", "_train_start_time", "_last_time_checked"})
+    """Readings of a clock that starts anew with each machine."""
 
 
 class _Level:

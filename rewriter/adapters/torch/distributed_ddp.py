@@ -18,6 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 from rewriter.adapters.torch.models import Module
 from rewriter.runtime.patcher import require
 from rewriter.runtime.state.kind import Parts, Recipe, Unsavable
+from rewriter.runtime.state.opaque import Remade
 from rewriter.runtime.state.registry import HANDLE
 
 if TYPE_CHECKING:
@@ -30,23 +31,36 @@ _MOST_PASSES = 4
 def install(process: Process) -> None:
     cls, dist = DistributedDataParallel, torch.distributed
     require(cls, "_pre_forward", "_post_forward", "_ddp_init_helper")
-    require(dist.Reducer, "_rebuild_buckets")
     kind = Wrapper(process)
+    by_reducer: weakref.WeakValueDictionary[int, History] = weakref.WeakValueDictionary()
 
     def make_reducer(original: Callable[..., None], ddp: Any, parameters: Any, sparse: Any, *args: Any) -> None:
         original(ddp, parameters, sparse, *args)
-        kind.histories[ddp] = History(ddp, parameters, sparse)
+        kind.histories[ddp] = by_reducer[id(ddp.reducer)] = History(ddp, parameters, sparse)
 
-    def post_forward(original: Callable[..., Any], ddp: Any, output: Any) -> Any:
-        if not ddp._has_rebuilt_buckets and not torch.compiler.is_compiling() and ddp in kind.histories:
-            kind.histories[ddp].begin_pass()
-        return original(ddp, output)
+    # Lightning calls these two itself, past the wrapper, when the script optimizes by hand.
+    def prepare(original: Callable[..., None], reducer: Any, outputs: Any) -> None:
+        if (history := by_reducer.get(id(reducer))) and not history.regrouped:
+            history.begin_pass()
+        original(reducer, outputs)
+
+    def regroup(original: Callable[..., bool], reducer: Any) -> bool:
+        if (regrouped := original(reducer)) and (history := by_reducer.get(id(reducer))):
+            history.regrouped = True
+        return regrouped
 
     process.patcher.wrap(cls, "_ddp_init_helper", make_reducer)
-    process.patcher.wrap(cls, "_post_forward", post_forward)
+    process.patcher.wrap(dist.Reducer, "prepare_for_backward", prepare)
+    process.patcher.wrap(dist.Reducer, "_rebuild_buckets", regroup)
     process.kinds.register(cls, kind)
-    for handle in (dist.Reducer, dist.Logger, dist.ProcessGroup, dist.Store, dist.Work):
+    for handle in (dist.Reducer, dist.Logger, dist.Store, dist.Work):
         process.kinds.register(handle, HANDLE)
+    world = Remade(lambda _: (whole_world, ()))
+    process.kinds.register(dist.ProcessGroup, lambda group: world if group is dist.group.WORLD else HANDLE)
+
+
+def whole_world() -> Any:
+    return torch.distributed.group.WORLD
 
 
 class History:
@@ -55,6 +69,7 @@ class History:
     def __init__(self, ddp: Any, parameters: list[torch.Tensor], sparse: list[bool]) -> None:
         self.parameters, self.sparse = parameters, sparse
         self.passes: list[list[int]] = []
+        self.regrouped = False
         self.views: dict[int, torch.Tensor] = {}
         self._ddp = weakref.ref(ddp)
         # Hooks on the nodes that the reducer hooks, which leave no trace on the parameters.
@@ -63,7 +78,7 @@ class History:
 
     def _arrived(self, index: int, *_: Any) -> None:
         ddp = self._ddp()
-        if ddp is None or ddp._has_rebuilt_buckets or (ddp.find_unused_parameters and not ddp.static_graph):
+        if ddp is None or self.regrouped or (ddp.find_unused_parameters and not ddp.static_graph):
             self._stop()
         elif ddp.require_forward_param_sync and self.passes:  # Otherwise the pass is under `no_sync`.
             self.passes[-1].append(index)
@@ -99,7 +114,9 @@ class _Pass(torch.autograd.Function):
 
 class Wrapper(Module):
     phase = 1  # After the gradients.
-    ignored = frozenset({"_has_rebuilt_buckets", "_static_graph_delay_allreduce_enqueued", "_lazy_init_ran"})
+    ignored = frozenset(
+        {"reducer", "logger", "_has_rebuilt_buckets", "_static_graph_delay_allreduce_enqueued", "_lazy_init_ran"}
+    )
 
     def __init__(self, process: Process) -> None:
         super().__init__(process)
@@ -111,7 +128,7 @@ class Wrapper(Module):
             return super().read(obj)
         grads = [each.grad for each in history.parameters] if obj.gradient_as_bucket_view else []
         viewing = tuple(index for index, grad in enumerate(grads) if grad is not None and _is_view(grad))
-        learned = json.dumps([history.done(), obj._has_rebuilt_buckets])
+        learned = json.dumps([history.done(), history.regrouped])
         return {**super().read(obj), "@learned": learned, "@viewing": json.dumps(viewing)}
 
     def recipe(self, obj: Any) -> Recipe:

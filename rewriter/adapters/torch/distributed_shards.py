@@ -1,4 +1,4 @@
-"""FSDP2, `fully_shard`. Each rank saves its own shards; the gathered copies, streams and buffers are made again by the next pass.
+"""FSDP2, `fully_shard`. Each rank saves its own shards; the next pass makes the gathered copies and buffers again.
 
 Nothing public tells a shard from a gathered copy without a collective, hence the private parts that are required here.
 """

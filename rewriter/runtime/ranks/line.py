@@ -43,7 +43,7 @@ class Line:
         self._connection, self._ranks, self._hub = connection, ranks, hub
         self.changed = threading.Condition()  # Reentrant, since signal handlers send too.
         self.on_ask: Callable[[str], None] = lambda topic: None
-        self._waiting: dict[str, Callable[[Values], None]] = {}
+        self._waiting: dict[str, Callable[[Values], object]] = {}
         self._open = True
         threading.Thread(target=self._listen, name="detrain-ranks", daemon=True).start()
         if hasattr(os, "register_at_fork"):
@@ -55,7 +55,7 @@ class Line:
             if not self._send(topic):
                 self.on_ask(topic)
 
-    def offer(self, topic: str, value: Any, then: Callable[[Values], None] = lambda values: None) -> None:
+    def offer(self, topic: str, value: Any, then: Callable[[Values], object] = lambda values: None) -> None:
         """Give this rank's value without waiting. `then` gets everybody's."""
         with self.changed:
             self._waiting[topic] = then

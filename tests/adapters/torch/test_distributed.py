@@ -12,18 +12,20 @@ def test_ddp_at_three_ranks_heals_under_torchrun_with_its_buckets_as_they_were(t
     whole = reference(project(tmp_path / "whole", f"{ENGINES}/ddp.py"), command=THREE)
     folder = project(tmp_path / "broken", f"{ENGINES}/ddp.py")
     # After one step the buckets are yet to be regrouped.
-    first = train(folder, command=THREE, every=None, stop_at=whole.steps[0], how="term-all")
-    assert first.status != 0 and first.steps == whole.steps[: len(first.steps)]
+    first = train(folder, command=THREE, every=1, stop_at=whole.steps[1], how="crash")
+    assert first.status != 0 and first.steps == whole.steps[:2]
     healed = train(folder, command=torchrun(3, "--max-restarts=1"), every=1, DIE="0 2 1 3")
     assert healed.status == 0 and healed.stderr.count("detrain: resuming") == 2, healed.stderr
-    assert list(dict.fromkeys(healed.steps)) == whole.steps[len(first.steps) :]
-    assert len(first.steps) + len(healed.steps) <= len(whole.steps) + 3
+    assert list(dict.fromkeys(healed.steps)) == whole.steps[1:]
+    assert len(healed.steps) <= len(whole.steps) + 2
     assert healed.result == whole.result
 
 
 @pytest.mark.parametrize("script", ["fsdp.py", "fsdp_flat.py"])
 def test_fsdp_waits_for_its_gradients_to_be_reduced_and_resumes(tmp_path, script):
-    assert_resumes(tmp_path, f"{ENGINES}/{script}", kills=(9,), how="term-all", every=None, command=ranks(2, "torch._dynamo"))
+    assert_resumes(
+        tmp_path, f"{ENGINES}/{script}", kills=(9,), how="term-all", every=None, command=ranks(2, "torch._dynamo")
+    )
 
 
 def test_ranks_that_the_script_spawns_resume_and_a_finished_group_is_not_trained_again(tmp_path):

@@ -194,3 +194,37 @@ def test_ranks_with_uneven_inner_loops_save_between_epochs(folder):
     rest = train(folder / "uneven", **options)
     assert rest.result == whole.result and 0 < len(rest.steps) <= 18
     assert rest.steps == whole.steps[-len(rest.steps) :]
+
+
+FRAGILE = """
+    import os, random
+    import report
+    import rewriter.runtime
+    from peers import RANK, total
+    class Counter:
+        value = 0
+    def load(counter, value):
+        if RANK == 1 and value == 8:
+            raise ValueError("this state cannot be written")
+        counter.value = value
+    rewriter.runtime.register(Counter, lambda counter: counter.value, load)
+    counter, weight = Counter(), 0.0
+    for epoch in range(3):
+        for batch in range(5):
+            weight -= 0.1 * total(random.random())
+            counter.value += 1
+            report.step(weight)
+    report.result(weight, counter.value)
+"""
+
+
+def test_when_one_rank_fails_in_the_middle_of_a_restore_all_stop_and_then_fall_back(folder):
+    home = project(folder / "fragile", FRAGILE, "--loop", f"{folder / 'fragile' / 'train.py'}:15")
+    (home / "peers.py").write_bytes((folder / "peers.py").read_bytes())
+    options = {"command": ranks(2), "every": 4}
+    whole = reference(home, **options)
+    train(home, stop_at=whole.steps[8], how="crash", **options)
+    failed = train(home, **options)
+    assert failed.status != 0 and not failed.steps and "on rank 1, the saved state" in failed.stderr
+    rest = train(home, **options)
+    assert (rest.steps, rest.result) == (whole.steps[5:], whole.result)
