@@ -1,9 +1,20 @@
 """Inside the training process. Users' files call these functions, so each keeps working in every later release."""
 
-from rewriter.runtime.extending import exclude, register
-from rewriter.runtime.record import log_folder, model_folder, tensorboard_writer
-from rewriter.runtime.startup import start
-from rewriter.runtime.wrappers import fit, loop, loop_while
+import importlib
+from typing import TYPE_CHECKING
+
+from rewriter.runtime.header import start
+
+if TYPE_CHECKING:
+    from rewriter.runtime.extending import exclude, register
+    from rewriter.runtime.record import log_folder, model_folder, tensorboard_writer
+    from rewriter.runtime.wrappers import fit, loop, loop_while
+
+_HOMES = {
+    **dict.fromkeys(("exclude", "register"), "extending"),
+    **dict.fromkeys(("log_folder", "model_folder", "tensorboard_writer"), "record"),
+    **dict.fromkeys(("fit", "loop", "loop_while"), "wrappers"),
+}
 
 __all__ = [
     "exclude",
@@ -16,3 +27,11 @@ __all__ = [
     "start",
     "tensorboard_writer",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """Load on first use: `start` may begin the process again, and what was imported before that is wasted."""
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    function = globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return function

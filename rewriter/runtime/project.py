@@ -19,6 +19,7 @@ class Project:
         self.sources: dict[str, bytes] = {}
         """By file name. A file may be edited while the run goes on, so it is read when Python reads it."""
         self._folders = tuple({os.path.join(form(root), "") for form in (os.path.abspath, os.path.realpath)})
+        self._prefix = os.path.join(root, "")
         self._library = os.path.join(os.path.dirname(os.__file__), "")
         self._owned = {script: True}
         self._modules: dict[str, tuple[object, bool]] = {}
@@ -66,8 +67,8 @@ class Project:
         return self._own
 
     def relative(self, filename: str) -> str:
-        path = Path(os.path.abspath(filename))
-        return path.relative_to(self.root).as_posix() if path.is_relative_to(self.root) else str(path)
+        path = os.path.abspath(filename)
+        return path[len(self._prefix) :].replace(os.sep, "/") if path.startswith(self._prefix) else path
 
     def note_source(self, filename: str) -> None:
         if filename not in self.sources:

@@ -1,15 +1,15 @@
-"""`start`: from the first line of the script to an open run."""
+"""From the first line of the script to an open run."""
 
 from __future__ import annotations
 
 import importlib
 import os
-import sys
 from pathlib import Path
 from types import FrameType
 
 from rewriter.errors import DetrainError
 from rewriter.runtime import ending, messages, outputs, pools, record, seeding
+from rewriter.runtime.header import fix_hash_seed, script_of
 from rewriter.runtime.opening import Opening
 from rewriter.runtime.process import Current, Process
 from rewriter.runtime.ranks import joining, spawned
@@ -20,15 +20,10 @@ from rewriter.workspace.project import find_root
 from rewriter.workspace.settings import load_settings
 
 
-def start(name: str, *, seed: int | str | None = None, every: str | None = None) -> None:
-    """Seed the process and open its run, if `name` is that of the main script."""
-    start_in(sys._getframe(1), name, seed=seed, every=every)
-
-
 def start_in(frame: FrameType, name: str, *, seed: int | str | None = None, every: str | None = None) -> None:
     if Current.process or Current.disabled:
         return
-    script = os.path.abspath(frame.f_globals.get("__file__") or frame.f_code.co_filename)
+    script = script_of(frame)
     root = find_root(Path(script))
     try:
         settings = load_settings(root, seed=seed, every=every)
@@ -47,7 +42,11 @@ def start_in(frame: FrameType, name: str, *, seed: int | str | None = None, ever
             seeding.install(process, 0 if settings.seed == "random" else settings.seed)
             pools.install(process)
         else:
-            _fix_hash_seed(process, launch)
+            if not fix_hash_seed(launch, settings.seed):
+                process.warn(
+                    "hash-seed",
+                    "the order of sets will differ between runs; start Python with PYTHONHASHSEED=0 to fix it",
+                )
             if joining.at_start(process):
                 _open(process, launch, frame)
             else:
@@ -58,19 +57,6 @@ def start_in(frame: FrameType, name: str, *, seed: int | str | None = None, ever
     except DetrainError as error:
         raise messages.stop(error) from None
     Current.process = process
-
-
-def _fix_hash_seed(process: Process, launch: Launch) -> None:
-    """The order of a set of strings depends on a seed that Python reads only when it starts."""
-    given = os.environ.get("PYTHONHASHSEED", "")
-    if given.isdigit() and not sys.flags.ignore_environment:
-        return
-    if launch.is_ours and not sys.flags.ignore_environment:
-        seed = process.settings.seed
-        launch.again(PYTHONHASHSEED=str(0 if seed == "random" else seed))
-    process.warn(
-        "hash-seed", "the order of sets will differ between runs; start Python with PYTHONHASHSEED=0 to fix it"
-    )
 
 
 def _open(process: Process, launch: Launch, frame: FrameType) -> None:

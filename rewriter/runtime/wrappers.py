@@ -25,6 +25,9 @@ _NOTHING = object()
 def loop(iterable: T) -> T:
     """Wrap the iterable of a training loop."""
     frame = sys._getframe(1)
+    session = Current.process and Current.process.session
+    if session and session.active and _needs_only_counting(session, frame):
+        return _count(session, iterable)  # type: ignore[return-value]
     session = _session_for(frame)
     return iterable if session is None else _iterate(session, frame, iterable)  # type: ignore[return-value]
 
@@ -102,6 +105,32 @@ def _is_fetching(frame: FrameType | None) -> bool:
     while frame is not None and frame.f_code is not _iterate.__code__:
         frame = frame.f_back
     return frame is not None
+
+
+def _needs_only_counting(session: Session, frame: FrameType) -> bool:
+    """Inside an iteration that has no snapshot nothing can be saved, and tiny epochs should cost next to nothing."""
+    outer, process = session.active[-1], session.process
+    return not (
+        outer.covered
+        or (outer.lines and (outer.frame is not frame or frame.f_lineno not in outer.lines))  # It may have been left.
+        or process.team
+        or session.schedule.watched
+        or session.restoring
+        or frame.f_code.co_flags & _SUSPENDS
+        or threading.get_ident() != threading.main_thread().ident
+        or (process.tracing and any(is_tracing() for is_tracing in process.tracing))
+    )
+
+
+def _count(session: Session, iterable: Any) -> Iterator[Any]:
+    outer = session.active[-1]
+    outer.entered += 1
+    for item in iterable:
+        entered = outer.entered
+        try:
+            yield item
+        finally:
+            session.step += entered == outer.entered
 
 
 def _iterate(session: Session, frame: FrameType, iterable: Any) -> Iterator[Any]:

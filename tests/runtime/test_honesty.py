@@ -30,6 +30,7 @@ def script(before="", inside="pass", between="pass"):
         ("box = {'db': sqlite3.connect(':memory:')}", "pass", "`box['db']` at train.py:"),
         ("late = None", "late = late or hashlib.md5()", "`late` at train.py:"),
         ("kept = [hashlib.md5()]", "alias = kept[0]; alias.update(b'x')", "`kept[0]` at train.py:"),
+        ("import functools; noise = functools.cache(lambda: random.random())", "noise()", "`noise` at train.py:"),
         ("files = os.scandir('/')", "next(files, None)", "`files` at train.py:"),
     ],
 )

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 UNNAMED = object()
 """Stands among a node's parts for an object that no path leads to for sure, such as a member of a set."""
 
-EMPTY_WHEN_FALSE = frozenset({dict, OrderedDict, list, set})
+EMPTY_WHEN_FALSE = frozenset({dict, OrderedDict, list})
 """Most of a model's objects are its layers' empty tables of hooks."""
 
 CHANGING = ""

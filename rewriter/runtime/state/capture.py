@@ -204,7 +204,7 @@ class Differ:
             self.result.memories.append((node, obj))
 
     def _write_whole(self, node: Node, obj: Any) -> None:
-        if node.cls in (list, dict, set, deque) and len(obj) >= bulk.SMALLEST and bulk.is_immutable_inside(obj):
+        if node.cls in (list, dict, deque) and len(obj) >= bulk.SMALLEST and bulk.is_immutable_inside(obj):
             self.record(node)["copy"] = obj.copy()
         else:
             tokens = self._tokens(node, node.kind.read(obj))

@@ -7,6 +7,7 @@ from typing import Any
 
 from rewriter.runtime.state.instances import INSTANCE, attributes, blank, refill
 from rewriter.runtime.state.kind import Kind, Parts, Recipe
+from rewriter.runtime.state.sets import Set
 
 _SIMPLE_KEYS = {str, int}
 
@@ -50,20 +51,6 @@ class Tuple(Kind):
 
 def filled(cls: type, *items: Any) -> Any:
     return blank(cls, items)
-
-
-class Set(Kind):
-    ordered = False
-
-    def read(self, obj: Any) -> Parts:
-        return dict(enumerate(set.__iter__(obj)))
-
-    def write(self, obj: Any, parts: Parts) -> None:
-        set.clear(obj)
-        set.update(obj, list(parts.values()))
-
-    def recipe(self, obj: Any) -> Recipe:
-        return blank, (type(obj),)
 
 
 class Mapping(Kind):

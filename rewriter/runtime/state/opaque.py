@@ -5,6 +5,7 @@ from __future__ import annotations
 import pickle
 import queue
 import random
+import re
 import threading
 import warnings
 import weakref
@@ -15,6 +16,8 @@ import xxhash
 
 from rewriter.runtime.state.instances import Instance, blank
 from rewriter.runtime.state.kind import Handle, Kind, Leftover, Parts, Recipe, Unsavable
+
+_DRAWS = re.compile("rand|normal|uniform|choice|shuffle|permutation|integers|bernoulli")
 
 
 class Pickled(Kind):
@@ -89,6 +92,24 @@ class Remade(Handle):
 
 def new_lock(name: str) -> Any:
     return getattr(threading, name)()
+
+
+class Memo(Handle):
+    """A function under `functools.cache`. Its results are worked out again after a resume, which suits a pure one."""
+
+    def __init__(self, is_users: Callable[[str], bool]) -> None:
+        self._is_users = is_users
+
+    def unreadable(self, obj: Any) -> str | None:
+        code = getattr(obj.__wrapped__, "__code__", None)
+        if (
+            code
+            and self._is_users(code.co_filename)
+            and obj.cache_info().currsize
+            and any(map(_DRAWS.match, code.co_names))
+        ):
+            return "it caches what it draws at random, and a cache cannot be filled again"
+        return None
 
 
 class WeakReference(Kind):

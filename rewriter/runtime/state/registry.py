@@ -50,7 +50,7 @@ _HANDLE_TYPES = (
     random.SystemRandom,
 )
 # Caches, constants and per-process tables that have no importable class.
-_HANDLE_NAMES = {"PyCapsule", "_Environ", "_lru_cache_wrapper", "_tuplegetter", "Struct", "Field", "_DataclassParams"}
+_HANDLE_NAMES = {"PyCapsule", "_Environ", "_tuplegetter", "Struct", "Field", "_DataclassParams"}
 
 
 class Kinds:
@@ -81,6 +81,7 @@ class Kinds:
             classmethod: code.Composed("__func__"),
             property: code.Composed("fget", "fset", "fdel"),
             functools.partial: code.Partial(),
+            type(functools.cache(print)): opaque.Memo(project.owns),
             code.Running: code.Frame(self.excluded_names),
             random.Random: opaque.Random(),
             BaseException: opaque.Error(),

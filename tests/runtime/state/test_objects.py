@@ -166,6 +166,31 @@ def test_derived_containers_keep_their_habits(process):
     assert Key("k") in keys
 
 
+@pytest.mark.parametrize("size", [0, 5, 40, 2000])
+def test_a_set_keeps_its_order_and_its_future(process, size):
+    def churn(members, dice):
+        for _ in range(size + 3):
+            members.update((dice.randrange(10**6), str(dice.random())))
+            members.pop()
+        return list(members)
+
+    def change(world):
+        world["sets"].append(set())
+        for members in world["sets"]:
+            churn(members, random.Random(0))
+
+    first, second = carried(process, lambda: {"sets": [set(range(size))]}, change)
+    for old, new in zip(first["sets"], second["sets"], strict=True):
+        assert list(new) == list(old)
+        assert churn(new, random.Random(1)) == churn(old, random.Random(1))
+
+
+def test_a_set_of_objects_that_are_hashed_by_address_keeps_its_members(process):
+    _, second = carried(process, lambda: {"old": Plain(), "set": set()}, lambda w: w["set"].update((w["old"], Plain())))
+    assert len(second["set"]) == 2
+    assert second["old"] in second["set"]
+
+
 def test_a_chain_longer_than_the_stack(process):
     def change(world):
         for number in range(3000):
