@@ -21,7 +21,7 @@ _CHOSEN_OUTSIDE = ("WANDB_RUN_ID", "WANDB_SWEEP_ID")
 
 
 def install(process: Process) -> None:
-    if process.session is None or not process.settings.outputs:
+    if not process.settings.outputs:
         return
     ids = Ids(process)
     process.observers.append(ids)

@@ -84,7 +84,7 @@ class Torch(Library):
             yield from ((torch, name, name), (torch.random, name, name))
 
     def surround(self, streams: Streams) -> contextlib.AbstractContextManager[object]:
-        return _OwnGenerators(lambda: streams.generator(self), self._lock)  # type: ignore[no-any-return]
+        return _OwnGenerators(lambda: streams.generator(self), self._lock)
 
 
 class _OwnGenerators(TorchFunctionMode):

@@ -20,14 +20,15 @@ __all__ = ["before_each_link", "install", "is_following", "plain_file", "writing
 
 def install(process: Process) -> None:
     keeper = _keeper(process)
-    files = objects.register(process, keeper and keeper.watch)
+    files = objects.register(process, keeper.watch if keeper else None)
     if keeper:
         keeper.watch.install()
+        keeper.after_restore = files.settle
         process.add_ambient("outputs", keeper.read, keeper.write)
         process.on_import("http.client", lambda client: _note_downloads(keeper, client))
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=keeper.forked)
-    process.add_ambient("open files", lambda: None, lambda _: files.settle())
+    process.add_ambient("open files", lambda: None, lambda _: None if keeper else files.settle())
 
 
 @contextlib.contextmanager
@@ -55,7 +56,8 @@ def before_each_link(process: Process, flush: Callable[[], None]) -> None:
 
 
 def is_following(process: Process) -> bool:
-    return process.settings.outputs and not process.child
+    """It holds in a child process too, which may yet turn out to be a rank."""
+    return process.settings.outputs
 
 
 def _keeper(process: Process) -> Keeper | None:

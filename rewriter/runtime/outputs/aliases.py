@@ -62,6 +62,23 @@ def translate(path: str, pairs: dict[str, str]) -> str:
     return path
 
 
+def move_own(journal: Journal, folders: dict[str, str]) -> None:
+    """Move this rank's files out of new folders that the ranks share, before the rank that made them removes them."""
+    for path in sorted(journal.entries, reverse=True):
+        if path not in folders and (first := translate(path, folders)) != path:
+            if os.path.isfile(path) and not journal.entries[path].shared:
+                _merge(journal, path, first)
+                continue
+            journal.did_move(path, first)
+            journal.ledger.set_entry(path, None)
+
+
+def follow(pairs: dict[str, str], here: str) -> None:
+    """Hydra has made the new folder the working one."""
+    if (there := translate(here, pairs)) != here:
+        os.chdir(there)
+
+
 def join(journal: Journal, pairs: dict[str, str]) -> None:
     """Move what lies under each new name to the first one, and leave a symbolic link for code that holds the new."""
     known, links = dict(journal.ledger.notes.get(_NOTE, {})), {}
@@ -70,11 +87,9 @@ def join(journal: Journal, pairs: dict[str, str]) -> None:
         if "tfevents" not in os.path.basename(new):
             links[translate(os.path.dirname(new), pairs) + os.sep + os.path.basename(new)] = first
     journal.ledger.note(_NOTE, known | {journal.ledger.shorten(a): journal.ledger.shorten(b) for a, b in links.items()})
-    here = os.getcwd()
     for new in sorted(pairs, key=len, reverse=True):
         _merge(journal, new, pairs[new])
-    if (there := translate(here, pairs)) != here:
-        os.chdir(there)
+    link(journal)
 
 
 def link(journal: Journal) -> None:

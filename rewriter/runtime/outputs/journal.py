@@ -121,8 +121,12 @@ class Journal:
         if source in self.maybe_held and target:
             self.maybe_held.add(target)
 
-    def done(self, path: str, *, moved: bool = False) -> None:
-        """The announced change was made."""
+    def done(self, path: str, *, moved: bool = False, failed: bool = False) -> None:
+        """The announced change was made, or its call has raised."""
+        if path not in self.entries:  # Another thread has deleted it.
+            return
+        if failed:
+            self._take_back(path)
         self._displaced.discard(path)
         entry = self.entries[path]
         if entry.now is None and entry.origin is None and path in self._unmarked:
@@ -139,7 +143,7 @@ class Journal:
         if name not in self.vault.held and not self.is_wanted(name):
             self.ledger.set_version(name, None)
 
-    def failed(self, path: str) -> None:
+    def _take_back(self, path: str) -> None:
         """The script's call raised, before or after it had changed anything."""
         was = self.entries[path].was
         if path in self._displaced and was is not None and not os.path.getsize(path):

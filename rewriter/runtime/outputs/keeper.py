@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
+import threading
 from collections.abc import Callable
 from itertools import islice
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rewriter.errors import DetrainError
@@ -15,8 +15,8 @@ from rewriter.runtime.observer import Observer
 from rewriter.runtime.outputs import aliases, others, stamps, words
 from rewriter.runtime.outputs.journal import Journal
 from rewriter.runtime.outputs.ledger import LOG, ORIGIN
-from rewriter.runtime.outputs.replay import Replay, is_trusted, return_stranded
-from rewriter.runtime.outputs.vault import LARGE
+from rewriter.runtime.outputs.opening import open_journal
+from rewriter.runtime.outputs.replay import Replay
 from rewriter.runtime.outputs.watch import Watch
 from rewriter.store import disk, names
 
@@ -30,6 +30,7 @@ Saved = tuple[str | None, int, dict[str, Any]]
 
 _CHAINS = "checkpoints"
 _MOST_NAMES = 300
+_LONGEST_UNSAVED_SECONDS = 600.0
 
 
 class Keeper(Observer):
@@ -44,43 +45,39 @@ class Keeper(Observer):
         """By the id of each link in the chain."""
         self._latest = ORIGIN
         self._restored = False
+        self._deferred: Saved | None = None
+        self.after_restore: Callable[[], None] = lambda: None
 
     def opened(self, run: Run, checkpoint: Checkpoint | None) -> None:
         process, watch = self.process, self.watch
         self._run, self._resumed_from = run, checkpoint
-        folder = others.journal_folder(run.folder, process.rank)
         watch.scope.excluded.append(os.path.realpath(run.folder))
         try:
             with watch.own_work():
-                for stranded in (
-                    return_stranded(run.folder.parent, run.folder, process.root) if not process.rank else ()
-                ):
-                    process.say(f"put back the files that {stranded} had set aside")
-                if (
-                    checkpoint
-                    and checkpoint.run.folder != run.folder
-                    and checkpoint.run.folder.parent == run.folder.parent
-                ):
-                    _inherit(others.journal_folder(checkpoint.run.folder, process.rank), folder)
-                if (folder / LOG).exists() and not is_trusted(folder):
-                    raise DetrainError(f"{folder / LOG} is another user's, or anyone may write it")
-                watch.journal = Journal(folder, process.root)
+                watch.journal = open_journal(process, run, checkpoint)
         except (OSError, DetrainError) as error:
             watch.journal, watch.failure = None, error
+        had_files = bool(watch.journal and watch.journal.entries)
         watch.attempt(self._begin)
-        if process.ranks > 1 and (run.folder / others.JOURNAL).is_dir() and not self._inherited:
+        if (checkpoint and checkpoint.ranks > 1) or (had_files and process.ranks > 1):
             with watch.own_work():
                 if not others.wait_for_ranks(run.folder, process.rank, process.ranks):
                     process.warn("outputs", "other ranks have not set their files aside, so set-up may find them")
+        if self._replay and checkpoint is None:  # No link will be restored.
+            self._catch_up()
         self._report()
 
     def _begin(self, journal: Journal) -> None:
         if self._inherited:
             self._take_over(journal, self._inherited)
         elif journal.entries:
-            journal.ledger.note("root", str(self.process.root))
-            self._replay = Replay(self.watch, journal)
-            self._replay.begin()
+            replay = Replay(self.watch, journal)
+            if self._resumed_from or replay.rewind.is_away or not _has_trained_unsaved(journal):
+                self._replay = replay
+                replay.begin()
+            else:
+                replay.leave_files()
+                self.process.say("the last attempt left no checkpoint, so the files that it wrote stay where they are")
 
     def _take_over(self, journal: Journal, old: Journal) -> None:
         """Set-up has run under another run's journal, and will not run again."""
@@ -102,17 +99,24 @@ class Keeper(Observer):
                 journal.ledger.close()
                 shutil.rmtree(journal.ledger.folder, ignore_errors=True)
         else:
-            self.watch.attempt(lambda _: self._replay and self._replay.put_back(for_good=again))
+            replay = self._replay
+            self.watch.attempt(lambda _: replay.put_back(for_good=again))
             journal.ledger.close()
         self._replay, self._inherited, self.watch.journal = None, journal, None
         return again
 
     def entered(self, loop: Loop) -> None:
+        if self.watch.stage == "loop":
+            return
         self.watch.stage = "loop"
-        if self._replay and self._resumed_from is None:
-            self._catch_up()
+        if self._resumed_from is None:
+            self.watch.ghosts.lay()
+        self.watch.attempt(lambda journal: journal.ledger.note("wrapped", True) if journal.entries else None)
 
     def restored(self, loop: Loop) -> None:
+        if self._deferred:
+            saved, self._deferred = self._deferred, None
+            self._restore(saved)
         if self._replay and not self._is_catching_up():
             self._catch_up()
         self._report()
@@ -139,23 +143,37 @@ class Keeper(Observer):
         return journal.ledger.notes["name"], self._latest, stamps.in_names(self.process, outputs)
 
     def write(self, saved: Saved) -> None:
-        name, mark, first_names = saved
+        if self.process.team:  # The ranks must meet, and only those whose restore has got this far would come.
+            self._deferred = saved
+        else:
+            self._restore(saved)
 
-        def restore(journal: Journal) -> bool:
+    def _restore(self, saved: Saved) -> None:
+        name, number, first_names = saved
+        watch, replay, team, edited = self.watch, self._replay, self.process.team, self._session().forced
+        ledger = watch.journal.ledger if watch.journal else None
+        known = not ledger or name is None or (name == ledger.notes.get("name") and number in {ORIGIN, *ledger.marks})
+        mark = number if known else None
+        if not team:
             self._chain()
-            known = name is None or (
-                name == journal.ledger.notes.get("name") and mark in {ORIGIN, *journal.ledger.marks}
-            )
-            self._latest = mark if known else ORIGIN
-            if self._replay:
-                self._replay.restore(mark if known else None, first_names, edited=self._session().forced)
-            return known
-
-        self._restored = True
+        self._latest, self._restored = mark or ORIGIN, True
         self._flush()
-        if self.watch.attempt(restore) is False:
+        folders = watch.attempt(lambda _: replay and replay.match(mark, edited=edited))
+        shared = {new: first for each in team.exchange(folders) for new, first in (each or {}).items()} if team else {}
+        if team and shared:
+            watch.attempt(lambda _: replay.heed(shared) if replay else None)
+            team.exchange(None)
+        watch.attempt(lambda _: replay.join() if replay else None)
+        if team and shared:
+            team.exchange(None)
+        watch.attempt(lambda _: replay.arrive(mark, first_names, edited=edited) if replay else None)
+        if team:
+            self._chain()
+            team.exchange(None)  # A rank may be about to read what another has yet to put back.
+        self.after_restore()
+        if not known:
             text = "the journal of the script's files has no record of this checkpoint, so they are not put back"
-            self.process.say(text) if self._session().forced else self.process.warn("outputs", text)
+            self.process.say(text) if edited else self.process.warn("outputs", text)
 
     def saved(self, number: int, step: int, pause_seconds: float) -> None:
         if self.watch.journal and self.watch.journal.entries:
@@ -179,7 +197,7 @@ class Keeper(Observer):
             return
         with self.watch.lock:
             paths, journal.unsynced = journal.unsynced, set()
-        for path in (*paths, journal.ledger.folder / LOG):
+        for path in (*paths, str(journal.ledger.folder / LOG)):
             with contextlib.suppress(OSError):
                 descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_NONBLOCK", 0))
                 try:
@@ -206,19 +224,22 @@ class Keeper(Observer):
 
     def forked(self) -> None:
         """What a child process writes is not journalled."""
-        journal, self.watch.journal = self.watch.journal, None
+        journal, self.watch.journal, self._replay = self.watch.journal, None, None
+        self.watch.lock = threading.RLock()  # Another thread may have held it.
         self.watch.ghosts.lay()
         if journal and journal.handles:
             others.note_child(journal.ledger.folder)
 
     def _catch_up(self) -> None:
+        replay, news = self._replay, list[str]()
+        assert replay
+
         def finish(journal: Journal) -> None:
             if self._resumed_from:
+                self.watch.ghosts.lay()
                 self._note_chain(journal, self._resumed_from.number)
             news.extend(words.of_resume(replay.joined, replay.finish(), journal))
 
-        replay, news = self._replay, list[str]()
-        assert replay
         self.watch.attempt(finish)
         self._report()
         self._replay = None
@@ -247,7 +268,9 @@ class Keeper(Observer):
     def _report(self) -> None:
         if (failure := self.watch.failure) is not None:
             self.watch.failure = None
-            self.process.warn("outputs", words.of_failure(failure, self._run and self._run.folder / others.JOURNAL))
+            self.process.warn(
+                "outputs", words.of_failure(failure, self._run.folder / others.JOURNAL if self._run else None)
+            )
         if self._replay and self._replay.rewind.troubles:
             troubles = dict(self._replay.rewind.troubles)
             self._replay.rewind.troubles.clear()
@@ -255,16 +278,8 @@ class Keeper(Observer):
                 self.process.warn("outputs", text)
 
 
-def _inherit(source: Path, folder: Path) -> None:
-    """A run that branches off an older checkpoint starts with a copy of that run's journal."""
-
-    def copy(old: str, new: str) -> None:
-        with contextlib.suppress(OSError):
-            if os.path.getsize(old) > LARGE and os.path.basename(old) != LOG:
-                return os.link(old, new)
-        shutil.copy2(old, new)
-
-    if (source / LOG).exists() and is_trusted(source) and not folder.exists():
-        partial = folder.with_name(f"{disk.token()}.tmp")
-        shutil.copytree(source, partial, copy_function=copy)
-        partial.rename(folder)
+def _has_trained_unsaved(journal: Journal) -> bool:
+    """A run may train for hours with no checkpoint, as after `--seed-only`. Its files are then all that it has."""
+    notes = journal.ledger.notes
+    seconds: float = (journal.ledger.folder / LOG).stat().st_mtime - notes.get("began", 0)
+    return "wrapped" not in notes or seconds > _LONGEST_UNSAVED_SECONDS

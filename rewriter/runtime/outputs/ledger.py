@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 import os
+import time
 from collections import Counter
 from collections.abc import Collection, Iterable
 from pathlib import Path
@@ -89,6 +90,7 @@ class Ledger:
         self._root = os.path.join(os.path.realpath(root), "")
         self._descriptor: int | None = None
         self._size = self._compact_size = 0
+        self._opened = time.time()
         self._load()
 
     def set_entry(self, path: str, entry: Entry | None) -> None:
@@ -157,6 +159,7 @@ class Ledger:
 
     def _compact(self) -> None:
         """Write the tables afresh. This also drops the half line that a full disk or a power cut may have left."""
+        self.notes.update(root=self._root, began=self._opened)
         records: list[list[Any]] = [["format", FORMAT, self.last_mark]]
         records += (["version", *item] for item in self.versions.items())
         records += (["entry", self.shorten(path), entry] for path, entry in self.entries.items())

@@ -85,13 +85,13 @@ class File(Kind):
 
     def _path_of(self, obj: Any) -> str | None:
         journal = self._watch and self._watch.journal
-        known = [handle.path for handle in (journal.handles if journal else ()) if handle.file() is obj]
+        known: list[Any] = [handle.path for handle in (journal.handles if journal else ()) if handle.file() is obj]
         with contextlib.suppress(OSError):
             known.append(os.readlink(f"/proc/self/fd/{obj.fileno()}"))
         for name in (*known, raw_of(obj).name):
             with contextlib.suppress(OSError, TypeError):
                 if os.path.samestat(os.stat(os.fspath(name)), os.fstat(obj.fileno())):
-                    return os.path.realpath(name)
+                    return str(os.path.realpath(name))
         return None
 
     def reopen(self, path: str, name: str, mode: str, text: tuple[Any, ...] | None, unbuffered: bool) -> Any:
@@ -137,8 +137,9 @@ class _Any:
 
 def _newline_of(file: Any) -> str | None:
     """The object has no attribute for its `newline` argument, but it holds the string."""
-    if file.writable():
-        file.flush()  # Or text that is yet to be written could be taken for it.
+    # Text that is yet to be written, or was read ahead, could be taken for it. A seek drops both.
+    if type(raw_of(file)) is io.FileIO and (position := position_of(file)) is not None:
+        file.seek(position)
     held = gc.get_referents(file)
     universal = any(isinstance(part, io.IncrementalNewlineDecoder) for part in held)
     choices = ("",) if universal else ("", "\n", "\r", "\r\n")
@@ -245,8 +246,8 @@ def register(process: Process, watch: Watch | None) -> File:
 
     for cls in (io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.FileIO):
         process.kinds.register(cls, choose)
-    for cls in (io.StringIO, io.BytesIO):
-        process.kinds.register(cls, in_memory)
+    process.kinds.register(io.StringIO, in_memory)
+    process.kinds.register(io.BytesIO, in_memory)
     process.kinds.register(_Any, files)
     process.on_import("csv", on_csv)
     for module, name in (("gzip", "GzipFile"), ("bz2", "BZ2File"), ("lzma", "LZMAFile")):

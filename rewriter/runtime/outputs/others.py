@@ -52,6 +52,8 @@ def also_written(paths: Collection[str], own: Path, root: Path) -> set[str]:
 
 def wait_for_ranks(run: Path, rank: int, ranks: int) -> bool:
     """No rank's set-up may start before every rank has set its files aside. A held lock says that one has."""
+    with contextlib.suppress(OSError):
+        disk.make_folder(run / JOURNAL)
     locks.acquire(run / JOURNAL, rank)
     deadline = time.monotonic() + _PATIENCE_SECONDS
     waiting = [other for other in range(ranks) if other != rank and journal_folder(run, other).is_dir()]

@@ -8,14 +8,12 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from rewriter.errors import DetrainError
-from rewriter.runtime.outputs import aliases, others, stamps
+from rewriter.runtime.outputs import aliases, stamps
 from rewriter.runtime.outputs.ghosts import has_successor
-from rewriter.runtime.outputs.journal import Journal
-from rewriter.runtime.outputs.ledger import FOLDER, LOG, ORIGIN, UNSETTLED, is_file
-from rewriter.runtime.outputs.rewind import AWAY, FOUND, Manifest, Rewind
+from rewriter.runtime.outputs.journal import Journal, status_of
+from rewriter.runtime.outputs.ledger import FOLDER, ORIGIN, UNSETTLED, is_file
+from rewriter.runtime.outputs.rewind import FOUND, Manifest, Rewind
 from rewriter.runtime.outputs.watch import Watch
-from rewriter.store import locks
 
 
 class Replay:
@@ -25,6 +23,9 @@ class Replay:
         self.joined: dict[str, str] = {}
         self._at: Manifest = {}
         self._known = set(journal.entries)
+        self._here = ""
+        self._pairs: dict[str, str] = {}
+        self._own_pairs: dict[str, str] = {}
 
     def begin(self) -> None:
         aliases.unlink(self.journal)
@@ -34,14 +35,38 @@ class Replay:
 
     def restore(self, mark: int | None, first_names: dict[str, Any], *, edited: bool) -> None:
         """With no mark, the link was saved without this journal, and the files are given back as they were found."""
-        journal, ledger = self.journal, self.journal.ledger
-        mark = ledger.notes[FOUND] if mark is None else mark
+        self.match(mark, edited=edited)
+        self.join()
+        self.arrive(mark, first_names, edited=edited)
+
+    def match(self, mark: int | None, *, edited: bool) -> dict[str, str]:
+        """Find what has been made under a new name, and return the folders among that."""
         self.rewind.survey()
-        here = os.getcwd()
-        pairs = aliases.match(journal, self._at, ledger.manifest(mark), edited=edited)
-        if pairs:
-            aliases.join(journal, pairs)
-            self.joined.update(pairs)
+        self._here = os.getcwd()
+        self._pairs = aliases.match(self.journal, self._at, self._manifest(mark), edited=edited)
+        self._own_pairs = dict(self._pairs)
+        return {new: first for new, first in self._pairs.items() if os.path.isdir(new)}
+
+    def heed(self, folders: dict[str, str]) -> None:
+        """Take account of the folders that any rank has found."""
+        aliases.move_own(self.journal, folders)
+        self._own_pairs = {
+            new: first for new, first in self._pairs.items() if new in folders or aliases.translate(new, folders) == new
+        }
+        self._pairs = self._own_pairs | folders
+
+    def join(self) -> None:
+        if self._own_pairs:
+            aliases.join(self.journal, self._own_pairs)
+            self.joined.update(self._own_pairs)
+
+    def _manifest(self, mark: int | None) -> Manifest:
+        return self.rewind.found() if mark is None else self.journal.ledger.manifest(mark)
+
+    def arrive(self, mark: int | None, first_names: dict[str, Any], *, edited: bool) -> None:
+        journal, ledger, pairs, here = self.journal, self.journal.ledger, self._pairs, self._here
+        mark = ledger.notes[FOUND] if mark is None else mark
+        aliases.follow(pairs, here)
         if edited:
             self._release_forsaken()
         target = ledger.manifest(mark)
@@ -55,6 +80,10 @@ class Replay:
         fresh = {path for path in journal.touched if path not in self._known and path not in pairs.values()}
         unknown = {path for path, cut in target.items() if not cut and (path in fresh or journal.handles_of(path))}
         self._go(mark, target, held | unknown)
+        for handle in journal.handles:  # Another rank may have moved a file that we share with it.
+            status = status_of(handle.path) if handle.path and handle.is_open() else None
+            if status and not handle.opaque and not os.path.samestat(status, os.fstat(handle.descriptor)):
+                handle.point(str(handle.path))
         aliases.link(journal)
         if first_names or pairs:
             stamps.give_back(self.process, first_names, pairs, here, edited=edited)
@@ -78,8 +107,16 @@ class Replay:
         self.rewind.move_to(self.rewind.found(), stay)
         self.rewind.finish()
 
+    def leave_files(self) -> None:
+        """Begin afresh with the files where they lie. Set-up can still make its folders again."""
+        journal = self.journal
+        for path, entry in list(journal.entries.items()):
+            if entry.now != FOLDER or entry.origin:
+                journal.ledger.set_entry(path, None)
+        journal.dirty = set(journal.entries)
+        self.watch.ghosts.raise_up(set(journal.entries), set())
+
     def finish(self) -> int:
-        self.watch.ghosts.lay()
         return self.rewind.finish()
 
     def _go(self, mark: int, target: Manifest, stay: set[str]) -> None:
@@ -117,35 +154,3 @@ class Replay:
                 path = os.path.realpath(handler.baseFilename)
                 if (cut := self._at.get(path)) and is_file(cut.version):
                     handler.mode = "a"
-
-
-def is_trusted(folder: Path) -> bool:
-    """A journal names files to move, so it must be this user's alone."""
-    status = (folder / LOG).stat()
-    return not hasattr(os, "getuid") or (status.st_uid == os.getuid() and not status.st_mode & 0o002)
-
-
-def return_stranded(runs: Path, own: Path, root: Path) -> list[Path]:
-    """Put back the files of runs that were killed while they were resuming, and that may never be resumed again."""
-    returned = []
-    for run, rank in others.journals(runs):
-        folder = others.journal_folder(run, rank)
-        if run == own or not (folder / AWAY).exists() or not is_trusted(folder):
-            continue
-        if not locks.acquire(run, rank):
-            continue
-        try:
-            with (
-                contextlib.suppress(OSError, DetrainError),
-                contextlib.closing((journal := Journal(folder, root)).ledger),
-            ):
-                rewind = Rewind(journal, root)
-                if rewind.is_away and journal.ledger.notes.get("root") == str(root):
-                    aliases.unlink(journal)
-                    rewind.begin()
-                    rewind.move_to(rewind.found())
-                    rewind.finish()
-                    returned.append(run)
-        finally:
-            locks.release(run, rank)
-    return returned

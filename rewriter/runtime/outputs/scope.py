@@ -93,6 +93,13 @@ class Scope:
             frame = frame.f_back
         return " ".join(places)
 
+    def has_wrapped_loops(self) -> bool:
+        """After `--seed-only` the script has our header and nothing else. Under `run` its text has neither."""
+        source = self._project.sources.get(self._project.script, b"")
+        if b"_detrain.start" not in source or re.search(rb"_detrain\.(loop|fit)", source):
+            return True
+        return any("_detrain" in vars(module) for name, module in self._project.modules().items() if name != "__main__")
+
     def is_opened_by_library(self) -> bool:
         frame: FrameType | None = sys._getframe(1)
         while frame is not None and str(frame.f_globals.get("__name__")).partition(".")[0] in _RELAYS:

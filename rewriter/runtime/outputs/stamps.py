@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections import deque
 from collections.abc import Iterator
 from itertools import islice
@@ -20,6 +21,7 @@ _DEEPEST = 4
 _WIDEST = 500
 _MOST_HOLDERS = 200
 _SHORTEST, _LONGEST = 4, 400
+_MOMENTS = ("datetime", "date")
 _SETTINGS = ("Namespace", "SimpleNamespace")
 
 
@@ -35,10 +37,12 @@ def text_of(value: Any) -> str | None:
     """Spell a value as it would stand in a path."""
     cls = type(value)
     if cls is str:
-        return value if _SHORTEST <= len(value) <= _LONGEST else None  # type: ignore[no-any-return]
+        return value if _SHORTEST <= len(value) <= _LONGEST else None
     if cls is int:
         return str(value) if 10**8 < value < 10**40 else None  # A clock's reading.
     if issubclass(cls, PurePath):
+        return str(value)
+    if cls.__name__ in _MOMENTS:
         return str(value)
     return str(value)[:8] if cls.__name__ == "UUID" else None
 
@@ -66,8 +70,19 @@ def variables(process: Process) -> Iterator[Variable]:
 
 def in_names(process: Process, names: str) -> dict[str, Any]:
     """Return the variables whose text stands in `names`, the run's outputs."""
-    found = ((variable, str(text_of(variable.value))) for variable in variables(process))
-    return {variable.name: variable.value for variable, text in found if _last_part(text) in names}
+    return {variable.name: variable.value for variable in variables(process) if _stands_in(process, variable, names)}
+
+
+def _stands_in(process: Process, variable: Variable, names: str) -> bool:
+    value = variable.value
+    if type(value).__name__ not in _MOMENTS:
+        return _last_part(str(text_of(value))) in names
+    digits = re.sub(r"[-_:.T ]", "", names)
+    if not any(value.strftime(form) in digits for form in ("%m%d", "%d%m", "%H%M")):
+        return False
+    # One that the script never spells out is a stopwatch, and setting it back would spend the time of the pause.
+    spelled = re.compile(rf"\b{re.escape(str(variable.key))}(\.strftime|\.isoformat|:%|\}})".encode())
+    return any(map(spelled.search, list(process.project.sources.values())))
 
 
 def give_back(process: Process, first: dict[str, Any], pairs: dict[str, str], folder: str, *, edited: bool) -> None:
@@ -97,7 +112,7 @@ def give_back(process: Process, first: dict[str, Any], pairs: dict[str, str], fo
 
 
 def _items(holder: Any) -> dict[Any, Any]:
-    return holder if issubclass(type(holder), dict) else attributes(holder)  # type: ignore[no-any-return]
+    return holder if issubclass(type(holder), dict) else attributes(holder)
 
 
 def _last_part(text: str) -> str:

@@ -88,14 +88,12 @@ class Watch:
         if path is None:
             yield None
             return
+        failed = True
         try:
             yield path
-        except BaseException:
-            self.attempt(
-                lambda journal: (journal.failed(path), journal.done(path)) if path in journal.entries else None
-            )
-            raise
-        self.attempt(lambda journal: journal.done(path) if path in journal.entries else None)
+            failed = False
+        finally:
+            self.attempt(lambda journal: journal.done(path, failed=failed))
 
     def _follow(
         self, journal: Journal, name: Any, verb: str, folder: int | None = None, doomed: bool = False
@@ -117,6 +115,8 @@ class Watch:
                     self.scope.excluded.append(path)
                 return None
             journal.touched[path] = site = f"{self.stage} {site} {verb}"
+            if "wrapped" not in journal.ledger.notes and (self.stage == "loop" or self.scope.has_wrapped_loops()):
+                journal.ledger.note("wrapped", True)
             if not known:
                 # What a C library wrote a moment ago, only for it to be renamed or deleted, was not there before.
                 status = status_of(path)
@@ -244,9 +244,7 @@ class Watch:
         def after(journal: Journal, failed: bool) -> None:
             for source, target in moves:
                 for path in filter(None, (target, source)):
-                    if failed:
-                        journal.failed(path)
-                    journal.done(path, moved=path == source and target is not None)
+                    journal.done(path, moved=path == source and target is not None, failed=failed)
                 if target and not failed:
                     journal.did_move(target, None)
                 if source and not failed:

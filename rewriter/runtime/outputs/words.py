@@ -46,5 +46,5 @@ def of_resume(joined: dict[str, str], set_aside: int, journal: Journal) -> Itera
     if firsts := [first for first in joined.values() if os.path.dirname(first) not in joined.values()]:
         yield f"going on in the run's first {', '.join(map(journal.ledger.shorten, firsts))}"
     if set_aside:
-        places = ", ".join(map(short, (journal.vault.folder, *journal.vault.other_folders())))
-        yield f"{set_aside} {'file' if set_aside == 1 else 'files'} that reached past the checkpoint kept in {places}"
+        places = ", ".join(map(short, (str(journal.vault.folder), *journal.vault.other_folders())))
+        yield f"what the last attempt wrote after its checkpoint is kept in {places}"

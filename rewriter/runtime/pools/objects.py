@@ -56,6 +56,7 @@ class Promise(Kind):
             raise Leftover
         if not is_done(obj):
             raise Unsavable("its task is still running")
+        outcome: tuple[Any, Exception | None]
         try:
             outcome = (obj.get() if hasattr(obj, "ready") else obj.result()), None
         except Exception as error:

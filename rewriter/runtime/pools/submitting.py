@@ -33,6 +33,8 @@ class Submitting:
         self._follow_pool(cls, "_max_workers", lambda _: threads, ("shutdown",))
         self.process.patcher.wrap(cls, "submit", self._submit)
         self.process.patcher.wrap(cls, "map", self._map)
+        # It may be inherited. Under its own name a variable that holds `executor.map` is saved like any other method.
+        vars(cls)["map"].__module__, vars(cls)["map"].__qualname__ = cls.__module__, f"{cls.__qualname__}.map"
 
     def follow_multiprocessing(self, module: ModuleType) -> None:
         cls, wrap = module.Pool, self.process.patcher.wrap

@@ -47,7 +47,7 @@ def test_half_a_line_is_dropped(tmp_path):
     written = Ledger(tmp_path, tmp_path)
     written.note("c", 3)
     written.close()
-    assert Ledger(tmp_path, tmp_path).notes == {"a": 1, "c": 3}
+    assert [Ledger(tmp_path, tmp_path).notes.get(name) for name in "abc"] == [1, None, 3]
 
 
 def test_forgetting_marks_changes_no_other_and_keeps_the_log_short(tmp_path, monkeypatch):

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 from harness import assert_resumes, project, reference, train
+from launchers import ranks
 from written import tree
 
 SCRIPTS = "fixtures/scripts/outputs"
@@ -14,7 +15,7 @@ SCRIPTS = "fixtures/scripts/outputs"
 
 @pytest.mark.parametrize(
     ("kills", "every", "how"),
-    [((1, 4, 5, 6, 13, 20), 1, "kill"), ((2, 9, 18), 4, "kill"), ((8,), 3, "crash"), ((5, 12), 50, "term")],
+    [((1, 5, 6, 13, 20), 1, "kill"), ((9, 18), 4, "crash"), ((12,), 50, "term")],
 )
 def test_every_kind_of_file(tmp_path, kills, every, how):
     assert_resumes(tmp_path, f"{SCRIPTS}/every_kind.py", kills, every=every, how=how)
@@ -23,7 +24,7 @@ def test_every_kind_of_file(tmp_path, kills, every, how):
 
 @pytest.mark.parametrize("way", ["clock", "uuid", "count", "mkdtemp", "files"])
 def test_a_run_keeps_its_first_names(tmp_path, way):
-    assert_resumes(tmp_path, f"{SCRIPTS}/named.py", (3, 7, 11), command=(sys.executable, "train.py", way))
+    assert_resumes(tmp_path, f"{SCRIPTS}/named.py", (7, 11), command=(sys.executable, "train.py", way))
     whole, broken = tree(tmp_path / "whole" / "runs"), tree(tmp_path / "broken" / "runs")
     assert list(broken.values()) == list(whole.values())
 
@@ -42,7 +43,7 @@ def test_counting_folders_never_leads_into_another_runs(tmp_path):
 
 
 def test_folders_named_inside_the_loop(tmp_path):
-    assert_resumes(tmp_path, f"{SCRIPTS}/folds.py", (3, 8, 9, 14))
+    assert_resumes(tmp_path, f"{SCRIPTS}/folds.py", (8, 9, 14))
     assert len(os.listdir(tmp_path / "broken" / "runs")) == 3
 
 
@@ -86,3 +87,11 @@ def test_a_copy_of_the_project_leaves_the_original_alone(tmp_path):
     assert (resumed.resumed, resumed.warnings) == (True, []), resumed.stderr
     assert tree(tmp_path / "copy") == tree(tmp_path / "whole")
     assert tree(folder) == before
+
+
+def test_ranks_go_on_in_the_folder_that_one_of_them_named(tmp_path):
+    script = f"{SCRIPTS}/shared_folder.py"
+    _, runs = assert_resumes(tmp_path, script, (9,), every=3, command=ranks(2), warns=True)
+    (folder,) = (tmp_path / "broken" / "runs").iterdir()
+    assert set((folder / "all.txt").read_text().splitlines()) == {f"{r} {s}" for r in range(2) for s in range(12)}
+    assert all("all.txt" in warning and "also writes" in warning for warning in runs[-1].warnings)

@@ -349,7 +349,8 @@ def test_the_scripts_own_errors_are_as_they_were(tmp_path):
         raises(os.rename, "big", "absent/big")
         raises(os.replace, "absent", "big")
         raises(Holder().remove, "absent")
-        print(os.path.getsize("big"), pickle.loads(pickle.dumps(os.remove)) is os.remove, shutil.rmtree.avoids_symlink_attacks)
+        print(os.path.getsize("big"), pickle.loads(pickle.dumps(os.remove)) is os.remove)
+        print(shutil.rmtree.avoids_symlink_attacks)
         w = 0.0
         for step in range(2):
             gradient = random.random()
@@ -363,3 +364,17 @@ def test_the_scripts_own_errors_are_as_they_were(tmp_path):
     assert runs[1].stdout == runs[0].stdout
     assert (runs[1].status, runs[1].warnings) == (0, [])
     assert not set_aside(folder)
+
+
+def test_a_script_that_is_only_seeded_keeps_its_own_resume(tmp_path):
+    script = """
+        import os
+        from pathlib import Path
+
+        os.mkdir("out")
+        first = int(Path("out/last").read_text()) if os.path.exists("out/last") else 0
+        Path("out/last").write_text(str(first + 1))
+        os._exit(first)
+    """
+    folder = project(tmp_path, script, "--seed-only")
+    assert [train(folder).status for _ in range(3)] == [0, 1, 2]
