@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -12,11 +11,11 @@ import tensorflow as tf
 import xxhash
 from tensorflow.python.data.ops import dataset_ops, iterator_ops, multi_device_iterator_ops
 from tensorflow.python.eager import context
-from tensorflow.python.ops import gen_dataset_ops, gen_optional_ops, gen_resource_variable_ops
+from tensorflow.python.ops import gen_dataset_ops, gen_optional_ops
 
-from rewriter.adapters.tensorflow import determinism
+from rewriter.adapters.tensorflow.passes import Cursor, cursor_of, is_on_host, open_pass, tallied
 from rewriter.adapters.tensorflow.pipelines import Pipelines, stage_of
-from rewriter.adapters.tensorflow.stages import OPS, Private, Stage, Trait
+from rewriter.adapters.tensorflow.stages import OPS, Stage, Trait
 from rewriter.adapters.tensorflow.streams import Streams
 from rewriter.runtime.patcher import require
 
@@ -24,38 +23,6 @@ if TYPE_CHECKING:
     from rewriter.runtime.process import Process
 
 _IGNORE_EXTERNAL_STATE = 1
-
-
-class Cursor:
-    def __init__(self, stage: Stage, turns: tuple[int, ...], structure: dict[str, Any]) -> None:
-        self.stage, self.turns, self.structure = stage, turns, structure
-        self.counted = 0
-        self.tally: Any = None
-        """A variable that the pipeline itself counts in, once graphs draw from it out of Python's sight."""
-        self.hidden: str | None = None
-        self.pinned = False
-        """It cannot be started again."""
-        self.digest: int | None = 0
-        """Of all that it gave, if Python code made that and no graph drew from it."""
-        self.strayed = False
-        """A replay gave other elements."""
-        self.generators: dict[str, Any] | None = None
-        """The global generators as the pipeline's Python code sees them, if it has its own."""
-        self.sources: dict[tuple[Any, int], None] = {}
-
-    def taken(self) -> int:
-        if self.tally is None:
-            return self.counted
-        return int(gen_resource_variable_ops.read_variable_op(self.tally, tf.int64)[0])
-
-    def live_sources(self) -> list[tuple[dict[int, Any], int]]:
-        """Return where the running generators of `from_generator` are kept."""
-        self.sources = {(state, key): None for state, key in self.sources if key in state._iterators}
-        return [(state._iterators, key) for state, key in self.sources]
-
-
-def cursor_of(handle: Any) -> Cursor | None:
-    return getattr(handle, "detrain_cursor", None)
 
 
 class Cursors:
@@ -108,13 +75,13 @@ class Cursors:
         is_whole = original is self._make_iterator
         # A device's share and a generator's items cannot be had twice, so these cannot wait to be counted.
         cursor.pinned = self._for_devices or bool(stage.traits & Trait.PYTHON)
-        if is_whole and cursor.pinned and _is_on_host(stage):
-            variant = self._tallied(cursor, variant)
+        if is_whole and cursor.pinned and is_on_host(stage):
+            variant = tallied(cursor, variant)
         if stage.traits & Trait.PYTHON and not is_whole:
             cursor.hidden = "a strategy runs this pipeline's Python code ahead of the training step"
         elif stage.traits & Trait.BUFFERED:
             cursor.generators = self._own_generators(cursor)
-        return _open(original, cursor, variant, handle, *args, **kwargs)
+        return open_pass(original, cursor, variant, handle, *args, **kwargs)
 
     def _spread(self, original: Any, *args: Any, **kwargs: Any) -> None:
         self._for_devices = True
@@ -136,24 +103,13 @@ class Cursors:
             cursor.hidden = "a `tf.function` draws from a pipeline that buffers what Python code gives"
         if cursor.tally is not None:
             return
-        if cursor.pinned or not _is_on_host(cursor.stage):
+        if cursor.pinned or not is_on_host(cursor.stage):
             cursor.hidden = "a `tf.function` draws from this iterator, where its steps cannot be counted"
             return
         turns = iter(cursor.turns)
         with tf.init_scope(), tf.device(cursor.stage.device):
             variant = OPS["skip_dataset"](cursor.stage.build(lambda _: next(turns)), cursor.counted, **cursor.structure)
-            _open(self._make_iterator, cursor, self._tallied(cursor, variant), handle)
-
-    def _tallied(self, cursor: Cursor, variant: Any) -> Any:
-        """Put a stage that counts requests at the end. A selector sees each one, whatever the elements are like."""
-        number = {"output_types": [tf.int64], "output_shapes": [[]]}
-        if not cursor.stage.traits & Trait.LOCKSTEP:
-            variant = OPS["prefetch_dataset"](variant, 1, legacy_autotune=False, **cursor.structure)
-        cursor.tally = Private(0, 1, tf.int64).copy(0)
-        gen_resource_variable_ops.assign_variable_op(cursor.tally, tf.constant([cursor.counted], tf.int64))
-        endless = OPS["range_dataset"](0, 2**63 - 1, 1, **number)
-        selector = OPS["map_dataset"](endless, [cursor.tally], _counting(), use_inter_op_parallelism=False, **number)
-        return OPS["directed_interleave_dataset"](selector, [variant], stop_on_empty_dataset=True, **cursor.structure)
+            open_pass(self._make_iterator, cursor, tallied(cursor, variant), handle)
 
     def _get_next(self, original: Any, handle: Any, *args: Any, **kwargs: Any) -> Any:
         cursor = cursor_of(handle)
@@ -204,38 +160,6 @@ class Cursors:
         return original(state, key)
 
 
-def _open(start: Any, cursor: Cursor, variant: Any, handle: Any, *args: Any, **kwargs: Any) -> Any:
-    """Op determinism makes a pipeline that has any state run in lockstep. Ours needs that only where it is shared."""
-    stage = cursor.stage
-    lockstep = bool(stage.traits & Trait.LOCKSTEP)
-    is_stock = variant is stage.variant  # Its optimized form is kept from one pass to the next.
-    if _is_on_host(stage) and not (is_stock and determinism.is_on()):
-        options = _options(prefetch=cursor.tally is None and not lockstep)
-        with tf.device(stage.device):
-            variant = OPS["options_dataset"](variant, options, **cursor.structure)
-    with determinism.required(lockstep or (is_stock and determinism.is_on())):
-        return start(variant, handle, *args, **kwargs)
-
-
-@functools.cache
-def _options(prefetch: bool) -> bytes:
-    options = tf.data.Options()
-    options.deterministic = True
-    if not prefetch:
-        options.experimental_optimization.inject_prefetch = False
-    return bytes(options._to_proto().SerializeToString())
-
-
-@functools.cache
-def _counting() -> Any:
-    def count(number: Any, tally: Any) -> Any:
-        gen_resource_variable_ops.assign_add_variable_op(tally, tf.ones([1], tf.int64))
-        return tf.zeros_like(number)
-
-    traced = tf.function(count, autograph=False, experimental_attributes={"_tf_data_function": True})
-    return traced.get_concrete_function(tf.TensorSpec([], tf.int64), tf.TensorSpec([], tf.resource))
-
-
 def _contents(optional: Any, cursor: Cursor) -> list[Any]:
     if not gen_optional_ops.optional_has_value(optional):
         return []
@@ -246,10 +170,6 @@ def _note_structure(original: Any, **kwargs: Any) -> Any:
     handle = original(**kwargs)
     handle.detrain_structure = {name: kwargs[name] for name in ("output_types", "output_shapes")}
     return handle
-
-
-def _is_on_host(stage: Stage) -> bool:
-    return "CPU" in stage.device
 
 
 def _serials(stage: Stage) -> list[int | None]:

@@ -12,8 +12,9 @@ import tensorflow as tf
 from tensorflow.python.data.ops import dataset_ops, iterator_ops, multi_device_iterator_ops
 from tensorflow.python.eager.polymorphic_function import polymorphic_function
 
-from rewriter.adapters.tensorflow.cursors import Cursor, Cursors, cursor_of
+from rewriter.adapters.tensorflow.cursors import Cursors
 from rewriter.adapters.tensorflow.graphs import Traced, TracedKind
+from rewriter.adapters.tensorflow.passes import Cursor, cursor_of
 from rewriter.adapters.tensorflow.pipelines import Pipelines, stage_of, tagged
 from rewriter.adapters.tensorflow.stages import Placeholder, Private, Stage, Trait
 from rewriter.runtime import messages

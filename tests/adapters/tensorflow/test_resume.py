@@ -24,7 +24,7 @@ def test_mirrored_strategy(tmp_path):
 
 
 def test_what_stays_inexact_is_named_and_no_work_is_lost(tmp_path):
-    loops = [f"--loop={tmp_path / 'train.py'}:{line}" for line in (21, 32)]
+    loops = [f"--loop={tmp_path / 'train.py'}:{line}" for line in (21, 33)]
     folder = project(tmp_path, f"{SCRIPTS}/inexact.py", *loops)
     stopped = train(folder, every=1, TF_NUM_INTRAOP_THREADS=3)
     said = "\n".join(stopped.warnings)
