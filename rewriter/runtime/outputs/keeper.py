@@ -51,7 +51,8 @@ class Keeper(Observer):
     def opened(self, run: Run, checkpoint: Checkpoint | None) -> None:
         process, watch = self.process, self.watch
         self._run, self._resumed_from = run, checkpoint
-        watch.scope.excluded.append(os.path.realpath(run.folder))
+        watch.scope.exclude_run(os.path.realpath(run.folder))
+        watch.began = run.created
         try:
             with watch.own_work():
                 watch.journal = open_journal(process, run, checkpoint)
@@ -136,6 +137,8 @@ class Keeper(Observer):
         chain = self._chain()
         if "name" not in journal.ledger.notes:
             journal.ledger.note("name", disk.token())
+        if self.process.ranks > 1:  # One rank often deletes what the others wrote.
+            journal.dirty.update(islice((path for path, cut in journal.at_head.items() if cut), _MOST_NAMES))
         self._latest = journal.mark()
         if self._replay is None:
             journal.collect(chain.union(*journal.ledger.notes.get(_CHAINS, {}).values()))

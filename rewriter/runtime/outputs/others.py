@@ -13,6 +13,8 @@ from rewriter.runtime.outputs.ledger import Ledger, is_file
 from rewriter.store import disk, locks
 
 JOURNAL = "journal"
+DELETED = "deleted "
+"""Begins the name of a note that this rank has deleted a file which it had not written."""
 _CHILDREN = "children"
 _PATIENCE_SECONDS = 60.0
 
@@ -48,6 +50,15 @@ def also_written(paths: Collection[str], own: Path, root: Path) -> set[str]:
                 theirs = Ledger(journal_folder(run, rank), root).entries
                 found.update(path for path, entry in theirs.items() if entry.shared or is_file(entry.now))
     return found.intersection(paths)
+
+
+def deleted_by_ranks(own: Path, root: Path) -> set[str]:
+    found: set[str] = set()
+    for folder in own.parent.glob("rank*/"):
+        with contextlib.suppress(DetrainError, OSError):
+            ledger = Ledger(folder, root)
+            found.update(ledger.expand(name[len(DELETED) :]) for name in ledger.notes if name.startswith(DELETED))
+    return found
 
 
 def wait_for_ranks(run: Path, rank: int, ranks: int) -> bool:

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from rewriter.runtime.outputs import aliases, stamps
+from rewriter.runtime.outputs import aliases, others, stamps
 from rewriter.runtime.outputs.ghosts import has_successor
 from rewriter.runtime.outputs.journal import Journal, status_of
 from rewriter.runtime.outputs.ledger import FOLDER, ORIGIN, UNSETTLED, is_file
@@ -80,6 +80,11 @@ class Replay:
         fresh = {path for path in journal.touched if path not in self._known and path not in pairs.values()}
         unknown = {path for path, cut in target.items() if not cut and (path in fresh or journal.handles_of(path))}
         self._go(mark, target, held | unknown)
+        if self.process.ranks > 1 and (missing := self.rewind.troubles.pop("missing", None)):
+            # The script had no more use for those that it deleted itself.
+            deleted = others.deleted_by_ranks(ledger.folder, self.process.root)
+            if missing := [path for path in missing if path not in deleted]:
+                self.rewind.troubles["missing"] = missing
         for handle in journal.handles:  # Another rank may have moved a file that we share with it.
             status = status_of(handle.path) if handle.path and handle.is_open() else None
             if status and not handle.opaque and not os.path.samestat(status, os.fstat(handle.descriptor)):

@@ -14,6 +14,7 @@ from rewriter.runtime.outputs import vault
 from rewriter.runtime.outputs.aliases import is_under
 from rewriter.runtime.outputs.handles import inode
 from rewriter.runtime.outputs.journal import status_of
+from rewriter.store.pruning import USERS_FOLDERS
 
 if TYPE_CHECKING:
     from rewriter.runtime.process import Process
@@ -47,10 +48,16 @@ class Scope:
         self.excluded = ["/proc", "/sys", *(path for path in prefixes if not is_under(self._homes[0], path))]
         self.fetched: set[str] = set()
         """The last parts of the addresses that the process has asked a server for."""
+        self._lent: list[str] = []
         self._streams = set()
         for descriptor in (0, 1, 2):
             with contextlib.suppress(OSError):
                 self._streams.add(inode(os.fstat(descriptor)))
+
+    def exclude_run(self, folder: str) -> None:
+        """A run's folder is ours, but for the two in it that scripts are given for their logs and models."""
+        self.excluded.append(folder)
+        self._lent += (os.path.join(folder, name, "") for name in USERS_FOLDERS)
 
     def is_stream(self, path: str) -> bool:
         """Tell whether the shell has sent our standard output or error to this file."""
@@ -58,7 +65,9 @@ class Scope:
         return status is not None and inode(status) in self._streams
 
     def admits(self, path: str, *, folder: bool) -> bool:
-        if any(is_under(path, folder) for folder in self.excluded) or os.path.basename(path) in self.fetched:
+        if path.startswith(tuple(self._lent)):
+            return not self.is_stream(path)
+        if any(is_under(path, each) for each in self.excluded) or os.path.basename(path) in self.fetched:
             return False
         # Only the part that the script chose counts: the project itself may well lie under a `.cache`.
         own = min((_beyond(path, home) for home in self._homes), key=len)

@@ -16,6 +16,7 @@ from rewriter.runtime.outputs.ghosts import Ghosts
 from rewriter.runtime.outputs.handles import OpenFile
 from rewriter.runtime.outputs.journal import Journal, status_of
 from rewriter.runtime.outputs.ledger import FOLDER, SYMLINK
+from rewriter.runtime.outputs.others import DELETED
 from rewriter.runtime.outputs.scope import Scope
 
 if TYPE_CHECKING:
@@ -37,7 +38,7 @@ class Watch:
         self.mapped: set[str] = set()
         """Files opened to read and write, as for a memory map, whose contents the checkpoint holds as an array."""
         self._thread = threading.local()
-        self._began = time.time()
+        self.began = time.time()
         self._descriptors: dict[int, str] = {}
 
     def install(self) -> None:
@@ -118,9 +119,11 @@ class Watch:
             if "wrapped" not in journal.ledger.notes and (self.stage == "loop" or self.scope.has_wrapped_loops()):
                 journal.ledger.note("wrapped", True)
             if not known:
-                # What a C library wrote a moment ago, only for it to be renamed or deleted, was not there before.
-                status = status_of(path)
-                journal.enter(path, site, existed=not (doomed and status and status.st_mtime >= self._began))
+                # What another rank or a C library wrote in this run, and is now deleted, was not there before it.
+                unseen = doomed and (status := status_of(path)) is not None and status.st_mtime >= self.began
+                journal.enter(path, site, existed=not unseen)
+                if unseen and self.process.ranks > 1:
+                    journal.ledger.note(DELETED + journal.ledger.shorten(path), True)
         self.ghosts.claim(os.path.dirname(path))
         return path
 

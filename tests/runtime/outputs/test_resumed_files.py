@@ -95,3 +95,47 @@ def test_ranks_go_on_in_the_folder_that_one_of_them_named(tmp_path):
     (folder,) = (tmp_path / "broken" / "runs").iterdir()
     assert set((folder / "all.txt").read_text().splitlines()) == {f"{r} {s}" for r in range(2) for s in range(12)}
     assert all("all.txt" in warning and "also writes" in warning for warning in runs[-1].warnings)
+
+
+def test_one_rank_deletes_what_another_wrote(tmp_path):
+    script = """
+        import os, random, shutil, socket
+        import report
+
+        def meet():
+            peer.sendall(b".")
+            peer.recv(1)
+
+        rank, peer, w = os.environ["RANK"], socket.socket(fileno=int(os.environ["PEERS"])), 0.0
+        for step in range(14):
+            gradient = random.random()
+            w -= 0.1 * gradient
+            os.makedirs(f"saved/{step}", exist_ok=True)
+            with open(f"saved/{step}/{rank}", "w") as file:
+                print(w, file=file)
+            meet()
+            if rank == "0" and step >= 2:
+                shutil.rmtree(f"saved/{step - 2}")
+            meet()
+            report.step(w)
+        report.result(w)
+    """
+    assert_resumes(tmp_path, script, (6, 11), every=4, command=ranks(2))
+    assert tree(tmp_path / "broken") == tree(tmp_path / "whole")
+
+
+def test_a_log_in_the_runs_own_folder(tmp_path):
+    script = """
+        import random
+        import report
+        from rewriter.runtime import log_folder
+
+        w, log = 0.0, open(log_folder() / "steps.txt", "w", buffering=1)
+        for step in range(8):
+            gradient = random.random()
+            w -= 0.1 * gradient
+            print(step, file=log)
+            report.step(w)
+        report.result((log_folder() / "steps.txt").read_text())
+    """
+    assert_resumes(tmp_path, script, (6,), every=4)
