@@ -1,13 +1,14 @@
 """What each path held before the script changed it. Any number of processes may add to one folder of notes."""
 
 import contextlib
+import fnmatch
 import glob
 import io
 import json
 import os
 import shutil
 import stat
-from collections.abc import Iterator
+import time
 from os import link, unlink  # as they were before anything stood in for them
 from typing import Any
 
@@ -56,10 +57,20 @@ def copy_bytes(source: str, target: str) -> None:
         shutil.copyfileobj(reading, writing, 1 << 20)
 
 
-def read(folder: str) -> Iterator[Note]:
+def read(folder: str) -> dict[str, Note]:
+    """Return the notes by path, with each pattern turned into the paths that have come to fit it."""
+    taken = []
     for name in glob.glob(os.path.join(glob.escape(folder), "*.json")):
         with io.FileIO(name) as file:
-            yield json.loads(file.read())
+            taken.append(json.loads(file.read()))
+    known = {note["path"]: note for note in taken if note["was"] != "pattern"}
+    for pattern in (note for note in taken if note["was"] == "pattern"):
+        for path in {*glob.glob(pattern["path"]), *fnmatch.filter(known, pattern["path"])}:
+            # All that fitted was noted before the pattern, so a later note is of a file that the script made.
+            is_beside = path.count(os.sep) == pattern["path"].count(os.sep)
+            if path not in known or (is_beside and known[path]["at"] > pattern["at"]):
+                known[path] = {"path": path, "was": "absent", "at": pattern["at"]}
+    return known
 
 
 def _name(folder: str, path: str) -> str:
@@ -70,7 +81,7 @@ def _commit(name: str, note: Note) -> None:
     """The first note wins. A later one may be of a file that another process has changed since."""
     aside = f"{name}.{os.urandom(4).hex()}.tmp"
     with io.BufferedWriter(io.FileIO(aside, "w")) as file:
-        file.write(json.dumps(note).encode())
+        file.write(json.dumps(note | {"at": time.monotonic_ns()}).encode())
     try:
         link(aside, name)
     except OSError:  # Either it is there, or this filesystem has no hard links.

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import filecmp
-import glob
 import os
 import shutil
 import signal
@@ -97,10 +96,7 @@ class Scratch:
     def put_back(self) -> None:
         """Undo what the script has done so far. None of its processes may be alive."""
         with _undisturbed():
-            taken = list(notes.read(str(self._notes)))
-            known = {note["path"]: note for note in taken if note["was"] != "pattern"}
-            for pattern in (note["path"] for note in taken if note["was"] == "pattern"):
-                known = {path: {"path": path, "was": "absent"} for path in glob.glob(pattern)} | known
+            known = notes.read(str(self._notes))
             try:
                 for path in sorted(known, reverse=True):
                     self._clear(path, known[path]["was"])

@@ -12,7 +12,7 @@ from rewriter.runtime.state.opaque import Remade
 from rewriter.workspace.project import checkpoint_folder, find_root, prepare_checkpoint_folder
 
 if TYPE_CHECKING:
-    from rewriter.runtime.record.board import Board
+    from rewriter.runtime.record.board import Board, EventLog
 
 __all__ = ["install", "log_folder", "model_folder", "tensorboard_writer"]
 
@@ -24,7 +24,7 @@ def install(process: Process) -> None:
     if process.settings.tensorboard and process.rank == 0:
         from rewriter.runtime.record.scalars import Scalars
 
-        process.observers.append(Scalars(recorder, _board_of(recorder)))
+        process.observers.append(Scalars(recorder, _events_of(recorder)))
     if process.settings.profile:
         from rewriter.runtime.record.profiling import Profiling, parse_schedule
 
@@ -46,8 +46,9 @@ def tensorboard_writer() -> Board:
     """Return the run's TensorBoard writer. Where there is no run, it writes nothing."""
     from rewriter.runtime.record.board import Board
 
-    recorder = _recorder()
-    return _board_of(recorder) if recorder else Board(None)
+    if process := current():
+        process.kinds.register(Board, Remade(lambda _: (tensorboard_writer, ())))
+    return Board(_events)
 
 
 def _recorder() -> Recorder | None:
@@ -55,13 +56,17 @@ def _recorder() -> Recorder | None:
     return next((each for each in process.observers if isinstance(each, Recorder)), None) if process else None
 
 
-def _board_of(recorder: Recorder) -> Board:
-    from rewriter.runtime.record.board import Board
+def _events() -> EventLog | None:
+    """It is looked for at each write, since a spawned rank may have asked for its writer before it had a run."""
+    recorder = _recorder()
+    return _events_of(recorder) if recorder else None
 
-    if recorder.board is None:
-        recorder.board = Board(recorder)
-        recorder.process.kinds.register(Board, Remade(lambda _: (tensorboard_writer, ())))
-    return recorder.board
+
+def _events_of(recorder: Recorder) -> EventLog:
+    from rewriter.runtime.record.board import EventLog
+
+    recorder.event_log = recorder.event_log or EventLog(recorder)
+    return recorder.event_log
 
 
 def _folder(name: str) -> Path:

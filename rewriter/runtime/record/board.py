@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -27,31 +27,24 @@ def number_in(value: Any) -> float:
 class Board:
     """Its methods are named as `SummaryWriter`'s. With no step given, the run's own is taken."""
 
-    def __init__(self, recorder: Recorder | None) -> None:
-        self._recorder = recorder
-        self._descriptor: int | None = None
-        self._is_trimmed = False
-        self._lock = threading.RLock()
+    def __init__(self, find: Callable[[], EventLog | None]) -> None:
+        self._find = find
 
     def add_scalar(self, tag: str, scalar_value: Any, global_step: int | None = None) -> None:
-        self.write(eventfile.scalar(tag, number_in(scalar_value)), global_step)
+        self._write(eventfile.scalar(tag, number_in(scalar_value)), global_step)
 
     def add_scalars(self, main_tag: str, tag_scalar_dict: Mapping[str, Any], global_step: int | None = None) -> None:
         values = (eventfile.scalar(f"{main_tag}/{tag}", number_in(value)) for tag, value in tag_scalar_dict.items())
-        self.write(b"".join(values), global_step)
+        self._write(b"".join(values), global_step)
 
     def add_text(self, tag: str, text_string: str, global_step: int | None = None) -> None:
-        self.write(eventfile.text(tag, text_string), global_step)
+        self._write(eventfile.text(tag, text_string), global_step)
 
     def flush(self) -> None:
         """Nothing is held back, so that a kill loses nothing."""
 
     def close(self) -> None:
-        """A later write opens another file."""
-        with self._lock:
-            if self._descriptor is not None:
-                os.close(self._descriptor)
-                self._descriptor = None
+        """The file is the run's, and stays open for its other writers."""
 
     def __enter__(self) -> Board:
         return self
@@ -59,10 +52,22 @@ class Board:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _write(self, values: bytes, step: int | None) -> None:
+        if log := self._find():
+            log.write(values, step)
+
+
+class EventLog:
+    """Each process adds a file, and first cuts the earlier ones back to the checkpoint that it resumed from."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._descriptor: int | None = None
+        self._lock = threading.RLock()
+
     def write(self, values: bytes, step: int | None, *, stamp: int | None = None) -> None:
-        recorder = self._recorder
-        session = recorder.process.session if recorder else None
-        if recorder is None or session is None or session.restoring:
+        recorder, session = self._recorder, self._recorder.process.session
+        if session is None or session.restoring:
             return
         # What a resumed script does on its way to the checkpoint is in the files already.
         if session.top.pending or any(loop.pending or loop.target for loop in session.active):
@@ -84,9 +89,7 @@ class Board:
         folder = recorder.folder / "logs" / (f"rank{rank}" if rank else "")
         folder.mkdir(disk.FOLDER_MODE, parents=True, exist_ok=True)
         earlier = sorted(folder.glob(f"{_PREFIX}{'[0-9]' * 10}{_SUFFIX}"))
-        if not self._is_trimmed:
-            _drop_what_is_redone(earlier, recorder.resumed_checkpoint)
-            self._is_trimmed = True
+        _drop_what_is_redone(earlier, recorder.resumed_checkpoint)
         # TensorBoard reads files in the order of their names, whatever the hosts' clocks say.
         second = max([int(time.time()), *(int(path.name.split(".")[3]) + 1 for path in earlier)])
         descriptor = disk.create(folder / f"{_PREFIX}{second:010d}{_SUFFIX}")

@@ -17,7 +17,7 @@ from rewriter.runtime.record import events, machine, provenance, sources
 if TYPE_CHECKING:
     from rewriter.runtime.loops import Loop
     from rewriter.runtime.process import Process
-    from rewriter.runtime.record.board import Board
+    from rewriter.runtime.record.board import EventLog
     from rewriter.store import Checkpoint, Run
 
 
@@ -26,7 +26,7 @@ class Recorder(Observer):
 
     def __init__(self, process: Process) -> None:
         self.process = process
-        self.board: Board | None = None
+        self.event_log: EventLog | None = None
         self.has_lent_folder = False
         self.resumed_checkpoint = self.last_checkpoint = 0
         """The numbers, in this run, of the checkpoints that were resumed from and last handed to the writer."""

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from rewriter.runtime.observer import Observer
 from rewriter.runtime.record import eventfile
-from rewriter.runtime.record.board import Board, number_in
+from rewriter.runtime.record.board import EventLog, number_in
 from rewriter.runtime.state.code import Frame, Running
 
 if TYPE_CHECKING:
@@ -21,8 +21,8 @@ _FRAME = Frame()
 
 
 class Scalars(Observer):
-    def __init__(self, recorder: Recorder, board: Board) -> None:
-        self._recorder, self._board = recorder, board
+    def __init__(self, recorder: Recorder, log: EventLog) -> None:
+        self._recorder, self._log = recorder, log
         self._names: dict[tuple[str, int], list[str]] = {}
         self._outer: dict[str, float] = {}
         self._steps: dict[int, int] = {}
@@ -41,14 +41,14 @@ class Scalars(Observer):
         values = {"detrain/step_seconds": perf_counter() - self._began}
         with self._recorder.guarded("the TensorBoard log"):
             values |= self._variables(loop)
-            self._board.write(b"".join(eventfile.scalar(*pair) for pair in values.items()), loop.session.step)
+            self._log.write(b"".join(eventfile.scalar(*pair) for pair in values.items()), loop.session.step)
             self._write_commits()
         self._began = perf_counter()
 
     def saved(self, number: int, step: int, pause_seconds: float) -> None:
         self._steps[number] = step
         # It is stamped as older than the checkpoint, since a resume from there will not make it again.
-        self._board.write(eventfile.scalar("detrain/checkpoint_pause_seconds", pause_seconds), step, stamp=number - 1)
+        self._log.write(eventfile.scalar("detrain/checkpoint_pause_seconds", pause_seconds), step, stamp=number - 1)
         self._began = perf_counter()
 
     def committed(self, number: int, seconds: float) -> None:
@@ -60,7 +60,7 @@ class Scalars(Observer):
     def _write_commits(self) -> None:
         while self._commits and self._commits[0][0] in self._steps:
             number, seconds = self._commits.pop(0)
-            self._board.write(eventfile.scalar("detrain/checkpoint_write_seconds", seconds), self._steps.pop(number))
+            self._log.write(eventfile.scalar("detrain/checkpoint_write_seconds", seconds), self._steps.pop(number))
 
     def _variables(self, innermost: Loop) -> dict[str, float]:
         """Return what the innermost loop assigns, and what has changed of what those around it assign."""

@@ -54,6 +54,19 @@ def test_a_change_is_undone(folder, change):
     assert contents(folder.parent) == before
 
 
+def test_a_file_that_a_library_announced_by_pattern_is_new_even_if_python_touches_it_later(folder):
+    before = contents(folder)
+    code = """
+        import glob
+        from rewriter.diagnose.undo import notes
+        notes.take_pattern(*glob.glob(os.path.abspath(".detrain/scratch-*/notes")), os.path.abspath("out"), "/*.txt")
+        os.system("echo 1 > out/a.txt; echo 2 > out/new.txt; echo 3 > out/newer.txt")
+        os.link("out/new.txt", "twin")
+        open("out/deep/b.txt", "w").close()
+        """
+    assert run_and_undo(folder, code) == [] and contents(folder) == before
+
+
 def test_a_change_from_outside_python_is_named_and_its_old_contents_are_kept(folder):
     (warning,) = run_and_undo(folder, "os.system('echo edited > log.txt')")
     assert warning.startswith("warning: log.txt was changed")

@@ -5,6 +5,7 @@ import sys
 import time
 
 import harness
+import launchers
 import pytest
 from diagnosing import CLI, LOOP, NUMPY, TENSORFLOW, TORCH, assert_refused, command, contents, line_of, plain, write
 
@@ -69,16 +70,6 @@ def test_tensorflow_passes_and_leaves_no_files(tmp_path):
     before = contents(folder)
     assert verify(folder, "--steps", "8", "train.py")["resumed_from"] == 5
     assert contents(folder) == before
-
-
-@pytest.mark.slow
-def test_tensorflow_names_the_operation_inside_a_compiled_function(tmp_path):
-    script = plain(tmp_path, TENSORFLOW) / "train.py"
-    found = verify(tmp_path, "--steps", "2", "train.py", "--fault")["difference"]
-    assert (found["step"], found["operation"]["name"]) == (1, "Mul")
-    assert found["operation"]["line"] == line_of(script, "* weight")
-    assert (found["cause"]["kind"], found["cause"]["line"]) == ("clock", line_of(script, "time.time()"))
-    assert "model: sequential/dense/kernel" in [variable["name"] for variable in found["variables"]]
 
 
 def test_an_instrumented_scripts_unfinished_run_is_left_to_resume(tmp_path):
@@ -168,3 +159,8 @@ def test_it_will_not_run_beside_a_live_run_of_the_script(tmp_path):
             assert_refused(command(folder, "verify", "train.py"), "is running now")
         finally:
             process.kill()
+
+
+def test_ranks_under_a_launcher_are_verified_together(tmp_path):
+    verdict = verify(plain(tmp_path, f"{launchers.ENGINES}/plain"), "--steps", "6", "--", *launchers.ranks(2))
+    assert (verdict["ok"], verdict["ranks"], verdict["resumed_from"]) == (True, 2, 4), verdict

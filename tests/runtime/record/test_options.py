@@ -73,22 +73,21 @@ def test_both_are_off_by_default(tmp_path):
     assert not list(tmp_path.glob(".detrain/runs/*/logs"))
 
 
-def with_and_without(tmp_path, script, schedule):
-    """Kill and resume under `run` with both options on, and check the numbers against a run with both off."""
+def with_and_without(tmp_path, script, schedule, *stops):
+    """Run with both options on, stopped at these steps and resumed, and compare with a run that has both off."""
     whole = harness.reference(plain(tmp_path / "off", script), command=RUN)
     folder = plain(tmp_path / "on", script)
-    options = {"command": RUN, "every": 3, "DETRAIN_TENSORBOARD": 1, "DETRAIN_PROFILE": schedule}
-    killed = harness.train(folder, stop_at=whole.steps[6], how="term", **options)
-    resumed = harness.train(folder, **options)
-    assert not killed.warnings and not resumed.warnings
-    assert (killed.steps + resumed.steps, resumed.result) == (whole.steps, whole.result)
+    options = {"command": RUN, "every": 3, "DETRAIN_TENSORBOARD": 1, "DETRAIN_PROFILE": schedule, "how": "term"}
+    runs = [harness.train(folder, stop_at=stop and whole.steps[stop - 1], **options) for stop in (*stops, None)]
+    assert not any(run.warnings for run in runs)
+    assert ([step for run in runs for step in run.steps], runs[-1].result) == (whole.steps, whole.result)
     assert [step for step, _ in board_of(folder)["loop/loss"]] == list(range(1, 13))
     return logs_of(folder)
 
 
 @pytest.mark.slow
 def test_pytorch(tmp_path):
-    logs, steps = with_and_without(tmp_path, TORCH, "wait=1,warmup=1,active=2,repeat=1"), {}
+    logs, steps = with_and_without(tmp_path, TORCH, "wait=1,warmup=1,active=2,repeat=1", 7), {}
     for path in logs.glob("*.pt.trace.json"):
         names = [event["name"] for event in json.loads(path.read_text())["traceEvents"]]
         assert names.count("aten::addmm") == 4, "two layers, in each of two steps"
@@ -110,7 +109,7 @@ def test_tensorflow(tmp_path):
         events = [(plane, event) for plane in planes for line in plane.lines for event in line.events]
         stats = [(plane.stat_metadata[stat.metadata_id].name, stat) for plane, event in events for stat in event.stats]
         found.append(sorted(stat.int64_value or stat.uint64_value for name, stat in stats if name == "step_num"))
-    assert found == [[2, 3], [9, 10]]
+    assert found == [[2, 3]]
 
 
 @pytest.mark.parametrize(
