@@ -82,10 +82,29 @@ class Rebuilt(Kind):
 
     def write(self, obj: Any, parts: Parts) -> None:
         if parts.get("state") is not None:
-            obj.__setstate__(parts["state"])
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", DeprecationWarning)
+                obj.__setstate__(parts["state"])
 
     def recipe(self, obj: Any) -> Recipe:
         return _reduce(obj)[:2]
+
+
+class TeeBuffer(Kind):
+    """The items that one branch of an `itertools.tee` has seen and another has not."""
+
+    frozen = True
+
+    def read(self, obj: Any) -> Parts:
+        source, items, following = _reduce(obj)[1]
+        return dict(enumerate((source, following, *items)))
+
+    def recipe(self, obj: Any) -> Recipe:
+        return tee_buffer, (type(obj), *self.read(obj).values())
+
+
+def tee_buffer(cls: Any, source: Any, following: Any, *items: Any) -> Any:
+    return cls(source, list(items), following)
 
 
 class Generator(Kind):
@@ -196,6 +215,8 @@ def kind_for(cls: type) -> Kind | None:
     """Return the kind of an iterator that is built into Python."""
     if cls is types.GeneratorType:
         return Generator()
+    if cls.__name__ == "_tee_dataobject":
+        return TeeBuffer()
     if cls.__module__ not in ("builtins", "itertools", "collections", "_collections") or not hasattr(cls, "__next__"):
         return None
     if cls.__name__ in ("range_iterator", "longrange_iterator"):

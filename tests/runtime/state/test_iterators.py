@@ -48,6 +48,7 @@ MAKERS = {
     "map and filter": lambda rows: map(str, filter(lambda row: row != 7, rows)),
     "cycle": lambda rows: itertools.cycle(rows[:4]),
     "chain and islice": lambda rows: itertools.islice(itertools.chain(rows[:2], rows), 1, None),
+    "tee": lambda rows: zip(*itertools.tee(row for row in rows * 9), strict=True),
     "nested": lambda rows: nested(rows[:4]),
     "two yields": two_places,
     "cell": lambda rows: with_cell(rows, 1, scale=3),
