@@ -48,6 +48,8 @@ class Rounds(Schedule):
         self._opened = self._answered = self._decided = 0
         self._ahead: list[Outcome] = []
         self._parked: Place | None = None
+        self._behind: Place = []
+        """This rank will not save before this place, although the counts of its loops do not show it."""
         line.on_ask = self._answer
 
     def restart(self, step: int, pause: float = 0.0) -> None:
@@ -70,10 +72,10 @@ class Rounds(Schedule):
 
     def is_wanted(self, ended: bool) -> bool:
         """Tell whether a round has chosen the present safe point."""
-        if not self._is_busy():
-            return False
         active = self._session.active
-        if len(active) > self.depth or active[-1].baseline is None:
+        if ended:
+            self._behind = [*place_of(active, ended), math.inf]
+        if not self._is_busy() or len(active) > self.depth or active[-1].baseline is None:
             return False
         with self._line.changed:
             here = self._parked = place_of(active, ended)
@@ -86,8 +88,13 @@ class Rounds(Schedule):
         return bool(self.reached)
 
     def wants_parent(self, step: int, cost: float, seconds: float, steps: int) -> bool:
-        # With a timed interval each rank goes by its own clock, and a round skips the loops that one cannot save in.
-        return self.depth > 1 and (bool(self._steps) or super().wants_parent(step, cost, seconds, steps))
+        """With a timed interval each rank goes by its own clock. One that declines says so in its next answers."""
+        with self._line.changed:
+            needed = bool(self._steps) or self._is_busy()
+            if self.depth > 1 and (needed or super().wants_parent(step, cost, seconds, steps)):
+                return True
+            self._behind = [*place_of(self._session.active), math.inf]
+            return False
 
     def wants_end(self, cost: float, seconds: float) -> bool:
         return True  # If only some ranks kept the end of a loop, a resume could not use what follows it.
@@ -102,7 +109,7 @@ class Rounds(Schedule):
         # First make the script look at its next safe point, and only then see which that is.
         self._answered += 1
         self.next_step = 0
-        answer = [self._parked or self._passed(), self.number, list(self._session.signals.pending)]
+        answer = [self._parked or max(self._passed(), self._behind), self.number, list(self._session.signals.pending)]
         self._line.offer(f"round {self._answered}", answer, self._decide)
 
     def _passed(self) -> Place:

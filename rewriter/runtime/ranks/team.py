@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from rewriter.runtime.process import Process
     from rewriter.runtime.session import Session
 
+_FINISH_SECONDS = 120.0
 _STOP_SECONDS = 25.0
 """Launchers kill about 30 s after their SIGTERM. The wait is stretched for a rank that was itself slow to write."""
 
@@ -132,7 +133,11 @@ class Team:
         """Tell rank 0, which alone waits, whether every rank's script ended normally."""
         if self._process.rank == 0 and finished:
             self._has_told = True
-            return all(self._line.gather("finished", True, None) or [False])
+            # Not for ever: the others may be in a collective that fails only once this process has gone.
+            verdicts = self._line.gather("finished", True, min(lines.patience(), _FINISH_SECONDS))
+            if verdicts is None:
+                self._process.say("other ranks are still running, so the run is left unfinished")
+            return all(verdicts or [False])
         if not self._has_told:
             self._has_told = True
             self._line.offer("finished", finished)

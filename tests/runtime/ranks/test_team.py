@@ -26,6 +26,12 @@ def instrumented(folder):
     return project(folder, PLAIN, "--loop", f"{folder / 'train.py'}:26")
 
 
+def with_peers(folder, script, line):
+    home = project(folder / "own", script, "--loop", f"{folder / 'own' / 'train.py'}:{line}")
+    (home / "peers.py").write_bytes((folder / "peers.py").read_bytes())
+    return home
+
+
 def runs(folder):
     return store.list_runs(folder / ".detrain")
 
@@ -185,13 +191,12 @@ UNEVEN = """
 
 
 def test_ranks_with_uneven_inner_loops_save_between_epochs(folder):
-    project(folder / "uneven", UNEVEN, "--loop", f"{folder / 'uneven' / 'train.py'}:7")
+    home = with_peers(folder, UNEVEN, line=7)
     options = {"command": ranks(2), "every": 4}
-    (folder / "uneven" / "peers.py").write_bytes((folder / "peers.py").read_bytes())
-    whole = reference(folder / "uneven", warns=True, **options)
+    whole = reference(home, warns=True, **options)
     assert "do not run the same iterations" in whole.warnings[0]
-    train(folder / "uneven", stop_at=whole.steps[28], **options)
-    rest = train(folder / "uneven", **options)
+    train(home, stop_at=whole.steps[28], **options)
+    rest = train(home, **options)
     assert rest.result == whole.result and 0 < len(rest.steps) <= 18
     assert rest.steps == whole.steps[-len(rest.steps) :]
 
@@ -219,8 +224,7 @@ FRAGILE = """
 
 
 def test_when_one_rank_fails_in_the_middle_of_a_restore_all_stop_and_then_fall_back(folder):
-    home = project(folder / "fragile", FRAGILE, "--loop", f"{folder / 'fragile' / 'train.py'}:15")
-    (home / "peers.py").write_bytes((folder / "peers.py").read_bytes())
+    home = with_peers(folder, FRAGILE, line=15)
     options = {"command": ranks(2), "every": 4}
     whole = reference(home, **options)
     train(home, stop_at=whole.steps[8], how="crash", **options)
@@ -228,3 +232,30 @@ def test_when_one_rank_fails_in_the_middle_of_a_restore_all_stop_and_then_fall_b
     assert failed.status != 0 and not failed.steps and "on rank 1, the saved state" in failed.stderr
     rest = train(home, **options)
     assert (rest.steps, rest.result) == (whole.steps[5:], whole.result)
+
+
+UNPREPARED = """
+    import os, random, signal, time
+    import report
+    import rewriter.runtime
+    from peers import RANK, total
+    class Heavy:
+        pass
+    rewriter.runtime.register(Heavy, lambda _: time.sleep(0.1 * RANK), lambda *_: None)
+    heavy, weight = Heavy(), 0.0
+    for epoch in range(3):
+        total(0)
+        if epoch == 1 and RANK == 0:
+            os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(0.1)
+        for batch in range(5):
+            weight -= 0.1 * total(random.random())
+            report.step(weight)
+"""
+
+
+def test_an_epoch_that_one_rank_found_too_short_to_prepare_is_saved_by_all_at_its_end(folder):
+    home = with_peers(folder, UNPREPARED, line=15)
+    outcome = train(home, command=ranks(2), every=None)
+    assert not outcome.warnings and len(outcome.steps) == 10, outcome.stderr
+    assert saved_steps(runs(home)[0].checkpoints()[0]) == [10, 10]
