@@ -13,13 +13,14 @@ from tensorflow.python.data.ops import dataset_ops, iterator_ops, multi_device_i
 from tensorflow.python.eager.polymorphic_function import polymorphic_function
 
 from rewriter.adapters.tensorflow.cursors import Cursors
-from rewriter.adapters.tensorflow.graphs import Traced, TracedKind
+from rewriter.adapters.tensorflow.graphs import Operators, Traced, TracedKind, operators
 from rewriter.adapters.tensorflow.passes import Cursor, cursor_of
 from rewriter.adapters.tensorflow.pipelines import Pipelines, stage_of, tagged
 from rewriter.adapters.tensorflow.stages import Placeholder, Private, Stage, Trait
 from rewriter.runtime import messages
 from rewriter.runtime.state.instances import Instance, attributes, blank
 from rewriter.runtime.state.kind import Inexact, Kind, Parts, Recipe, Unsavable
+from rewriter.runtime.state.opaque import Remade
 
 if TYPE_CHECKING:
     from rewriter.runtime.process import Process
@@ -32,6 +33,8 @@ def install(process: Process, pipelines: Pipelines, cursors: Cursors) -> None:
     kinds.register_plain(Placeholder, Private)
     kinds.register(Stage, StageKind(pipelines))
     kinds.register(Traced, TracedKind())
+    operators().__class__ = Operators
+    kinds.register(Operators, Remade(lambda _: (operators, ())))
     kinds.register(dataset_ops.DatasetV2, Dataset())
     kinds.register(dataset_ops.DatasetV2._GeneratorState, GeneratorSource())
     kinds.register(iterator_ops.OwnedIterator, Iterator(process, cursors))

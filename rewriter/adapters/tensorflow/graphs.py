@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import types
 from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.core.framework import function_pb2
+from tensorflow.python.autograph.impl import api as autograph
 from tensorflow.python.ops import script_ops
 from tensorflow.python.saved_model import function_deserialization
 
@@ -61,6 +63,14 @@ def unpack(packed: bytes, tokens: tuple[str, ...], *callbacks: Any) -> Traced:
     traced = Traced(loaded[name])
     traced.function.add_to_graph()
     return traced
+
+
+class Operators(types.ModuleType):
+    """The `ag__` that code converted by AutoGraph holds. It bears another module's name, so no import finds it."""
+
+
+def operators() -> Any:
+    return autograph._TRANSPILER.get_extra_locals()["ag__"]
 
 
 class TracedKind(Kind):
