@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ast
 import inspect
+import os
 import sys
 import textwrap
 from collections.abc import Callable
@@ -17,7 +18,8 @@ from typing import TYPE_CHECKING, Any
 from rewriter.runtime.honesty import ITERATOR
 from rewriter.runtime.patcher import Patcher
 from rewriter.runtime.state.code import Running
-from rewriter.runtime.state.kind import Inexact
+from rewriter.runtime.state.instances import Instance
+from rewriter.runtime.state.kind import Inexact, Parts
 from rewriter.runtime.state.registry import HANDLE
 
 if TYPE_CHECKING:
@@ -29,6 +31,7 @@ _METHODS = ("_inner_training_loop", "_run_epoch")
 _EPOCHS, _UPDATES = "on_epoch_begin", "get_batch_samples"
 """Each loop is known by a call in its body."""
 _BROKEN = {"broken": True}
+_OWNER, _THIS_PROCESS = "_generator_pid", "this process"
 
 
 def install(process: Process) -> None:
@@ -36,7 +39,21 @@ def install(process: Process) -> None:
     process.kinds.register_handles(
         "tokenizers", "sentencepiece", "pyarrow", "huggingface_hub", "transformers.utils.notebook"
     )
+    process.on_import(
+        "transformers.data.data_collator", lambda module: process.kinds.register(module.DataCollatorMixin, Collator())
+    )
     process.on_import("transformers.trainer", lambda module: _install_trainer(process, module))
+
+
+class Collator(Instance):
+    """One with a seed starts its generator anew when it finds itself in another process, which a resumed one is not."""
+
+    def read(self, obj: Any) -> Parts:
+        parts = super().read(obj)
+        return parts | {_OWNER: _THIS_PROCESS} if parts.get(_OWNER) == os.getpid() else parts
+
+    def write(self, obj: Any, parts: Parts) -> None:
+        super().write(obj, parts | {_OWNER: os.getpid()} if parts.get(_OWNER) == _THIS_PROCESS else parts)
 
 
 def _install_trainer(process: Process, module: ModuleType) -> None:
