@@ -224,7 +224,7 @@ class Opening:
 
     def record_identity(self) -> None:
         """Called before each checkpoint; writes only when the script has loaded more of its modules."""
-        fields = {
+        fields: dict[str, Any] = {
             "identity": self.identity.details(),
             "remembered": dict(self.process.remembered),
             "state": "unfinished",

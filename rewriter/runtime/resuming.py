@@ -41,7 +41,7 @@ def prepare(loop: Loop) -> Restoration | None:
         if before != now and not session.forced:
             old, new = next(pair for pair in zip([*before, "none"], [*now, "none"], strict=False) if pair[0] != pair[1])
             raise Inexact(f"the optimizer was {old}, and is now {new}")
-        restoration = target.link and Restoration(baseline, target.link.objects, target.link.tensors)
+        restoration = Restoration(baseline, target.link.objects, target.link.tensors) if target.link else None
         for node in restoration.differing() if restoration else ():
             if variables.is_uninitialised(session.process.project, node):
                 continue

@@ -192,7 +192,7 @@ def _extent(iterable: Any) -> str | None:
     if isinstance(inner, range):
         return repr(inner)
     if type(inner) is enumerate:
-        inner = inner.__reduce__()[1][0]  # type: ignore[index]
+        inner = inner.__reduce__()[1][0]
     if type(inner) in (list, tuple) or type(inner).__name__.endswith("range_iterator"):
         return f"{len(inner) if isinstance(inner, (list, tuple)) else inner.__length_hint__()} items"
     return None

@@ -73,7 +73,8 @@ class _Extras:
 
 def _ask(iterator: Any, requests: dict[int, workers.Request]) -> dict[int, Any]:
     """Return the workers' answers. Each answers after its earlier tasks, whose results are kept for the iterator."""
-    arrived, answers = iterator._detrain.arrived, {}
+    arrived = iterator._detrain.arrived
+    answers: dict[int, workers.Answer] = {}
     kept = list(arrived)
     arrived.clear()
     try:

@@ -165,7 +165,7 @@ class _Tasks:
         return pickle.dumps({**state, "tasks": self._done}), problem
 
     def _restore(self, frame: types.FrameType, saved: bytes) -> None:
-        state = pickle.loads(saved) if saved != ENDED else {"ended": True, "epoch": self._epoch}
+        state: dict[str, Any] = pickle.loads(saved) if saved != ENDED else {"ended": True, "epoch": self._epoch}
         fetcher = frame.f_locals.get("fetcher")
         if "tasks" in state:
             tasks = state["tasks"]

@@ -45,7 +45,8 @@ class Node:
     __slots__ = ("_ref", "_strong", "cls", "digest", "fixed", "key", "kind", "parent", "parts", "seal")
 
     def __init__(self, obj: Any, kind: Kind, parent: Node | None, key: Any, weak: bool = False) -> None:
-        self._strong, self._ref = (None, weakref.ref(obj)) if weak else (obj, None)
+        self._strong: Any = None if weak else obj
+        self._ref: weakref.ref[Any] | None = weakref.ref(obj) if weak else None
         self.cls, self.kind, self.parent, self.key = type(obj), kind, parent, key
         self.parts: Parts = {}
         self.fixed: object = None

@@ -54,9 +54,9 @@ class Instance(Kind):
     """Attributes that a subclass leaves as set-up made them."""
 
     def read(self, obj: Any) -> Parts:
-        cls = type(obj)
+        cls: Any = type(obj)
         parts = {"__class__": cls, **attributes(obj)}
-        for name, member in slots_of(cls).items():  # type: ignore[arg-type]
+        for name, member in slots_of(cls).items():
             try:
                 parts[name] = member.__get__(obj)
             except AttributeError:
@@ -67,7 +67,7 @@ class Instance(Kind):
 
     def write(self, obj: Any, parts: Parts) -> None:
         parts = dict(parts)
-        cls = parts.pop("__class__", type(obj))
+        cls: Any = parts.pop("__class__", type(obj))
         if cls is not type(obj):
             vars(object)["__class__"].__set__(obj, cls)
         for name, member in slots_of(cls).items():

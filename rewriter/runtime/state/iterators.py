@@ -21,10 +21,10 @@ def _reduce(iterator: Any) -> tuple[Any, tuple[Any, ...], Any]:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # 3.12 and 3.13 announce the end of this for itertools.
         try:
-            maker, arguments, state, *_ = (*iterator.__reduce__(), None)
+            reduced = iterator.__reduce__()
         except Exception as error:
             raise Unsavable(f"the position of a {type(iterator).__name__} cannot be read") from error
-    return maker, arguments, state
+    return reduced[0], reduced[1], reduced[2] if len(reduced) > 2 else None
 
 
 class Counting(Kind):

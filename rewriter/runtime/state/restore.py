@@ -227,7 +227,7 @@ class Restoration:
         parts = _resolve(node) if node and "set" in record else {}
         for key in record.get("drop", ()):
             parts.pop(key, None)
-        for key, value in record.get("set", record.get("all", {})).items():
+        for key, value in record["set" if "set" in record else "all"].items():
             found = self._make(value[0]) if type(value) is list else value
             if found is not _LOST:
                 parts[key] = found

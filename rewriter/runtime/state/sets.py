@@ -13,6 +13,7 @@ from rewriter.runtime.state.instances import blank
 from rewriter.runtime.state.kind import Kind, Parts, Recipe, window
 
 _WORD = ctypes.sizeof(ctypes.c_void_p)
+_SIGNED: Any = "n"
 _DELETED = -1
 """The hash in a slot whose member was removed."""
 
@@ -27,7 +28,7 @@ def _header(obj: Any) -> _Header:
 
 def _table(header: _Header) -> Any:
     """Return the slots as pairs of words: a member's address, and its hash."""
-    return window(header.table, 2 * _WORD * (header.mask + 1)).cast("n")
+    return window(header.table, 2 * _WORD * (header.mask + 1)).cast(_SIGNED)
 
 
 def _layout(obj: Any) -> tuple[int, bytes, bytes]:
@@ -38,7 +39,7 @@ def _layout(obj: Any) -> tuple[int, bytes, bytes]:
 
 def _lay_out(obj: Any, members: list[Any], finger: int, taken: bytes, packed: bytes) -> bool:
     """Fill an empty set. Refuse if a hash is not what it was, as for objects that are hashed by their address."""
-    hashes = memoryview(packed).cast("n")
+    hashes = memoryview(packed).cast(_SIGNED)
     live = [index for index, used in enumerate(taken) if used and hashes[index] != _DELETED]
     if list(map(hash, members)) != [hashes[index] for index in live]:
         return False
