@@ -1,15 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test quick lint bench soak fuzz clean
+.PHONY: demo test quick lint bench soak fuzz compiled clean
 
 demo: .venv-demo/ready  ## Instrument a script, kill it, resume it and restore it
 	.venv-demo/bin/python examples/demo.py
 
-test: .venv/ready  ## Every test
+test: compiled  ## Every test
 	$(BIN)/pytest -q -n 2 --dist worksteal --durations 15
 
-quick: .venv/ready  ## The tests that start no framework
+quick: compiled  ## The tests that start no framework
 	$(BIN)/pytest -q -n 2 -m "not slow"
 
 lint: .venv/ready  ## Style, types and the import rules
@@ -18,15 +18,19 @@ lint: .venv/ready  ## Style, types and the import rules
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/ready  ## The tables of docs/performance.md
+bench: compiled  ## The tables of docs/performance.md
 	$(BIN)/python -m benchmarks
 	$(BIN)/python benchmarks/source_speed.py
 
-soak: .venv/ready  ## 200 kills at random moments
+soak: compiled  ## 200 kills at random moments
 	$(BIN)/python -m benchmarks.soak
 
-fuzz: .venv/ready  ## 200 generated training scripts, each killed and resumed
+fuzz: compiled  ## 200 generated training scripts, each killed and resumed
 	PROGRAMS=200 $(BIN)/pytest -q -n 2 tests/runtime/test_generated.py
+
+# Tests start hundreds of processes, and each would compile the package where PYTHONDONTWRITEBYTECODE is set.
+compiled: .venv/ready
+	$(BIN)/python -m compileall -q rewriter
 
 clean:
 	rm -rf .venv .venv-demo build dist *.egg-info

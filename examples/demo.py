@@ -52,9 +52,8 @@ def main() -> int:
         same_source = (folder / "train.py").read_bytes() == SCRIPT.read_bytes()
     same_bits = whole == resumed and whole.startswith("weights")
     print(f"\nuninterrupted:      {whole}\nkilled and resumed: {resumed}")
-    print(
-        f"the digests are {'equal' if same_bits else 'NOT equal'}; the source is {'as' if same_source else 'NOT as'} it was"
-    )
+    print(f"the digests are {'equal' if same_bits else 'NOT equal'}")
+    print(f"the source is {'as' if same_source else 'NOT as'} it was")
     return 0 if same_bits and same_source else 1
 
 

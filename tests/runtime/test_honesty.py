@@ -45,7 +45,8 @@ def test_state_that_cannot_be_saved_is_named_once_at_the_first_checkpoint(tmp_pa
 
 
 def test_a_queue_that_a_thread_fills_is_named(tmp_path):
-    before = "q = queue.Queue(2)\ndef fill():\n    while True:\n        q.put(1)\nthreading.Thread(target=fill, daemon=True).start()"
+    before = "q = queue.Queue(2)\ndef fill():\n    while True:\n        q.put(1)\n"
+    before += "threading.Thread(target=fill, daemon=True).start()"
     run = train(project(tmp_path, script(before, "q.get(); time.sleep(0.01)")))
     assert "`q` at train.py" in run.warnings[0]
 
@@ -116,7 +117,8 @@ touchy = Touchy()
 
 
 def test_a_failure_to_save_never_ends_the_training(tmp_path):
-    before = "class Broken: pass\nimport rewriter.runtime\nrewriter.runtime.register(Broken, lambda _: 1 / (w == 0), print)\nw = 0\nbroken = Broken()"
+    before = "class Broken: pass\nimport rewriter.runtime\n"
+    before += "rewriter.runtime.register(Broken, lambda _: 1 / (w == 0), print)\nw = 0\nbroken = Broken()"
     run = train(project(tmp_path, script(before)))
     assert (run.status, len(run.steps)) == (0, 15)
     assert "ZeroDivisionError" in run.warnings[0]

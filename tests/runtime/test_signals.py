@@ -40,7 +40,8 @@ def test_sigterm_loses_no_step_and_ends_the_process(tmp_path, every):
 
 
 def test_the_scripts_own_handler_decides_and_its_flag_is_not_saved(tmp_path):
-    handler = "def handle(*_):\n    global stop\n    stop = True\nassert signal.signal(signal.SIGTERM, handle) == signal.SIG_DFL"
+    handler = "def handle(*_):\n    global stop\n    stop = True\n"
+    handler += "assert signal.signal(signal.SIGTERM, handle) == signal.SIG_DFL"
     whole, first, second = stop_and_resume(tmp_path, script(before=handler), "term", every=1)
     assert (first.status, first.steps) == (0, whole.steps[:10])
     assert (second.steps, second.result) == (whole.steps[7:], whole.result)
@@ -55,7 +56,8 @@ def test_an_ignored_sigterm_saves_and_training_goes_on(tmp_path):
 
 def test_a_notice_that_the_script_handles_saves_first(tmp_path):
     before = "signal.signal(signal.SIGUSR1, lambda *_: sys.exit(0))"
-    inside = "(epoch, step) == (1, 2) and not os.path.exists('once') and (os.mkfifo('once'), signal.raise_signal(signal.SIGUSR1))"
+    inside = "(epoch, step) == (1, 2) and not os.path.exists('once')"
+    inside += " and (os.mkfifo('once'), signal.raise_signal(signal.SIGUSR1))"
     folder = project(tmp_path, script(before=before, inside=inside))
     first, second = train(folder, every=100), train(folder, every=100)
     assert (first.status, len(first.steps), len(second.steps)) == (0, 8, 7)

@@ -12,7 +12,8 @@ import report
 
 def draw(results=None):
     random.seed()
-    drawn = [random.random(), random.Random().random(), np.random.default_rng().random(), np.random.RandomState().rand()]
+    drawn = [random.random(), random.Random().random(), np.random.default_rng().random()]
+    drawn.append(np.random.RandomState().rand())
     return results.put(drawn) if results else drawn
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Autograd's graphs cannot be saved. Most that outlive a step are spent; a script that goes on with one is found out."""
+"""Autograd's graphs cannot be saved. Most that outlive a step are spent; a script that uses one again is noticed."""
 
 from __future__ import annotations
 

@@ -116,11 +116,12 @@ class Scratch:
             return  # The second is so where a link has taken the place of a folder above it.
         mode = os.lstat(path).st_mode
         if stat.S_ISDIR(mode) and was != "folder":
-            if os.listdir(path):  # Not all that is in it is known to be the script's.
+            # A file in it is not known to be the script's. Sockets, which killed workers leave, hold nothing.
+            if any(inner.is_file() or inner.is_symlink() for inner in Path(path).rglob("*")):
                 shutil.move(path, self._place_aside(path))
                 self._tell_once(f"note: {shown(Path(path))} was new, and has been moved under {shown(self._aside)}")
             else:
-                os.rmdir(path)
+                shutil.rmtree(path)
         elif not stat.S_ISDIR(mode) and not (stat.S_ISREG(mode) and was == "file"):
             os.unlink(path)
 

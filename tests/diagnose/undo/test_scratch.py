@@ -25,6 +25,7 @@ CHANGES = {
     "link in place of a tree": "os.rename('out', 'old'); os.symlink('old', 'out'); open('out/a.txt', 'w').close()",
     "database": "db = sqlite3.connect('out/x.db'); db.execute('create table t (a)'); db.commit()",
     "child": "subprocess.run([sys.executable, '-c', 'open(\"log.txt\", \"w\")'])",
+    "pipe": "os.mkdir('new'); os.mkfifo('new/pipe')",
     "elsewhere": "os.chdir('..'); open('outside.txt', 'a').write('x')",
 }
 
