@@ -53,6 +53,8 @@ UPDATES = {
         "for p in model.parameters():\n    p.add_(p.grad, alpha=-lr)",
         "for a, b in zip(ema.parameters(), net.parameters()):\n    a.data.mul_(m).add_(b.data, alpha=1 - m)",
         "for v, g in zip(vs, gs):\n    v.assign_sub(0.1 * g)",
+        "for v, d in zip(m.trainable_variables, ds):\n    v.assign_add(-0.05 * d)",
+        "for v, d in zip(vs, tape.gradient(loss, vs)):\n    v.assign_sub(0.05 * d)",
     ],
     "update-by-hand": [
         "w -= lr * g",
@@ -80,6 +82,7 @@ UPDATES = {
         "params = jax.tree.map(lambda p, g: p - 0.1 * g, params, grads)",
         "w.assign(w - lr * g)",
         "for p in model.parameters():\n    p.data -= 0.1 * p.grad",
+        "for a, d in zip(ts, torch.autograd.grad(loss, ts)):\n    a -= d / 20",
         "for group in o.param_groups:\n    for p in group['params']:\n        p.data -= group['lr'] * p.grad",
     ],
 }
@@ -105,6 +108,7 @@ NOT_UPDATES = [
     "x = x + 0.01 * grad.sign()",
     "for p in model.parameters():\n    count += p.numel()",
     "for p in model.parameters():\n    p.grad.add_(0.1 * noise)",
+    "for a, d in zip(sums, tape.gradient(loss, vs)):\n    a.assign_add(d)",
     "from sklearn.preprocessing import StandardScaler\nStandardScaler().partial_fit(x)\nStandardScaler().fit(x)",
     "tf.keras.preprocessing.image.ImageDataGenerator().fit(x)",
     "sess.run([loss, train_accuracy], feed_dict={x: train_x})",

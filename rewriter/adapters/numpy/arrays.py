@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import xxhash
 
+from rewriter.runtime.state.constants import CONSTANT
 from rewriter.runtime.state.instances import attributes
 from rewriter.runtime.state.kind import Kind, Memory, Parts, Recipe, Weight, window
 from rewriter.runtime.state.opaque import PICKLED
@@ -27,7 +28,7 @@ def install(process: Process) -> None:
     for function in (np.add, np.concatenate):
         if type(function).__module__.startswith("numpy"):
             process.kinds.register(
-                type(function), lambda each: None if getattr(np, each.__name__, None) is each else FUNCTION
+                type(function), lambda each: None if getattr(np, each.__name__, None) is each else CONSTANT
             )
 
 
@@ -167,4 +168,4 @@ class Objects(Kind):
         return owner, (type(obj), obj.dtype, obj.shape)
 
 
-OWNER, VIEW, MAPPED, OBJECTS, FUNCTION = Owner(), View(), Mapped(), Objects(), Kind()
+OWNER, VIEW, MAPPED, OBJECTS = Owner(), View(), Mapped(), Objects()

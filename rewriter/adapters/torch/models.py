@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from rewriter.runtime.state.code import imported
 from rewriter.runtime.state.instances import Instance
 from rewriter.runtime.state.kind import Kind, Parts, Weight
+from rewriter.runtime.state.opaque import Remade
 
 if TYPE_CHECKING:
     from rewriter.runtime.process import Process
@@ -24,8 +26,12 @@ def install(process: Process) -> None:
     process.kinds.register(torch.nn.Module, Module(process))
     process.kinds.register(torch.jit.ScriptModule, Scripted())
     process.kinds.register(torch.optim.Optimizer, Optimizer())
-    for cls in (torch.ScriptFunction, torch.finfo, torch.iinfo):
-        process.kinds.register(cls, Kind())
+    process.kinds.register(torch.ScriptFunction, Kind())
+    for limits in (torch.finfo, torch.iinfo):
+        process.kinds.register(limits, Remade(lambda obj: (type(obj), (getattr(torch, obj.dtype),))))
+    # An operator's class is private, and its text is its path under `torch.ops`.
+    for operator in (torch.ops.aten.add, torch.ops.aten.add.Tensor):
+        process.kinds.register(type(operator), Remade(lambda obj: (imported, ("torch", f"ops.{obj}"))))
 
 
 class Module(Instance):

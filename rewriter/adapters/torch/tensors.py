@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from rewriter.adapters.torch import graphs
+from rewriter.runtime.patcher import require
 from rewriter.runtime.state.instances import refill
 from rewriter.runtime.state.kind import Kind, Memory, Parts, Recipe, Weight
 from rewriter.runtime.state.opaque import PICKLED
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
     from rewriter.runtime.process import Process
 
 _ORDINARY = (torch.Tensor, torch.nn.Parameter)
+# `register_hook` and `register_post_accumulate_grad_hook` keep their tables here, outside a tensor's `__dict__`.
+_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _UNGUARDED = contextlib.nullcontext()
 _CODES = {
     getattr(torch, name): code
@@ -31,6 +34,7 @@ _CODES = {
 
 
 def install(process: Process) -> None:
+    require(torch.Tensor, *_HOOKS)
     process.kinds.register_plain(torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format)
     dense, wrapper = Dense(graphs.Graphs(process)), Wrapper()
 
@@ -66,6 +70,9 @@ class Dense(Kind):
             parts = {"@": obj.untyped_storage(), "@layout": layout, "@dtype": obj.dtype, "@class": type(obj)}
             if obj.grad_fn is None:
                 parts["requires_grad"], parts["grad"] = obj.requires_grad, obj.grad
+                for name in _HOOKS:
+                    if (hooks := getattr(obj, name)) is not None:
+                        parts[name] = hooks
         parts.update(obj.__dict__)
         return parts
 
@@ -81,6 +88,7 @@ class Dense(Kind):
         own = dict(parts)
         storage, layout, dtype, cls = (own.pop(key) for key in ("@", "@layout", "@dtype", "@class"))
         grad, wants_grad = own.pop("grad", None), own.pop("requires_grad", None)
+        tables = {name: own.pop(name) for name in _HOOKS if name in own}
         now = self.read(obj)
         with _raw(obj), torch.inference_mode(obj.is_inference()):
             if wants_grad is False and obj.requires_grad:
@@ -90,6 +98,9 @@ class Dense(Kind):
             if wants_grad is not None:
                 obj.requires_grad = wants_grad
                 obj.grad = grad
+            for name, hooks in tables.items():
+                if now.get(name) is not hooks:
+                    setattr(obj, name, hooks)
         if cls is not type(obj):
             obj.__class__ = cls
         refill(obj.__dict__, own)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import itertools
 import marshal
+import operator
 from collections import deque
+from collections.abc import Iterable
 from typing import Any
 
 import xxhash
@@ -15,35 +17,36 @@ _SLICE = 4096
 
 
 class Seal:
-    """A container's fingerprint. If its items are immutable, a shallow copy makes later comparisons quick."""
+    """A container's fingerprint. If its items are immutable, a list of them makes later comparisons quick."""
 
-    __slots__ = ("copy", "digest")
+    __slots__ = ("digest", "items")
 
-    def __init__(self, digest: str, copy: Any) -> None:
-        self.digest, self.copy = digest, copy
+    def __init__(self, digest: str, items: list[Any] | None) -> None:
+        self.digest, self.items = digest, items
 
     def holds(self, container: Any) -> bool:
-        if self.copy is None:
-            return digest_of(container) == self.digest
-        try:
-            return bool(container == self.copy) and (type(container) is not dict or list(container) == list(self.copy))
-        except Exception:  # An array that was put in since refuses to be compared.
-            return False
+        if self.items is not None:
+            if len(container) * (2 if type(container) is dict else 1) != len(self.items):
+                return False
+            # By identity, since `==` would take 0 for 0.0 or False, and overlook the order of a set or a dictionary.
+            if all(map(operator.is_, _items(container), self.items)):
+                return True
+        return digest_of(container) == self.digest
+
+
+def _items(container: Any) -> Iterable[Any]:
+    return itertools.chain(container, container.values()) if type(container) is dict else container
 
 
 def seal(container: Any) -> Seal | None:
     """Return a fingerprint, or None if the container holds anything but plain data."""
     digest = digest_of(container)
-    return Seal(digest, shallow_copy(container) if _is_hashable(container) else None) if digest else None
+    return Seal(digest, list(_items(container)) if _is_hashable(container) else None) if digest else None
 
 
 def is_immutable_inside(container: Any) -> bool:
     """Tell whether a shallow copy is a complete one."""
     return _is_hashable(container) and digest_of(container) is not None
-
-
-def shallow_copy(container: Any) -> Any:
-    return container if type(container) in (tuple, frozenset) else container.copy()
 
 
 def digest_of(container: Any) -> str | None:

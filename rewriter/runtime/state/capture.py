@@ -74,7 +74,7 @@ class Differ:
                 if new:
                     self.record(node).clear()
                     self.record(node)["lost"] = True
-            if hidden:
+            if hidden and (not node.kind.incidental or self._is_users(node)):
                 self.result.problems.append((node, obj, hidden))
             if type(node.kind).weights is not Kind.weights:
                 self.result.models.append((node, obj))
@@ -85,6 +85,15 @@ class Differ:
             else:
                 self._save_memory(node, obj)
         return self.result
+
+    def _is_users(self, node: Node) -> bool:
+        """Tell whether a variable holds the object, or a public attribute of a project's class, containers aside."""
+        while node.parent and node.parent.cls in bulk.CLASSES and not node.parent.is_scope():
+            node = node.parent
+        if node.parent is None or node.parent.is_scope():
+            return True
+        is_public = isinstance(node.key, str) and not node.key.startswith(("_", "@"))
+        return is_public and self.baseline.process.project.owns_class(node.parent.cls)
 
     def record(self, node: Node) -> Record:
         return self.result.records[self.number(node)]

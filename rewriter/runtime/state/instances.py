@@ -7,7 +7,7 @@ import struct
 from types import BuiltinFunctionType, MemberDescriptorType
 from typing import Any
 
-from rewriter.runtime.state.kind import Kind, Parts, Recipe
+from rewriter.runtime.state.kind import Kind, Parts, Recipe, Unsavable
 
 _WORD = struct.calcsize("P")
 
@@ -44,6 +44,8 @@ def attributes(obj: Any) -> dict[str, Any]:
         return object.__getattribute__(obj, "__dict__")  # type: ignore[no-any-return]
     except AttributeError:
         return {}
+    except TypeError as error:  # A proxy whose class has copied another's descriptors.
+        raise Unsavable(f"a {type(obj).__name__} hides its attributes") from error
 
 
 class Instance(Kind):

@@ -43,6 +43,9 @@ class Kind:
     ordered = True
     """The keys of `read` find the same parts in another process. A set's do not."""
 
+    incidental = False
+    """Libraries keep such objects for their own ends, so a problem is named only where the user's code holds one."""
+
     def read(self, obj: Any) -> Parts:
         """Return the object's parts by string or integer keys, without disturbing it. The values are walked in turn.
 
@@ -113,7 +116,11 @@ Weight = tuple[object, str, tuple[int, ...], int, tuple[int, ...]]
 class Handle(Kind):
     """A link to the world outside, such as a logger. It holds no training state, and stays as set-up made it."""
 
+    incidental = True
+
     def recipe(self, obj: Any) -> Recipe:
+        if callable(obj):  # Whatever it is, it may compute something.
+            return super().recipe(obj)
         raise Leftover
 
 

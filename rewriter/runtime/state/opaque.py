@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import pickle
 import queue
 import random
@@ -14,6 +15,7 @@ from typing import Any
 
 import xxhash
 
+from rewriter.runtime.state.code import imported, is_importable
 from rewriter.runtime.state.instances import Instance, blank
 from rewriter.runtime.state.kind import Handle, Kind, Leftover, Parts, Recipe, Unsavable
 
@@ -94,11 +96,39 @@ def new_lock(name: str) -> Any:
     return getattr(threading, name)()
 
 
+def new_event(is_set: bool) -> threading.Event:
+    event = threading.Event()
+    if is_set:
+        event.set()
+    return event
+
+
+class Table(Handle):
+    """Weak containers and thread-local ones. Libraries' are caches, and a resume finds them as set-up left them."""
+
+    def __init__(self, contents: Callable[[Any], object] = bool) -> None:
+        self._contents = contents
+
+    def unreadable(self, obj: Any) -> str | None:
+        return f"what a {type(obj).__name__} holds is not saved" if self._contents(obj) else None
+
+    def recipe(self, obj: Any) -> Recipe:
+        return (type(obj), ()) if type(obj).__module__ in ("weakref", "_weakrefset", "_thread") else super().recipe(obj)
+
+
 class Memo(Handle):
     """A function under `functools.cache`. Its results are worked out again after a resume, which suits a pure one."""
 
+    incidental = False
+
     def __init__(self, is_users: Callable[[str], bool]) -> None:
         self._is_users = is_users
+
+    def recipe(self, obj: Any) -> Recipe:
+        if is_importable(obj):
+            return imported, (obj.__module__, obj.__qualname__)
+        settings = obj.cache_parameters()
+        return new_memo, (obj.__wrapped__, settings["maxsize"], settings["typed"])
 
     def unreadable(self, obj: Any) -> str | None:
         code = getattr(obj.__wrapped__, "__code__", None)
@@ -112,11 +142,17 @@ class Memo(Handle):
         return None
 
 
+def new_memo(function: Any, size: int | None, typed: bool) -> Any:
+    return functools.lru_cache(size, typed)(function)
+
+
 class WeakReference(Kind):
     """Its target is state only where something else holds it, but a new reference must find the same target."""
 
     def recipe(self, obj: Any) -> Recipe:
         target = weakref.ref.__call__(obj)
+        if type(obj) is weakref.WeakMethod and (method := obj()) is not None:
+            return weakref.WeakMethod, (method,)
         if target is None or type(obj) is not weakref.ref:
             raise Leftover
         return weakref.ref, (target,)

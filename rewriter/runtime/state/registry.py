@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import ctypes
 import enum
 import functools
 import logging
 import queue
 import random
+import re
+import struct
 import sys
 import threading
 import types
@@ -15,7 +18,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rewriter.runtime.project import Project
-from rewriter.runtime.state import code, containers, iterators, opaque
+from rewriter.runtime.state import code, constants, containers, iterators, opaque, shared
 from rewriter.runtime.state.instances import INSTANCE, attributes, is_transparent
 from rewriter.runtime.state.kind import Handle, Kind, Unsavable
 
@@ -28,7 +31,7 @@ _HANDLE_MODULES = (
     # The standard library's links to the world, and its machinery.
     "__future__ _abc _asyncio _contextvars _frozen_importlib _frozen_importlib_external _io _lsprof _multiprocessing "
     "_socket _ssl _thread _weakrefset asyncio cProfile concurrent http importlib logging multiprocessing select "
-    "selectors socket ssl subprocess tempfile threading typing typing_extensions urllib warnings weakref "
+    "selectors socket ssl subprocess tempfile threading urllib warnings weakref "
     # We ourselves, reached through the closure of something that we patched.
     "rewriter.runtime.identity rewriter.runtime.loops rewriter.runtime.process rewriter.runtime.session "
     "rewriter.runtime.signals rewriter.runtime.state.baseline "
@@ -40,17 +43,13 @@ _HANDLE_TYPES = (
     types.CodeType,
     types.FrameType,
     types.TracebackType,
-    types.MappingProxyType,
-    types.GenericAlias,
-    types.UnionType,
     types.MemberDescriptorType,
     types.GetSetDescriptorType,
     weakref.ProxyType,
     weakref.CallableProxyType,
-    random.SystemRandom,
 )
 # Caches, constants and per-process tables that have no importable class.
-_HANDLE_NAMES = {"PyCapsule", "_Environ", "_tuplegetter", "Struct", "Field", "_DataclassParams"}
+_HANDLE_NAMES = {"PyCapsule", "_Environ", "_tuplegetter", "Field", "_DataclassParams"}
 
 
 class Kinds:
@@ -70,8 +69,15 @@ class Kinds:
         self._registered: dict[type, Kind | Chooser] = {
             **containers.DERIVED,
             **dict.fromkeys(_HANDLE_TYPES, HANDLE),
+            **constants.VIEWS,
+            **dict.fromkeys((types.GenericAlias, types.UnionType), constants.CONSTANT),
+            **dict.fromkeys((ctypes._SimpleCData, ctypes.Array), shared.kind_for),
+            **dict.fromkeys((weakref.WeakKeyDictionary, weakref.WeakValueDictionary, weakref.WeakSet), opaque.Table()),
+            threading.local: opaque.Table(lambda local: getattr(local, "__dict__", None)),
+            types.MappingProxyType: constants.ReadOnly(),
+            re.Match: Kind(),
             type: self._of_class,
-            enum.Enum: lambda member: None if code.is_importable(type(member)) else HANDLE,
+            enum.Enum: lambda member: None if code.is_importable(type(member)) else constants.MEMBER,
             types.FunctionType: self.of_function,
             types.BuiltinFunctionType: self._of_builtin,
             types.ModuleType: lambda module: self._modules[project.owns_module(module)],
@@ -87,6 +93,9 @@ class Kinds:
             BaseException: opaque.Error(),
             weakref.ref: opaque.WeakReference(),
             queue.Queue: opaque.Queue(),
+            random.SystemRandom: opaque.Remade(lambda generator: (type(generator), ())),
+            struct.Struct: opaque.Remade(lambda layout: (struct.Struct, (layout.format,))),
+            threading.Event: opaque.Remade(lambda event: (opaque.new_event, (event.is_set(),))),
             logging.Logger: opaque.Remade(lambda logger: (logging.getLogger, (logger.name,))),
             type(threading.Lock()): opaque.Remade(lambda _: (opaque.new_lock, ("Lock",))),
             type(threading.RLock()): opaque.Remade(lambda _: (opaque.new_lock, ("RLock",))),
@@ -127,6 +136,11 @@ class Kinds:
         for base in cls.__mro__:
             if base in self._registered:
                 return self._registered[base]
+        if module == "multiprocessing.sharedctypes":
+            return shared.LOCKED
+        is_bound_enum = hasattr(cls, "__members__") and not is_transparent(cls)  # As pybind11 makes them.
+        if is_bound_enum or module in ("typing", "typing_extensions"):
+            return constants.CONSTANT
         if any(map(self._is_handle, cls.__mro__)):
             # What a project's own logging handler keeps in its attributes is still state, but a thread's is its own.
             is_users = self._project.owns_class(cls) and not issubclass(cls, threading.Thread)
@@ -139,7 +153,7 @@ class Kinds:
         return iterators.kind_for(cls) or (opaque.STATE_DICT if has_state_dict else opaque.PICKLED)
 
     def _is_handle(self, cls: type) -> bool:
-        if cls.__name__ in ("Generic", "Protocol", "StringIO", "BytesIO") or self._project.owns_class(cls):
+        if cls.__name__ in ("StringIO", "BytesIO") or self._project.owns_class(cls):
             return False
         parts = str(cls.__module__).split(".")
         prefixes = (".".join(parts[: end + 1]) for end in range(len(parts)))
@@ -163,7 +177,8 @@ class Kinds:
                 self._classes[cls] = None
             else:
                 made_in_python = cls.__flags__ & 0x200 and not cls.__flags__ & 0x100  # A heap type, and mutable.
-                self._classes[cls] = self._class if made_in_python and type(cls) is not enum.EnumMeta else HANDLE
+                ordinary = self._class if made_in_python else HANDLE
+                self._classes[cls] = Kind() if issubclass(cls, enum.Enum) else ordinary
         return self._classes[cls]
 
     def of_function(self, function: Any) -> Kind | None:
@@ -176,4 +191,4 @@ class Kinds:
         if code.is_importable(function):
             return None
         is_method = owner is not None and not isinstance(owner, types.ModuleType) and hasattr(owner, function.__name__)
-        return self._builtin if is_method else HANDLE
+        return self._builtin if is_method else constants.CONSTANT

@@ -37,9 +37,10 @@ def update_by_hand(context: Context) -> Sign | None:
         in_place = _stored_back(weights, statement)
     else:
         return None
-    if _is_update(weights, [change], context, in_place=in_place, descends=isinstance(node.op, ast.Sub)):
+    descends = isinstance(node.op, ast.Sub)
+    if _is_update(weights, [change], context, in_place=in_place, descends=descends):
         return Sign(weights)
-    if in_place and _over_parameters(weights, context.event.loop):
+    if in_place and _over_parameters(weights, context.event.loop, descends):
         return Sign(weights)
     return None
 
@@ -54,7 +55,7 @@ def update_in_place(context: Context) -> Sign | None:
             while isinstance(weights, ast.Call) and isinstance(weights.func, ast.Attribute):
                 weights = weights.func.value
             is_update = _is_update(weights, change, context, in_place=True, descends="sub" in method)
-            if is_update or _over_parameters(weights, context.event.loop):
+            if is_update or _over_parameters(weights, context.event.loop, "sub" in method):
                 return Sign(weights)
     return None
 
@@ -169,9 +170,15 @@ def _line_of(given: object) -> int:
     return getattr(given.value, "lineno", 0) if isinstance(given, Assigned) else 0
 
 
-def _over_parameters(weights: ast.expr, loop: Loop | None) -> bool:
-    """Whatever is added to each of a model's parameters in turn is an update: noise, or a moving average."""
+def _over_parameters(weights: ast.expr, loop: Loop | None, descends: bool) -> bool:
+    """Whatever is added to each of a model's parameters in turn is an update: noise, or a moving average.
+
+    So is a subtraction from each of anything that is paired with gradients.
+    """
     if not loop or not isinstance(loop.node, ast.For) or not _could_be_weights(weights):
         return False
-    calls = [last_name(node) for node in ast.walk(loop.node.iter) if isinstance(node, ast.Call)]
-    return bool({"parameters", "named_parameters"} & {*calls}) and chain(weights)[0] in names_in(loop.node.target)
+    calls = {last_name(node) for node in ast.walk(loop.node.iter) if isinstance(node, ast.Call)}
+    names = set(names_in(loop.node.iter))
+    is_model = calls & {"parameters", "named_parameters"} or names & {"trainable_variables", "trainable_weights"}
+    is_paired = descends and "zip" in calls and any("grad" in name.lower() for name in names)
+    return bool(is_model or is_paired) and chain(weights)[0] in names_in(loop.node.target)

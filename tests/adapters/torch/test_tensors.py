@@ -1,4 +1,5 @@
 import copy
+import operator
 
 import pytest
 from worlds import bare_process, carried, difference, stored_bytes
@@ -60,6 +61,26 @@ def test_a_lazy_module_takes_its_class_and_shape(torch, process):
     first, second = carried(process, set_up, lambda world: world["model"](torch.ones(2, 5)))
     assert type(second["model"]) is torch.nn.Linear
     assert torch.equal(second["model"](torch.ones(2, 5)), first["model"](torch.ones(2, 5)))
+
+
+def test_a_tensor_keeps_the_hooks_that_it_was_given_in_the_loop(torch, process):
+    def change(world):
+        weight, bias = world["model"].parameters()
+        weight.register_hook(torch.neg)
+        weight.register_hook(torch.zeros_like).remove()
+        bias.register_post_accumulate_grad_hook(world["made"].append)
+
+    _, second = carried(process, model_world(torch, lambda: torch.nn.Linear(1, 1)), change)
+    second["model"](torch.ones(1)).backward()
+    assert second["model"].weight.grad.item() == -1
+    assert second["made"] == [second["model"].bias]
+
+
+@pytest.mark.parametrize("name", ["relu", "ops.aten.add", "ops.aten.add.Tensor", "distributed.ReduceOp.SUM"])
+def test_a_function_or_constant_that_was_chosen_in_the_loop(torch, process, name):
+    chosen = operator.attrgetter(name)(torch)
+    _, second = carried(process, lambda: {"choice": torch.tanh}, lambda world: world.update(choice=chosen))
+    assert second["choice"] == chosen
 
 
 def test_a_parametrization_added_in_the_loop(torch, process):

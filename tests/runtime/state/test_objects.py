@@ -228,6 +228,13 @@ def test_a_large_container_is_left_out_until_it_changes(process, row):
     assert second == first != set_up()
 
 
+@pytest.mark.parametrize("equal", [0.0, -0.0, False])
+@pytest.mark.parametrize("make", [lambda: [0] * 600, lambda: dict.fromkeys(range(600), 0)], ids=["list", "dict"])
+def test_an_equal_value_of_another_type_in_a_large_container_is_a_change(process, make, equal):
+    _, second = carried(process, lambda: {"rows": make()}, lambda world: world["rows"].__setitem__(7, equal))
+    assert repr(second["rows"][7]) == repr(equal)
+
+
 def test_a_change_deep_inside_a_large_container_is_seen(process):
     _, second = carried(process, lambda: {"rows": [[0] for _ in range(600)]}, lambda world: world["rows"][77].append(1))
     assert second["rows"][76:78] == [[0], [0, 1]]

@@ -1,0 +1,67 @@
+"""Objects with no state of their own, which a variable may still come to hold inside the loop: `act = torch.relu`."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import pickle
+import sys
+import types
+from collections import OrderedDict
+from typing import Any
+
+from rewriter.runtime.state.code import imported
+from rewriter.runtime.state.kind import Handle, Kind, Parts, Recipe, Unsavable
+
+
+class Constant(Handle):
+    """Found again by its name in its module, or else by its pickle."""
+
+    def recipe(self, obj: Any) -> Recipe:
+        module, name = getattr(obj, "__module__", None), getattr(obj, "__name__", None)
+        if isinstance(module, str) and isinstance(name, str) and getattr(sys.modules.get(module), name, None) is obj:
+            return imported, (module, name)
+        with contextlib.suppress(Exception):
+            return pickle.loads, (pickle.dumps(obj, 5),)
+        raise Unsavable(f"this {type(obj).__name__} cannot be found again by its name")
+
+
+class Member(Kind):
+    """Of an enumeration that was defined in a function."""
+
+    def recipe(self, obj: Any) -> Recipe:
+        return type(obj), (obj.value,)
+
+
+class View(Kind):
+    """A window on a dictionary, which Python does not otherwise give back."""
+
+    frozen = True
+
+    def __init__(self, maker: Any) -> None:
+        self._maker = maker
+
+    def read(self, obj: Any) -> Parts:
+        return {"@": gc.get_referents(obj)[0]}
+
+    def recipe(self, obj: Any) -> Recipe:
+        return self._maker, (self.read(obj)["@"],)
+
+
+def read_only(mapping: Any) -> Any:
+    return types.MappingProxyType(mapping)
+
+
+class ReadOnly(Handle):
+    """Not walked, since most are the dictionaries of classes."""
+
+    def recipe(self, obj: Any) -> Recipe:
+        return read_only, (gc.get_referents(obj)[0],)
+
+
+CONSTANT, MEMBER = Constant(), Member()
+VIEWS: dict[type, Kind] = {
+    type(getattr(base(), name)()): View(getattr(base, name))
+    for base in (dict, OrderedDict)
+    for name in ("keys", "values", "items")
+}
