@@ -41,6 +41,10 @@ _MOST_FILES = 100
 _SETTINGS_SUFFIXES = (".json", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".gin", ".txt", ".csv", ".py")
 
 
+def is_volatile(variable: str) -> bool:
+    return bool(_VOLATILE.fullmatch(variable)) and not _NOT_VOLATILE.fullmatch(variable)
+
+
 def digest(data: bytes | str | None) -> str | None:
     if data is None:
         return None
@@ -143,9 +147,7 @@ class Identity:
             name = self._project.relative(filename)
             if name not in self._code:
                 self._code[name] = [digest(source), syntax_digest(source)]
-        counted = (
-            name for name in sorted(self._variables) if not _VOLATILE.fullmatch(name) or _NOT_VOLATILE.fullmatch(name)
-        )
+        counted = (name for name in sorted(self._variables) if not is_volatile(name))
         variables = {name: digest(self._launch.environment.get(name)) for name in counted}
         return {"code": dict(self._code), "environment": variables, "files": self._files}
 

@@ -233,6 +233,7 @@ class Loop(Level):
         before = (entry.link, entry.children)
         entry.link, entry.children = None, []
         try:
+            session.add_late_modules(self.roots)
             taken = capture(self.baseline, session.buffers)
             entry.lent = taken.lent
             replay = honesty.review(self, taken.problems)

@@ -7,7 +7,7 @@ from time import monotonic
 from types import FrameType
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from rewriter.runtime import chain, messages
+from rewriter.runtime import chain, environment, messages
 from rewriter.runtime.loops import Level, Loop
 from rewriter.runtime.observer import Observer
 from rewriter.runtime.schedule import Schedule
@@ -69,6 +69,7 @@ class Session:
     def _start(self) -> None:
         self._started = True
         change = self.opening.end_set_up()
+        environment.follow(self.process)
         if self.opening.checkpoint and (change := self.concur(change)) is not None:
             self.start_anew(change)
         self.schedule.watched = any(type(each).stepped is not Observer.stepped for each in self.process.observers)
@@ -91,6 +92,12 @@ class Session:
         frames = [frame for frame in self._users_frames(sys._getframe(1)) if frame.f_code.co_name != "<module>"]
         roots: dict[str, Any] = {f"@frame {depth}": Running(frame) for depth, frame in enumerate(reversed(frames))}
         return roots | {f"@module {name}": module for name, module in self.process.project.modules().items()}
+
+    def add_late_modules(self, roots: dict[str, Any]) -> None:
+        """A module that was first imported inside a loop has state too, though no variable may hold it."""
+        for name, module in self.process.project.modules().items():
+            if vars(module).get("__spec__") and not name.startswith("__"):  # Not code that a compiler has generated.
+                roots.setdefault(f"@module {name}", module)
 
     def _live(self, frame: FrameType | None) -> list[Loop]:
         """Nothing tells us when a `while` loop is left by `break`, `return` or an exception, so look at the stack."""

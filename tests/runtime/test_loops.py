@@ -54,3 +54,27 @@ def test_a_text_file_is_replayed_under_a_generator_that_logs(tmp_path):
         report.result(w)
     """
     assert_resumes(tmp_path, script, (5, 15))
+
+
+def test_a_module_that_is_first_imported_in_the_loop_and_a_variable_that_is_set_there(tmp_path):
+    assert_resumes(tmp_path, "fixtures/scripts/numpy/late_import", (7, 14), every=2)
+
+
+@pytest.mark.slow
+def test_the_rows_and_the_chunks_of_a_table(tmp_path):
+    script = """
+        import numpy as np, pandas as pd, report
+        pd.DataFrame(np.random.randn(8, 2)).to_csv("rows.csv", index=False)
+        table, w = pd.read_csv("rows.csv"), np.zeros(2)
+        columns = table.columns
+        for _, row in table.sample(frac=1).iterrows():
+            grad = w - row[columns].to_numpy()
+            w -= 0.1 * grad
+            report.step(w)
+        for chunk in pd.read_csv("rows.csv", chunksize=1):
+            grad = w - chunk.to_numpy()[0]
+            w -= 0.1 * grad
+            report.step(w)
+        report.result(w)
+    """
+    assert_resumes(tmp_path, script, (5, 14))

@@ -6,6 +6,7 @@ import collections
 import ctypes
 import functools
 import importlib
+import importlib.util
 import marshal
 import sys
 import types
@@ -220,7 +221,20 @@ class ProjectModule(Scope):
         vars(obj).update(parts)
 
     def recipe(self, obj: Any) -> Recipe:
-        return imported, (home_of(vars(obj)),)
+        return project_module, (home_of(vars(obj)), vars(obj).get("__file__"))
+
+
+def project_module(name: str, file: str | None) -> Any:
+    """The loop may have found it through a folder that it added to `sys.path`, or by its file."""
+    try:
+        return imported(name)
+    except ModuleNotFoundError as error:
+        spec = importlib.util.spec_from_file_location(name, file)
+        if not (spec and spec.loader and f"{name}.".startswith(f"{error.name}.")):
+            raise
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
 
 class Running:

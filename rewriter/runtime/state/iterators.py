@@ -31,6 +31,7 @@ class Counting(Kind):
     """A range's iterator. Only its next value is saved, so a run can be resumed with a longer range."""
 
     phase = 2
+    drains = True
 
     def _rest(self, obj: Any) -> range:
         _, (numbers,), index = _reduce(obj)
@@ -54,6 +55,7 @@ class Indexing(Kind):
     """An iterator that is a sequence and an index."""
 
     phase = 2
+    drains = True
 
     def read(self, obj: Any) -> Parts:
         _, (source,), index = _reduce(obj)
@@ -108,10 +110,11 @@ def tee_buffer(cls: Any, source: Any, following: Any, *items: Any) -> Any:
 
 
 class Generator(Kind):
-    """A generator is its variables, the iterators of its `for` loops, and the `yield` at which it waits.
+    """A generator is its variables, its evaluation stack, and the `yield` at which it waits.
 
-    The first two are written. The last cannot be, so the generator is run until it waits at the same `yield`, which
-    for most is one item.
+    The stack holds the iterators of its `for` loops, and the operands of an expression around the `yield`. The first
+    two are written. The last cannot be, so the generator is run until it waits at the same `yield`, which for most is
+    one item.
     """
 
     phase = 3
@@ -126,8 +129,8 @@ class Generator(Kind):
             return {**frame.f_locals, "@": _place(obj)}
         names = slots.names(obj.gi_code)
         parts: Parts = {names[index]: value for index, value in slots.variables(frame).items()}
-        hidden = [value for value in slots.stack(obj).values() if hasattr(type(value), "__next__")]
-        return {**parts, **dict(enumerate(hidden)), "@": _place(obj)}
+        stack = slots.stack(obj)
+        return {**parts, **{key: stack[index] for key, index in _keys(stack).items()}, "@": _place(obj)}
 
     def unreadable(self, obj: Any) -> str | None:
         if slots.AVAILABLE or obj.gi_frame is None:
@@ -154,10 +157,12 @@ class Generator(Kind):
         elif _place(obj) == parts["@"]:
             self._write_variables(obj, parts)
             if slots.AVAILABLE:
-                held = [index for index, value in slots.stack(obj).items() if hasattr(type(value), "__next__")]
-                for number, index in enumerate(held):
-                    if hasattr(type(parts.get(number)), "__next__"):
-                        slots.put(obj.gi_frame, index, parts[number])
+                stack = slots.stack(obj)
+                for key, index in _keys(stack).items():
+                    # The interpreter trusts what it put there: an iterator, or a list that it is building.
+                    both = (parts.get(key), stack[index])
+                    if all(map(_is_iterator, both)) or (key in parts and _may_replace(*both)):
+                        slots.put(obj.gi_frame, index, parts[key])
 
     def _write_variables(self, obj: Any, parts: Parts, only: tuple[str, ...] | None = None) -> None:
         frame, code = obj.gi_frame, obj.gi_code
@@ -177,6 +182,23 @@ class Generator(Kind):
         if not slots.AVAILABLE:
             raise Unsavable("this version of Python hides the position of a generator")
         return unstarted, (pack(obj.gi_code), home_of(obj.gi_frame.f_globals))
+
+
+def _is_iterator(obj: Any) -> bool:
+    return hasattr(type(obj), "__next__")
+
+
+def _keys(stack: dict[int, Any]) -> dict[int | str, int]:
+    """Name the slots that hold state. A callable is a method about to be called, or the exit of a `with`."""
+    iterators = [index for index, value in stack.items() if _is_iterator(value)]
+    operands = [index for index, value in stack.items() if index not in iterators and not callable(value)]
+    return {**dict(enumerate(iterators)), **{f"@operand {number}": index for number, index in enumerate(operands)}}
+
+
+def _may_replace(saved: Any, present: Any) -> bool:
+    if _is_iterator(present) or isinstance(present, (BaseException, types.TracebackType)):
+        return False
+    return type(saved) is type(present) or type(present) not in (list, dict, set, tuple, type(None))
 
 
 def _place(generator: Any) -> int | None:

@@ -43,6 +43,9 @@ class Kind:
     ordered = True
     """The keys of `read` find the same parts in another process. A set's do not."""
 
+    drains = False
+    """An iterator that may not come back once it has gone on, so it is written after any winding that draws from it."""
+
     incidental = False
     """Libraries keep such objects for their own ends, so a problem is named only where the user's code holds one."""
 

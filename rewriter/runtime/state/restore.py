@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import pickle
+import types
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
@@ -73,7 +74,7 @@ class Restoration:
         try:
             if self._lead():
                 self.reset()
-            writes = self._write(only_settled=move_iterator is not None)
+            writes = self._write(only_settled=move_iterator is not None, drain=False)
             unwound = [write for write in writes if write[2].needs_winding(write[1], write[3])]
             if move_iterator or unwound:
                 with contextlib.redirect_stdout(None):  # A logging generator would print its lines again.
@@ -82,6 +83,10 @@ class Restoration:
                 for _, obj, kind, parts in self._write():
                     if kind.needs_winding(obj, parts):
                         raise Inexact(f"a {type(obj).__name__} was moved past its saved place")
+            else:
+                for _, obj, kind, parts in writes:
+                    if kind.drains:
+                        kind.write(obj, parts)
             self.process.write_ambient(self._ambient)
         except (Inexact, DetrainError):
             raise
@@ -119,7 +124,7 @@ class Restoration:
             keys.append(str(place[1]))
         return ".".join(keys[-2::-1] or keys)
 
-    def _write(self, only_settled: bool = False) -> list[tuple[int, Any, Kind, Parts]]:
+    def _write(self, only_settled: bool = False, drain: bool = True) -> list[tuple[int, Any, Kind, Parts]]:
         """Make the new objects, and write every record. Return the writes, for winding."""
         self._objects = [_UNMADE] * len(self._records)
         for number, record in enumerate(self._records):
@@ -148,7 +153,7 @@ class Restoration:
             # Replay needs the iterators, and whatever holds them, where the baseline left them.
             if only_settled and (hasattr(type(obj), "__next__") or obj is self.baseline.roots):
                 continue
-            if not kind.needs_winding(obj, parts):
+            if (drain or not kind.drains) and not kind.needs_winding(obj, parts):
                 kind.write(obj, parts)
         return writes
 
@@ -233,6 +238,8 @@ class Restoration:
                 parts[key] = found
             elif not kind.ordered:
                 return None
+            elif node is None and isinstance(obj, types.ModuleType) and key in vars(obj):
+                parts[key] = vars(obj)[key]  # Importing it again has made this again.
             elif not isinstance(key, (str, bytes)) or isinstance(obj, dict):
                 parts.setdefault(key, None)  # The others keep their places.
         if "order" in record:

@@ -39,6 +39,12 @@ def guarded(rows):
         rows = None
 
 
+def running(rows):
+    total = 0
+    for row in rows:
+        total = 0.5 * total + row + ((yield total) or 1)
+
+
 MAKERS = {
     "range": lambda rows: iter(range(5, 100, 3)),
     "list": iter,
@@ -53,6 +59,8 @@ MAKERS = {
     "two yields": two_places,
     "cell": lambda rows: with_cell(rows, 1, scale=3),
     "with and try": guarded,
+    "operand": running,
+    "expression over a range": lambda rows: (row * 2 for row in range(7)),
     "expression": lambda rows: (row * other for row in rows for other in (1, 2)),
 }
 
@@ -82,6 +90,13 @@ def test_an_iterator_goes_on_from_its_place(name, made, taken):
 
     first, second = carried(bare_process(), set_up, change)
     assert take(second["holder"][0], 30) == take(first["holder"][0], 30)
+
+
+@pytest.mark.parametrize("source", [range(3), [0, 1, 2]])
+def test_an_expression_that_the_loop_took_to_its_last_item(source):
+    _, second = carried(bare_process(), lambda: {"it": (n for n in source)}, lambda world: take(world["it"], 3))
+    assert second["it"].gi_frame.f_locals["n"] == 2
+    assert list(second["it"]) == []
 
 
 def test_a_generator_is_moved_without_replay():

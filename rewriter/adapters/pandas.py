@@ -1,0 +1,25 @@
+"""pandas: tables are compared by their pickles, as any object in C is. Two of its Python classes need a word."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from rewriter.runtime.state.kind import Kind
+from rewriter.runtime.state.opaque import PICKLED
+
+if TYPE_CHECKING:
+    from rewriter.runtime.process import Process
+
+
+def install(process: Process) -> None:
+    process.kinds.register(pd.Index, PICKLED)  # Immutable, and its attributes are caches that cannot be pickled.
+    process.kinds.register(pd.io.parsers.TextFileReader, Chunks())
+
+
+class Chunks(Kind):
+    """What `read_csv(chunksize=...)` returns. As a loop's own iterator it is replayed."""
+
+    def unreadable(self, obj: Any) -> str | None:
+        return "pandas hides how far it has read"
