@@ -42,6 +42,26 @@ class Pickled(Kind):
         return pickle.loads, (self._dump(obj),)
 
 
+class Decorated(Kind):
+    """A callable in C around a function, such as `jax.jit` makes. Its own contents are a cache."""
+
+    def read(self, obj: Any) -> Parts:
+        return {"__wrapped__": obj.__wrapped__}
+
+    def recipe(self, obj: Any) -> Recipe:
+        return (imported, (obj.__module__, obj.__qualname__)) if is_importable(obj) else PICKLED.recipe(obj)
+
+
+class Hasher(Kind):
+    """From hashlib. It cannot be saved, but its digest shows that the loop has left it alone."""
+
+    def fixed(self, obj: Any) -> object:
+        return obj.digest() if obj.digest_size else obj.digest(32)
+
+    def recipe(self, obj: Any) -> Recipe:
+        raise Unsavable("a hash that is under way cannot be read")
+
+
 class ByFunctions(Kind):
     """State that one function takes out and another puts back."""
 
@@ -187,5 +207,5 @@ def new_queue(cls: type, size: int) -> Any:
     return made
 
 
-PICKLED = Pickled()
+PICKLED, DECORATED = Pickled(), Decorated()
 STATE_DICT = ByFunctions(lambda obj: obj.state_dict(), lambda obj, state: obj.load_state_dict(state))

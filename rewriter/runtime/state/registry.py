@@ -27,6 +27,7 @@ HANDLE = Handle()
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, type(...), type(NotImplemented))
 _PLAIN_MODULES = ("datetime", "decimal", "fractions", "pathlib", "uuid", "zoneinfo")
+_CONSTANT_MODULES = ("sentencepiece", "tiktoken", "typing", "typing_extensions")
 _HANDLE_MODULES = (
     # The standard library's links to the world, and its machinery.
     "__future__ _abc _asyncio _contextvars _frozen_importlib _frozen_importlib_external _io _lsprof _multiprocessing "
@@ -139,7 +140,7 @@ class Kinds:
         if module == "multiprocessing.sharedctypes":
             return shared.LOCKED
         is_bound_enum = hasattr(cls, "__members__") and not is_transparent(cls)  # As pybind11 makes them.
-        if is_bound_enum or module in ("typing", "typing_extensions"):
+        if is_bound_enum or module.split(".")[0] in _CONSTANT_MODULES:
             return constants.CONSTANT
         if any(map(self._is_handle, cls.__mro__)):
             # What a project's own logging handler keeps in its attributes is still state, but a thread's is its own.
@@ -150,6 +151,10 @@ class Kinds:
             return self._of_stateful if has_state_dict else INSTANCE
         if cls is object:
             return opaque.Remade(lambda _: (object, ()))
+        if module in ("_hashlib", "_blake2"):
+            return opaque.Hasher()
+        if any("__call__" in vars(base) for base in cls.__mro__) and not has_state_dict:
+            return lambda obj: opaque.DECORATED if "__wrapped__" in getattr(obj, "__dict__", ()) else opaque.PICKLED
         return iterators.kind_for(cls) or (opaque.STATE_DICT if has_state_dict else opaque.PICKLED)
 
     def _is_handle(self, cls: type) -> bool:

@@ -4,6 +4,7 @@ import collections
 import ctypes
 import enum
 import functools
+import hashlib
 import multiprocessing
 import struct
 import threading
@@ -81,3 +82,20 @@ def test_a_weak_table_is_named_where_the_user_holds_it_and_not_inside_a_library(
 def test_a_callable_that_cannot_be_made_again_is_named(process):
     saved = difference(process, {}, lambda world: world.update(call=weakref.proxy(carried)))
     assert [node.path() for node, _, _ in saved.problems] == ["call"]
+
+
+def test_a_hash_that_the_loop_leaves_alone_raises_no_problem(process):
+    assert not difference(process, {"tag": hashlib.sha256(b"a")}, lambda world: None).problems
+
+
+def test_a_compiled_function_is_what_its_python_function_holds(process):
+    class Compiled(bytearray):  # As opaque as a class in C.
+        __call__ = __reduce_ex__ = None
+
+    def set_up():
+        compiled, calls = Compiled(), []
+        compiled.__wrapped__ = lambda: calls.append(None) or len(calls)
+        return {"step": compiled}
+
+    _, second = carried(process, set_up, lambda world: world["step"].__wrapped__())
+    assert second["step"].__wrapped__() == 2

@@ -2,9 +2,9 @@ import collections
 import copy
 import dataclasses
 import functools
-import hashlib
 import random
 import types
+import zlib
 
 import pytest
 from hypothesis import given, settings
@@ -211,8 +211,8 @@ def test_an_object_that_only_pickle_can_read_is_compared_by_its_pickle(process):
 
 
 def test_what_nothing_can_read_is_named_although_it_was_made_in_set_up(process):
-    saved = difference(process, {"box": {"sum": hashlib.sha256()}}, lambda world: None)
-    assert [node.path() for node, _, _ in saved.problems] == ["box['sum']"]
+    saved = difference(process, {"box": {"packer": zlib.compressobj()}}, lambda world: None)
+    assert [node.path() for node, _, _ in saved.problems] == ["box['packer']"]
 
 
 @pytest.mark.parametrize("row", [lambda n: (n, str(n)), lambda n: {"id": [n]}], ids=["immutable", "mutable"])
