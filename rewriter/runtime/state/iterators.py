@@ -5,12 +5,13 @@ from __future__ import annotations
 import dis
 import inspect
 import itertools
+import marshal
 import types
 import warnings
 from collections import deque
 from typing import Any
 
-from rewriter.runtime.state import slots
+from rewriter.runtime.state import jumps, slots
 from rewriter.runtime.state.code import home_of, imported, pack, unpack, write_locals
 from rewriter.runtime.state.kind import Inexact, Kind, Parts, Recipe, Unsavable
 
@@ -112,9 +113,9 @@ def tee_buffer(cls: Any, source: Any, following: Any, *items: Any) -> Any:
 class Generator(Kind):
     """A generator is its variables, its evaluation stack, and the `yield` at which it waits.
 
-    The stack holds the iterators of its `for` loops, and the operands of an expression around the `yield`. The first
-    two are written. The last cannot be, so the generator is run until it waits at the same `yield`, which for most is
-    one item.
+    The stack holds the iterators of its `for` loops, and the operands of an expression around the `yield`. All is
+    written, unless the generator waits inside a `with`, holds something that was not saved, or has been edited. Then
+    it is first run until it waits at the same `yield`, which for most is one item.
     """
 
     phase = 3
@@ -130,7 +131,21 @@ class Generator(Kind):
         names = slots.names(obj.gi_code)
         parts: Parts = {names[index]: value for index, value in slots.variables(frame).items()}
         stack = slots.stack(obj)
-        return {**parts, **{key: stack[index] for key, index in _keys(stack).items()}, "@": _place(obj)}
+        keys = _keys(stack)
+        if len(keys) == len(stack) and (spot := jumps.spot(obj, stack)):
+            # One plain value: the spot, the keys of the stack from its bottom, and those of the variables.
+            parts["@jump"] = marshal.dumps((spot, sorted(keys, key=keys.__getitem__), list(parts)), 2)
+        return {**parts, **{key: stack[index] for key, index in keys.items()}, "@": _place(obj)}
+
+    def _jump(self, obj: Any, parts: Parts) -> tuple[jumps.Spot, list[Any]] | None:
+        """Return the saved spot and stack, if the generator can be put there."""
+        if "@jump" not in parts or "@jump" not in self.read(obj):
+            return None
+        spot, keys, names = marshal.loads(parts["@jump"])
+        if spot[0] != jumps.signature(obj) or not parts.keys() >= {*keys, *names}:
+            return None
+        whole = all(_is_iterator(parts[key]) for key in keys if type(key) is int)
+        return (spot, [parts[key] for key in keys]) if whole else None
 
     def unreadable(self, obj: Any) -> str | None:
         if slots.AVAILABLE or obj.gi_frame is None:
@@ -138,7 +153,7 @@ class Generator(Kind):
         return "this version of Python hides the position of a generator"
 
     def needs_winding(self, obj: Any, parts: Parts) -> bool:
-        return parts["@"] is not None and _place(obj) != parts["@"]
+        return parts["@"] is not None and _place(obj) != parts["@"] and not self._jump(obj, parts)
 
     def wind(self, obj: Any, parts: Parts) -> None:
         if _place(obj) == -1:
@@ -154,6 +169,9 @@ class Generator(Kind):
     def write(self, obj: Any, parts: Parts) -> None:
         if parts["@"] is None:
             obj.close()
+        elif _place(obj) != parts["@"] and (found := self._jump(obj, parts)):
+            self._write_variables(obj, parts)
+            jumps.jump(obj, *found)
         elif _place(obj) == parts["@"]:
             self._write_variables(obj, parts)
             if slots.AVAILABLE:

@@ -49,8 +49,8 @@ def stack(generator: Any) -> dict[int, Any]:
     best: list[tuple[int, Any]] = []
     for start in range(len(live)):
         run = []
-        for (index, address), found in zip(filled, live[start:], strict=False):
-            if id(found) != address:
+        for (index, pointer), found in zip(filled, live[start:], strict=False):
+            if id(found) != pointer:
                 break
             run.append((index, found))
         if len(run) > len(best):
@@ -62,7 +62,7 @@ def stack(generator: Any) -> dict[int, Any]:
 
 def put(frame: FrameType, index: int, *value: Any) -> None:
     """Replace what a live slot of a suspended frame holds. With no value, empty it."""
-    slot = ctypes.c_size_t.from_address(_base(frame) + index * _WORD)
+    slot = ctypes.c_size_t.from_address(address(frame, index))
     before = slot.value
     if value:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(value[0]))
@@ -75,16 +75,21 @@ def _object(word: int) -> Any:
     return ctypes.cast(word & _POINTER, ctypes.py_object).value
 
 
-def _read(address: int, count: int) -> list[int]:
-    return list((ctypes.c_size_t * count).from_address(address))
+def _read(start: int, count: int) -> list[int]:
+    return list((ctypes.c_size_t * count).from_address(start))
 
 
-def _base(frame: FrameType) -> int:
-    return (id(frame) if _link is None else _read(id(frame) + _link, 1)[0]) + _offset
+def data(frame: FrameType) -> int:
+    """Return where the interpreter's own record of the frame starts."""
+    return id(frame) if _link is None else _read(id(frame) + _link, 1)[0]
+
+
+def address(frame: FrameType, index: int) -> int:
+    return data(frame) + _offset + index * _WORD
 
 
 def _words(frame: FrameType, count: int) -> list[int]:
-    return _read(_base(frame), count)
+    return _read(address(frame, 0), count)
 
 
 def _sample(first: object, items: Any) -> Iterator[Any]:

@@ -4,7 +4,7 @@ import sys
 import pytest
 from worlds import bare_process, carried, difference
 
-from rewriter.runtime.state import slots
+from rewriter.runtime.state import jumps, slots
 from rewriter.runtime.state.baseline import Baseline
 from rewriter.runtime.state.restore import restore
 
@@ -71,6 +71,7 @@ def take(iterator, count):
 
 def test_this_python_shows_a_frames_slots():
     assert slots.AVAILABLE
+    assert jumps.AVAILABLE or sys.version_info < (3, 11)
 
 
 @pytest.mark.parametrize("name", MAKERS)
@@ -99,6 +100,27 @@ def test_an_expression_that_the_loop_took_to_its_last_item(source):
     assert list(second["it"]) == []
 
 
+class Shards:
+    """Keeps its position in itself, so a generator that is run afresh over the restored object yields nothing."""
+
+    shard = 0
+
+    def __iter__(self):
+        while self.shard < 2:
+            self.shard += 1
+            yield from range(10 * self.shard, 10 * self.shard + 3)
+
+
+@pytest.mark.skipif(not jumps.AVAILABLE, reason="this Python runs a generator to its place")
+def test_a_generator_that_keeps_its_position_in_an_object():
+    def change(world):
+        world["it"] = iter(world["shards"])
+        take(world["it"], 4)
+
+    _, second = carried(bare_process(), lambda: {"shards": Shards()}, change)
+    assert list(second["it"]) == [21, 22]
+
+
 def test_a_generator_is_moved_without_replay():
     made = []
 
@@ -114,7 +136,7 @@ def test_a_generator_is_moved_without_replay():
     made.clear()
     restore(Baseline(process, second), saved.objects, [])
     assert next(second["it"]) == (900, 900)
-    assert len(made) == 2
+    assert len(made) == (1 if jumps.AVAILABLE else 2)
 
 
 def test_a_longer_range_goes_on_past_the_old_end():
