@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from rewriter.runtime.state.kind import Kind
+from rewriter.runtime.state.kind import Hidden
 from rewriter.runtime.state.opaque import PICKLED
 
 if TYPE_CHECKING:
@@ -15,11 +15,4 @@ if TYPE_CHECKING:
 
 def install(process: Process) -> None:
     process.kinds.register(pd.Index, PICKLED)  # Immutable, and its attributes are caches that cannot be pickled.
-    process.kinds.register(pd.io.parsers.TextFileReader, Chunks())
-
-
-class Chunks(Kind):
-    """What `read_csv(chunksize=...)` returns. As a loop's own iterator it is replayed."""
-
-    def unreadable(self, obj: Any) -> str | None:
-        return "pandas hides how far it has read"
+    process.kinds.register(pd.io.parsers.TextFileReader, Hidden("pandas hides how far it has read"))

@@ -64,10 +64,12 @@ def sources(kinds: Kinds, iterator: Any) -> dict[int, Any]:
 
 
 def evidence(loop: Loop) -> str:
-    """Digest the text that the loop's generators last took from a source that we cannot see into."""
+    """Digest what the loop last took from a source that we cannot see into: its own word, or a generator's text."""
     kinds = loop.session.process.kinds
-    generators = [obj for obj in driven(loop).values() if type(obj) is types.GeneratorType]
+    iterators = driven(loop).values()
+    generators = [obj for obj in iterators if type(obj) is types.GeneratorType]
     texts = [part for obj in generators for part in _parts(kinds, obj).values() if type(part) in (str, bytes)]
+    texts += filter(None, (kind.last_item(obj) for obj in iterators if (kind := kinds.of(obj))))
     return str(digest(repr(texts)))
 
 

@@ -15,7 +15,7 @@ from tensorflow.python.trackable import data_structures, layer_utils
 
 from rewriter.adapters.tensorflow.tensors import weight_of
 from rewriter.runtime.state.instances import Instance
-from rewriter.runtime.state.kind import Kind, Leftover, Parts, Recipe, Unsavable, Weight
+from rewriter.runtime.state.kind import Hidden, Kind, Leftover, Parts, Recipe, Unsavable, Weight
 from rewriter.runtime.state.opaque import Remade
 from rewriter.runtime.state.registry import HANDLE
 
@@ -169,14 +169,6 @@ class MutableTable(Kind):
 
 def mutable_table(key: Any, value: Any, default: bytes) -> Any:
     return lookup_ops.MutableHashTable(key, value, pickle.loads(default))
-
-
-class Hidden(Kind):
-    def __init__(self, reason: str) -> None:
-        self._reason = reason
-
-    def unreadable(self, obj: Any) -> str | None:
-        return self._reason
 
 
 class Strategy(Kind):

@@ -251,10 +251,13 @@ def unstarted(packed: tuple[str, bytes], home: str) -> Any:
     return make(*[iter(()) for _ in range(code.co_argcount)], **dict.fromkeys(named))
 
 
+GENERATOR = Generator()
+
+
 def kind_for(cls: type) -> Kind | None:
     """Return the kind of an iterator that is built into Python."""
     if cls is types.GeneratorType:
-        return Generator()
+        return GENERATOR
     if cls.__name__ == "_tee_dataobject":
         return TeeBuffer()
     if cls.__module__ not in ("builtins", "itertools", "collections", "_collections") or not hasattr(cls, "__next__"):

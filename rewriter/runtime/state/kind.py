@@ -95,6 +95,10 @@ class Kind:
         """
         return None
 
+    def last_item(self, obj: Any) -> str | None:
+        """For an unreadable iterator, describe what it last gave. A replay that ends on another item is refused."""
+        return None
+
     def order(self, parts: Parts) -> int:
         """Return the phase, for a kind where it depends on the parts."""
         return self.phase
@@ -125,6 +129,19 @@ class Handle(Kind):
         if callable(obj):  # Whatever it is, it may compute something.
             return super().recipe(obj)
         raise Leftover
+
+
+class Hidden(Kind):
+    """An object with state that cannot be read. The reason ends the sentence "it cannot be saved: ..."."""
+
+    def __init__(self, reason: str) -> None:
+        self._reason = reason
+
+    def unreadable(self, obj: Any) -> str | None:
+        return self._reason
+
+    def recipe(self, obj: Any) -> Recipe:
+        raise Unsavable(self._reason)
 
 
 class Memory(Kind):

@@ -27,7 +27,8 @@ HANDLE = Handle()
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, type(...), type(NotImplemented))
 _PLAIN_MODULES = ("datetime", "decimal", "fractions", "pathlib", "uuid", "zoneinfo")
-_CONSTANT_MODULES = ("sentencepiece", "tiktoken", "typing", "typing_extensions")
+# Their objects do not change, iterators aside, and some are far too large to be compared at each save.
+_CONSTANT_MODULES = ("pyarrow", "sentencepiece", "tiktoken", "tokenizers", "typing", "typing_extensions")
 _HANDLE_MODULES = (
     # The standard library's links to the world, and its machinery.
     "__future__ _abc _asyncio _contextvars _frozen_importlib _frozen_importlib_external _io _lsprof _multiprocessing "
@@ -140,7 +141,7 @@ class Kinds:
         if module == "multiprocessing.sharedctypes":
             return shared.LOCKED
         is_bound_enum = hasattr(cls, "__members__") and not is_transparent(cls)  # As pybind11 makes them.
-        if is_bound_enum or module.split(".")[0] in _CONSTANT_MODULES:
+        if is_bound_enum or (module.split(".")[0] in _CONSTANT_MODULES and not hasattr(cls, "__next__")):
             return constants.CONSTANT
         if any(map(self._is_handle, cls.__mro__)):
             # What a project's own logging handler keeps in its attributes is still state, but a thread's is its own.

@@ -1,0 +1,42 @@
+"""Hugging Face's datasets. A stream reads through Arrow's readers and threads of its own, so it is moved by replay."""
+
+from __future__ import annotations
+
+import re
+import types
+from typing import TYPE_CHECKING, Any
+
+from datasets import iterable_dataset
+
+from rewriter.runtime.patcher import require
+from rewriter.runtime.state.instances import Instance
+from rewriter.runtime.state.iterators import GENERATOR
+from rewriter.runtime.state.kind import Hidden, Kind
+
+if TYPE_CHECKING:
+    from rewriter.runtime.process import Process
+
+
+def install(process: Process) -> None:
+    stream = Stream("a streaming dataset is resumed only where the loop itself iterates over it")
+
+    def choose(generator: Any) -> Kind:
+        return stream if generator.gi_code.co_filename == iterable_dataset.__file__ else GENERATOR
+
+    require(iterable_dataset, "_BaseExamplesIterable")  # The stages of a stream have no public class.
+    process.kinds.register(types.GeneratorType, choose)
+    for cls in (iterable_dataset.IterableDataset, iterable_dataset._BaseExamplesIterable):
+        process.kinds.register(cls, Stage())
+
+
+class Stream(Hidden):
+    def last_item(self, obj: Any) -> str | None:
+        # Its shuffle buffer may hold values that a `map` drew from a generator which the loop's body uses too.
+        example = obj.gi_frame and obj.gi_frame.f_locals.get("example")
+        return re.sub("0x[0-9a-fA-F]+", "", repr(example))
+
+
+class Stage(Instance):
+    """It notes how far it has read. Restored before the replay, that would make it skip as much again."""
+
+    ignored = frozenset({"_state_dict"})
