@@ -62,8 +62,10 @@ class Node:
     def lineage(self) -> list[Node]:
         """Return the nodes from the variable, or the root, down to this one."""
         nodes = [self]
-        while (parent := nodes[-1].parent) is not None and not parent.is_scope():
+        parent = self.parent
+        while parent is not None and not isinstance(parent.kind, Scope):
             nodes.append(parent)
+            parent = parent.parent
         return nodes[::-1]
 
     def path(self) -> str:

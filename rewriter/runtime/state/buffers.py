@@ -49,7 +49,7 @@ class Buffers:
         try:
             yield copying
         finally:
-            copying.crew.finish()
+            copying.finish()
             self._last = copying.copied
 
     def give_back(self, lent: Lent) -> None:
@@ -63,15 +63,18 @@ class Copying:
         self._free = free
         self._early: dict[int, tuple[Any, memoryview]] = {}
         self.copied: list[tuple[Memory, weakref.ref[Any]]] = []
+        self._held: object = None
         pieces: list[Piece] = []
         for kind, obj in likely:
             if (address := kind.address(obj)) and (spare := free[_allocate, kind.size(obj)]):
                 self._early[id(obj)] = (obj, buffer := spare.pop())
                 pieces += _pieces(buffer, address)
-        self.crew = Crew(ctypes.memmove, pieces, sum(piece[2] for piece in pieces))
+        self._crew = Crew(ctypes.memmove, pieces, sum(piece[2] for piece in pieces))
+        self._late: list[Piece] = []
+        self._fetching: set[Memory] = set()
 
     def copy(self, sources: list[Source]) -> Lent:
-        """Return a copy of each object's bytes. Buffers that this did not need are let go."""
+        """Return a buffer for each object's bytes, which `finish` fills. Buffers that this did not need are let go."""
         wanted = [(kind.allocator(obj) or _allocate, size) for kind, obj, size in sources]
         early = [self._early.get(id(obj), (None, None))[1] for _, obj, _ in sources]
         found = [
@@ -80,22 +83,23 @@ class Copying:
         ]
         self._free.clear()
         lent = [(key[0], old or key[0](key[1])) for key, old in zip(wanted, found, strict=True)]
-        pieces: list[Piece] = []
-        fetching = set()
+        self._held = (sources, lent)  # The pieces are bare addresses, and an error may unwind the caller first.
         for (kind, obj, size), (_, buffer), done in zip(sources, lent, early, strict=True):
             address = kind.address(obj)
             if address is None:
                 kind.fetch(obj, buffer)
-                fetching.add(kind)
+                self._fetching.add(kind)
             elif done is None:
-                pieces += _pieces(buffer, address)
+                self._late += _pieces(buffer, address)
             if address and size >= _MAPPED_FROM and kind.weak:
                 self.copied.append((kind, weakref.ref(obj)))
-        self.crew.finish()
-        move(pieces)
-        for kind in fetching:
-            kind.settle()
         return lent
+
+    def finish(self) -> None:
+        self._crew.finish()
+        move(self._late)
+        for kind in self._fetching:
+            kind.settle()
 
 
 def _pieces(buffer: memoryview, source: int) -> list[Piece]:

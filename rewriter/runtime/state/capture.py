@@ -101,6 +101,8 @@ class Differ:
     def number(self, node: Node) -> int:
         """Return the index of a node's record. One of the baseline gets it now, after those of its holders."""
         numbers, records = self.result.numbers, self.result.records
+        if (known := numbers.get(node)) is not None:
+            return known
         unnumbered = []
         step: Node | None = node
         while step is not None and step not in numbers:
@@ -113,21 +115,24 @@ class Differ:
 
     def _reach(self, value: Any, holder: Node, key: Any) -> Any:
         """Return the node of a mutable object, which is then visited once; or a plain value as it is."""
-        known = self.result.seen.get(id(value))
-        if known is not None:
-            return known[0]
-        node = self.baseline.nodes.get(id(value))
-        new = node is None or node.get() is not value
-        if node is None or new or not self._is_same(node, value):
+        seen, address = self.result.seen, id(value)
+        if address in seen:
+            return seen[address][0]
+        node, new = self.baseline.nodes.get(address), False
+        if node is not None and node.cls in EMPTY_WHEN_FALSE and node.get() is value and not value:
+            seen[address] = (node, value)
+            if node.parts or node.seal:
+                self._waiting.append((node, value, False))
+            return node
+        if node is None or node.get() is not value or not self._is_same(node, value):
             kind = self._kind_of(value)
             if kind is None:
                 return value
             node, new = Node(value, kind, holder, key), True
             self.result.numbers[node] = len(self.result.records)
             self.result.records.append({})
-        self.result.seen[id(value)] = (node, value)
-        if new or node.parts or node.seal or node.cls not in EMPTY_WHEN_FALSE or value:
-            self._waiting.append((node, value, new))
+        seen[address] = (node, value)
+        self._waiting.append((node, value, new))
         return node
 
     def _is_same(self, node: Node, obj: Any) -> bool:
@@ -147,15 +152,15 @@ class Differ:
             _is_equal(self._reach(value, node, key), node.parts[key]) for key, value in parts.items()
         )
 
-    def _tokens(self, node: Node, parts: Parts) -> Parts:
+    def _tokens(self, node: Node, parts: Parts, under: str | None = None) -> Parts:
         plain, reach = self._plain, self._reach
         for key, value in parts.items():
             if type(value) not in plain:
-                parts[key] = reach(value, node, key)
+                parts[key] = reach(value, node, under or key)
         return parts
 
-    def _encode(self, token: Any) -> Any:
-        return [self.number(token)] if type(token) is Node else token
+    def _encode(self, tokens: Parts) -> Parts:
+        return {key: [self.number(token)] if type(token) is Node else token for key, token in tokens.items()}
 
     def _compare(self, node: Node, obj: Any) -> None:
         kind, before = node.kind, node.parts
@@ -183,7 +188,7 @@ class Differ:
         if same_keys and not changed:
             return
         record = self.record(node)
-        record["set"] = {key: self._encode(token) for key, token in (changed if kind.ordered else now).items()}
+        record["set"] = self._encode(changed if kind.ordered else now)
         record["was"] = {key: before[key] for key in changed if type(before.get(key)) in _SHOWN}
         if not same_keys:
             record["drop"] = [key for key in before if key not in now]
@@ -207,8 +212,8 @@ class Differ:
     def _describe(self, node: Node, obj: Any) -> None:
         maker, arguments = node.kind.recipe(obj)
         self._write_whole(node, obj)
-        made = (self._reach(value, node, "@") for value in (maker, *arguments))
-        self.record(node)["make"] = [self._encode(token) for token in made]
+        made = self._tokens(node, dict(enumerate((maker, *arguments))), "@")
+        self.record(node)["make"] = list(self._encode(made).values())
         if isinstance(node.kind, Memory):
             self.result.memories.append((node, obj))
 
@@ -216,8 +221,7 @@ class Differ:
         if node.cls in (list, dict, deque) and len(obj) >= bulk.SMALLEST and bulk.is_immutable_inside(obj):
             self.record(node)["copy"] = obj.copy()
         else:
-            tokens = self._tokens(node, node.kind.read(obj))
-            self.record(node)["all"] = {key: self._encode(token) for key, token in tokens.items()}
+            self.record(node)["all"] = self._encode(self._tokens(node, node.kind.read(obj)))
 
 
 def _is_equal(token: Any, before: Any) -> bool:

@@ -67,6 +67,7 @@ class Kinds:
         self._function, self._class = code.Function(), code.Class()
         self._modules = (code.LibraryModule(), code.ProjectModule(self.excluded_names))
         self._classes: dict[type, Kind | None] = {}
+        self._library_functions: set[object] = set()
         self._builtin = code.BuiltinMethod("__self__")
         self._registered: dict[type, Kind | Chooser] = {
             **containers.DERIVED,
@@ -188,7 +189,10 @@ class Kinds:
         return self._classes[cls]
 
     def of_function(self, function: Any) -> Kind | None:
+        if function in self._library_functions:
+            return None
         if code.is_importable(function) and not self._project.owns_module(sys.modules[function.__module__]):
+            self._library_functions.add(function)  # Each new object's recipe names one.
             return None
         return self._function
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import pickle
 from dataclasses import dataclass, field
@@ -104,11 +105,16 @@ def _shape(found: Difference, node: Node, obj: Any, size: int) -> tuple[str, tup
         layout = array.kind.layout(holder) if array and id(holder) in found.seen else None
         if layout and layout[0] is obj:
             _, dtype, shape, offset, strides = layout
-            packed = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-            width = 1 if dtype == "BOOL" else int("".join(filter(str.isdigit, dtype.split("_")[0]))) // 8
-            if not offset and tuple(strides) == packed and math.prod(shape) * width == size:
+            if not offset and (tuple(strides), size) == _packed(dtype, tuple(shape)):
                 return dtype, tuple(shape)
     return "U8", (size,)
+
+
+@functools.lru_cache(1024)
+def _packed(dtype: str, shape: tuple[int, ...]) -> tuple[tuple[int, ...], int]:
+    """Return the strides and the size of an array with no gaps."""
+    width = 1 if dtype == "BOOL" else int("".join(filter(str.isdigit, dtype.split("_")[0]))) // 8
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))), math.prod(shape) * width
 
 
 def _lend(differ: Differ) -> None:
