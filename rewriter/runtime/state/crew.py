@@ -16,7 +16,7 @@ Piece = tuple[int, int, int]
 
 _BYTES_PER_THREAD = 8 << 20
 _MOST_THREADS = 4
-_SWITCH_SECONDS = 5e-5
+_SWITCH_SECONDS = 1e-6
 
 
 class Crew:
