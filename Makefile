@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Of the benchmarks' state, in MB. The larger needs about 20 GB of memory.
+SIZES ?= 400 4000
 
 .PHONY: demo test quick lint bench soak fuzz compiled clean
 
@@ -19,7 +21,7 @@ lint: .venv/ready  ## Style, types and the import rules
 	$(BIN)/lint-imports
 
 bench: compiled  ## The tables of docs/performance.md
-	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks --size $(SIZES) --seconds 10
 	$(BIN)/python benchmarks/source_speed.py
 
 soak: compiled  ## 200 kills at random moments
