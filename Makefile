@@ -21,7 +21,7 @@ lint: .venv/ready  ## Style, types and the import rules
 	$(BIN)/lint-imports
 
 bench: compiled  ## The tables of docs/performance.md
-	$(BIN)/python -m benchmarks --size $(SIZES) --seconds 10
+	$(BIN)/python -m benchmarks --size $(SIZES) --seconds 60
 	$(BIN)/python benchmarks/source_speed.py
 
 soak: compiled  ## 200 kills at random moments

@@ -5,7 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
-import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -43,20 +43,22 @@ class Trial:
         )
 
     def run(self, *arguments: object, settings: dict[str, str] | None = None, resumes: bool = False) -> dict[str, Any]:
-        """Run the script, and return what it reported, with the process's own times as `wall` and `cpu`."""
-        started, used = time.perf_counter(), sum(os.times()[2:4])
-        output, messages = self._complete(["train.py", *map(str, arguments)], settings or {})
-        wall = time.perf_counter() - started
+        """Run the script, and return what it reported, with the CPU time of the whole process as `cpu`."""
+        output, messages, cpu = self._complete(["train.py", *map(str, arguments)], settings or {})
         if "detrain: warning" in messages or resumes != ("detrain: resum" in messages):
             raise RuntimeError(f"{self.folder.name} did not run as it should:\n{messages}")
-        return {**json.loads(output.splitlines()[-1]), "wall": wall, "cpu": sum(os.times()[2:4]) - used}
+        return {**json.loads(output.splitlines()[-1]), "cpu": cpu}
 
-    def _complete(self, arguments: list[str], settings: dict[str, str]) -> tuple[str, str]:
-        with self.start(arguments, settings) as process:
+    def _complete(self, arguments: list[str], settings: dict[str, str]) -> tuple[str, str, float]:
+        with self.start(arguments, settings) as process, ThreadPoolExecutor(1) as pool:
+            assert process.stdout and process.stderr
             try:
-                output, messages = process.communicate(timeout=3600)
+                errors = pool.submit(process.stderr.read)
+                output, messages = process.stdout.read(), errors.result()
+                _, status, used = os.wait4(process.pid, 0)
+                process.returncode = os.waitstatus_to_exitcode(status)
             finally:
                 process.kill()
         if process.returncode:
             raise RuntimeError(f"{self.folder.name} ended with status {process.returncode}:\n{messages}")
-        return output, messages
+        return output, messages, used.ru_utime + used.ru_stime
