@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 from rewriter import store
 from rewriter.errors import DetrainError
 from rewriter.runtime import messages
-from rewriter.runtime.identity import Identity
+from rewriter.runtime.identity import Identity, recorded
+from rewriter.runtime.outputs import others
 from rewriter.runtime.ranks.parts import others_have_left, usable_links
 from rewriter.runtime.relaunch import Launch
 from rewriter.store import Checkpoint, Link, Run
@@ -76,7 +77,7 @@ class Opening:
         fitting = sorted(
             (run for run in same if not changes[run]), key=lambda run: not identity.has_same_files(run.record)
         )
-        fitting.sort(key=lambda run: "identity" not in run.record)
+        fitting = [run for run in fitting if "identity" in run.record] + list(filter(self._may_start_again, fitting))
         if force:
             fitting = [run for run in same if identity.has_same_ranks(run.record) and "identity" in run.record]
         note = None
@@ -94,6 +95,15 @@ class Opening:
                 change = changes.get(run) or identity.other_command(run.record)
                 note = change and self._tell_of(run, change, same_command=run in same)
         return note
+
+    def _may_start_again(self, run: Run) -> bool:
+        """A run that never saved is taken over for the sake of its files. A branch's are those of its source."""
+        if "identity" in run.record or "resumed_from" in run.record:
+            return False
+        return "begun" not in run.record or self.identity.began_alike(run.record, self._written_by(run))
+
+    def _written_by(self, run: Run) -> set[str]:
+        return others.written_by(run.folder, self.process.root)
 
     def _acquire(self, run: Run) -> bool:
         run.check_format()
@@ -130,9 +140,9 @@ class Opening:
     def _open_path(self, path: str, unfinished: list[Run]) -> None:
         """Resume from a named checkpoint. A job that is restarted with the same setting goes on from its newest."""
         self.forced = True
-        for run in unfinished:
-            again = run.record.get("resumed_from") == path and self.identity.other_command(run.record) is None
-            if again and run.checkpoints() and self._acquire(run) and self._take(run, run.checkpoints(), trusted=False):
+        earlier = [run for run in unfinished if run.record.get("resumed_from") == path and self._is_as_started(run)]
+        for run in earlier:
+            if run.checkpoints() and self._acquire(run) and self._take(run, run.checkpoints(), trusted=False):
                 return
         checkpoint = store.open_checkpoint(Path(path))
         source = checkpoint.run
@@ -144,15 +154,23 @@ class Opening:
         if not self._take(source, source.checkpoints() if os.path.isdir(path) else [checkpoint], trusted=True):
             raise DetrainError(f"{path} cannot be used; name another checkpoint")
         assert self.checkpoint
-        # Going on from an older checkpoint, or from somebody else's, must not cost that run its later ones.
+        # Only the same experiment goes on in place. Any other must not cost the source the checkpoints that it has.
+        local = source.folder.parent.parent == self.folder
         newest = source.checkpoints()[0].number == self.checkpoint.number
-        if not (newest and source.folder.parent.parent == self.folder and self._acquire(source)):
-            self._create()
-        self._recorded_later = {"resumed_from": path}
+        same = source.record.get("state") != "finished" and self._is_as_started(source)
+        if local and newest and same and self._acquire(source):
+            self._recorded_later = {"resumed_from": path}
+        elif unsaved := next((run for run in earlier if not run.checkpoints() and self._acquire(run)), None):
+            self.run = unsaved  # Its journal knows what it has done to the files.
+        else:
+            self._create(resumed_from=path, home=store.users_home(source).name if local else None)
 
-    def _create(self) -> None:
+    def _is_as_started(self, run: Run) -> bool:
+        return not (self.identity.other_command(run.record) or self.identity.changed_variable(run.record))
+
+    def _create(self, **origin: str | None) -> None:
         job = {name: os.environ[name] for name in _JOBS if name in os.environ}
-        record = {**self.identity.given, "seed": self.seed, "state": "unfinished", "job": job}
+        record = {**self.identity.given, "seed": self.seed, "state": "unfinished", "job": job, **origin}
         try:
             prepare_checkpoint_folder(self.folder)
             self.run = store.create_run(self.folder, record)
@@ -181,18 +199,15 @@ class Opening:
 
     def _tell_of(self, run: Run, change: str, same_command: bool) -> str:
         """Say what changed and how to go on with the old run. A restart of the same job must not start over unseen."""
-        remedy = f"DETRAIN_RESUME={'force' if same_command else _short(run.folder)}"
+        remedy = f"DETRAIN_RESUME={_short(run.folder)}"  # `force` would pick the new run, once that has saved.
         if "number of ranks" in change or not self.identity.has_same_ranks(run.record):
             remedy = f"{run.record.get('ranks')} ranks"
         for job, restarts in _JOBS.items():
             same_job = run.record.get("job", {}).get(job) in (None, os.environ.get(job))
             if same_command and same_job and os.environ.get(restarts, "0") not in ("", "0"):
                 raise messages.stop(
-                    f"this job was restarted, but {change}; go on with {_short(run.folder)} by {remedy}, "
-                    "or start over by DETRAIN_RESUME=never"
+                    f"this job was restarted, but {change}; go on with {remedy}, or start over by DETRAIN_RESUME=never"
                 )
-        if hasattr(self, "run") and "ranks" not in remedy:
-            remedy = f"DETRAIN_RESUME={_short(run.folder)}"
         return f"{change}, so this is a new run; the old one is kept, and goes on with {remedy}"
 
     def end_set_up(self) -> str | None:
@@ -200,7 +215,9 @@ class Opening:
         self.identity.end_set_up()
         if self.checkpoint and self.checkpoint.ranks != self.process.ranks:
             return f"the number of ranks changed from {self.checkpoint.ranks} to {self.process.ranks}"
-        return self.identity.changed_file(self.run.record) if self.checkpoint and not self.forced else None
+        if not self.checkpoint or self.forced:
+            return None
+        return self.identity.inputs.change(recorded(self.run.record), lambda: self._written_by(self.run))
 
     def abandon(self, reason: str) -> None:
         old = self.run
@@ -222,17 +239,23 @@ class Opening:
         for observer in self.process.observers:
             observer.opened(self.run, None)
 
+    def record_beginning(self) -> None:
+        """Called as the script writes files, so that another experiment does not take them for its own."""
+        if "identity" not in self.run.record and not self.forced:
+            self._record({"begun": self.identity.details(recorded(self.run.record))})
+
     def record_identity(self) -> None:
         """Called before each checkpoint; writes only when the script has loaded more of its modules."""
+        before = recorded(self.run.record) if self.checkpoint and not self.forced else {}
         fields: dict[str, Any] = {
-            "identity": self.identity.details(),
+            "identity": self.identity.details(before),
+            "begun": None,
             "remembered": dict(self.process.remembered),
             "state": "unfinished",
         }
-        if self.forced:
-            fields |= {**self.identity.given, **self._recorded_later}
-        elif self.checkpoint:  # Modules that the first run loaded late still count.
-            fields["identity"]["code"] |= self.run.record.get("identity", {}).get("code", {})
+        self._record(fields | {**self.identity.given, **self._recorded_later} if self.forced else fields)
+
+    def _record(self, fields: dict[str, Any]) -> None:
         if fields != self._recorded and self.process.rank == 0:
             with contextlib.suppress(OSError):  # The writer tries again, and reports it.
                 self.run.update(**fields)

@@ -19,10 +19,13 @@ if TYPE_CHECKING:
 def claim(loop: Loop) -> Entry | None:
     """Return the saved entry for a loop that is being entered."""
     pending, mark = loop.parent.pending, loop.entry.mark
+    inputs = loop.session.opening.identity.inputs
+    if read := inputs.take_later():
+        mark["read"] = read
     if not pending or pending[0].mark["ordinal"] != mark["ordinal"]:
         return None
     saved = pending.pop(0)
-    objection = None
+    objection = inputs.later_change(saved.mark.get("read", {}), read)
     if saved.mark["site"] != mark["site"]:
         objection = f"the checkpoint has a loop in {saved.mark['site']} where the script now enters {mark['site']}"
     elif saved.mark["extent"] != mark["extent"]:

@@ -3,7 +3,7 @@
 from rewriter.store.checkpoint import Checkpoint
 from rewriter.store.link import Link, Tensor
 from rewriter.store.problems import Damaged, NewerFormat, Untrusted
-from rewriter.store.run import Run, create_run, list_runs, next_number, open_checkpoint, open_run, plan_run
+from rewriter.store.run import Run, create_run, list_runs, next_number, open_checkpoint, open_run, plan_run, users_home
 from rewriter.store.writer import Writer
 
 __all__ = [
@@ -21,4 +21,5 @@ __all__ = [
     "open_checkpoint",
     "open_run",
     "plan_run",
+    "users_home",
 ]

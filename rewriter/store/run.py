@@ -88,6 +88,11 @@ class Run:
         disk.make_folder(self.folder / names.FOLDER)
 
 
+def users_home(run: Run) -> Path:
+    """Return the folder that holds the script's logs and models. A branch goes on in those of its source."""
+    return run.folder.with_name(run.record.get("home") or run.folder.name)
+
+
 def create_run(ckpt_dir: Path, record: dict[str, Any]) -> Run:
     """Make a new run, whose folder no other call gets. It is not locked yet."""
     home = Path(os.path.abspath(ckpt_dir), RUNS)

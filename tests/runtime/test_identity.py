@@ -1,6 +1,7 @@
 """Which run is this? Every test stops a run after step 7 by SIGTERM, changes something, and starts it again."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -151,6 +152,24 @@ def test_a_finished_run_is_given_more_epochs(tmp_path, header):
     second = train(folder, "4", DETRAIN_RESUME=finished)
     assert first.steps + second.steps == longer.steps[10:]
     assert second.result == longer.result
+
+
+def test_a_finished_run_can_be_gone_on_from_more_than_once(tmp_path):
+    train(make(tmp_path), "2")
+    (finished,) = runs(tmp_path)
+    longer = train(tmp_path, "4")
+    assert train(tmp_path, "4", DETRAIN_RESUME=finished, stop_at=longer.steps[12], how="term").resumed
+    # Neither the one before nor its checkpoints stand in for the source.
+    assert len(train(tmp_path, "4", DETRAIN_RESUME=finished, BOOST=2).steps) == 10
+    assert train(tmp_path, "3", DETRAIN_RESUME=finished).steps == longer.steps[10:15]
+    assert train(tmp_path, "4", DETRAIN_RESUME=finished).steps == longer.steps[13:]
+
+
+def test_the_remedy_leads_to_the_old_run_after_the_new_one_has_saved(stopped, whole):
+    edit(stopped / "train.py", "report.result(w)", "print('mended')\nreport.result(w)")
+    mistake = train(stopped, stop_at=whole.steps[1], how="term")
+    (remedy,) = re.findall(r"DETRAIN_RESUME=(\S+)", mistake.stderr)
+    assert train(stopped, DETRAIN_RESUME=remedy).steps == whole.steps[7:]
 
 
 @pytest.mark.parametrize("variable", ["DETRAIN_RESUME=nowhere", "DETRAIN_EVERY=often", "DETRAIN_SEED=-1"])

@@ -113,6 +113,10 @@ def unlink(journal: Journal) -> None:
                     os.rmdir(new)
 
 
+def first_of(journal: Journal, link: str) -> str | None:
+    return dict(_known(journal)).get(link)
+
+
 def _known(journal: Journal) -> Iterator[tuple[str, str]]:
     for new, first in journal.ledger.notes.get(_NOTE, {}).items():
         yield journal.ledger.expand(new), journal.ledger.expand(first)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
+import sys
 import threading
 from collections.abc import Callable
 from itertools import islice
@@ -12,13 +13,13 @@ from typing import TYPE_CHECKING, Any
 
 from rewriter.errors import DetrainError
 from rewriter.runtime.observer import Observer
-from rewriter.runtime.outputs import aliases, others, stamps, words
+from rewriter.runtime.outputs import aliases, others, stamps, unclaimed, words
 from rewriter.runtime.outputs.journal import Journal
 from rewriter.runtime.outputs.ledger import LOG, ORIGIN
 from rewriter.runtime.outputs.opening import open_journal
 from rewriter.runtime.outputs.replay import Replay
 from rewriter.runtime.outputs.watch import Watch
-from rewriter.store import disk, names
+from rewriter.store import disk, names, users_home
 
 if TYPE_CHECKING:
     from rewriter.runtime.loops import Loop
@@ -35,7 +36,7 @@ _LONGEST_UNSAVED_SECONDS = 600.0
 
 class Keeper(Observer):
     def __init__(self, process: Process) -> None:
-        self.process, self.watch = process, Watch(process)
+        self.process, self.watch = process, Watch(process, self._record_beginning)
         self.flushers: list[Callable[[], None]] = []
         self._replay: Replay | None = None
         self._run: Run | None = None
@@ -44,14 +45,15 @@ class Keeper(Observer):
         self._marks: dict[str, int] = {}
         """By the id of each link in the chain."""
         self._latest = ORIGIN
-        self._restored = False
+        self._restored = self._rewound = False
         self._deferred: Saved | None = None
         self.after_restore: Callable[[], None] = lambda: None
 
     def opened(self, run: Run, checkpoint: Checkpoint | None) -> None:
         process, watch = self.process, self.watch
         self._run, self._resumed_from = run, checkpoint
-        watch.scope.exclude_run(os.path.realpath(run.folder))
+        for folder in {run.folder, users_home(run)}:
+            watch.scope.exclude_run(os.path.realpath(folder))
         watch.began = run.created
         try:
             with watch.own_work():
@@ -74,7 +76,8 @@ class Keeper(Observer):
         elif journal.entries:
             replay = Replay(self.watch, journal)
             if self._resumed_from or replay.rewind.is_away or not _has_trained_unsaved(journal):
-                self._replay = replay
+                self._replay, self._rewound = replay, True
+                replay.first_arguments = self._resumed_from.run.record.get("args", []) if self._resumed_from else []
                 replay.begin()
             else:
                 replay.leave_files()
@@ -112,7 +115,20 @@ class Keeper(Observer):
         self.watch.stage = "loop"
         if self._resumed_from is None:
             self.watch.ghosts.lay()
-        self.watch.attempt(lambda journal: journal.ledger.note("wrapped", True) if journal.entries else None)
+        if self.watch.journal and self.watch.journal.entries:
+            self.watch.attempt(self._end_set_up)
+
+    def _end_set_up(self, journal: Journal) -> None:
+        journal.ledger.note("wrapped", True)
+        unclaimed.confirm_staying(journal)
+        if self._session().opening.checkpoint is None:
+            unclaimed.write_off(journal)
+            unclaimed.note_prepared(journal)
+            self._record_beginning()
+
+    def _record_beginning(self) -> None:
+        if self.process.session:
+            self.process.session.opening.record_beginning()
 
     def restored(self, loop: Loop) -> None:
         if self._deferred:
@@ -139,6 +155,7 @@ class Keeper(Observer):
             journal.ledger.note("name", disk.token())
         if self.process.ranks > 1:  # One rank often deletes what the others wrote.
             journal.dirty.update(islice((path for path, cut in journal.at_head.items() if cut), _MOST_NAMES))
+        unclaimed.settle(journal)
         self._latest = journal.mark()
         if self._replay is None:
             journal.collect(chain.union(*journal.ledger.notes.get(_CHAINS, {}).values()))
@@ -213,6 +230,11 @@ class Keeper(Observer):
             if replay:
                 replay.put_back(for_good=True)
             aliases.unlink(journal)
+            # A branch returns its source's results when it ends. Any run returns what it took if its set-up fails.
+            if (finished and self._resumed_from) or (not finished and not self._resumed_from and in_set_up):
+                unclaimed.give_back(journal)
+            if self._rewound and in_set_up and not finished:
+                missed.extend(unclaimed.try_staying(journal, getattr(sys, "last_value", None)))
             chains = journal.ledger.notes.get(_CHAINS, {})
             if finished and chains:
                 journal.collect(self._chain().union(chains[max(chains, key=int)]))
@@ -221,9 +243,16 @@ class Keeper(Observer):
         if self._replay and (finished or (self._restored and not self._is_catching_up())):
             self._catch_up()
         replay, self._replay = self._replay, None
+        in_set_up, missed = self.watch.stage == "set-up", list[str]()
         if self.watch.journal and self.watch.journal.entries:
             self._flush()
             self.watch.attempt(close)
+        if missed:
+            launch = self._session().opening.launch
+            again = launch.is_ours and self.process.ranks == 1
+            self.process.say(words.of_missed(missed, again))
+            if again:
+                launch.again()
 
     def forked(self) -> None:
         """What a child process writes is not journalled."""
@@ -241,6 +270,8 @@ class Keeper(Observer):
             if self._resumed_from:
                 self.watch.ghosts.lay()
                 self._note_chain(journal, self._resumed_from.number)
+            if self._run and (self._resumed_from is None or self._resumed_from.run.folder != self._run.folder):
+                unclaimed.owe(journal, replay.rewind.found())
             news.extend(words.of_resume(replay.joined, replay.finish(), journal))
 
         self.watch.attempt(finish)

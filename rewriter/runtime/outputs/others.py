@@ -61,6 +61,16 @@ def deleted_by_ranks(own: Path, root: Path) -> set[str]:
     return found
 
 
+def written_by(run: Path, root: Path) -> set[str]:
+    """Return the paths in any rank's journal, relative to the project where they lie in it."""
+    found: set[str] = set()
+    for folder in (run / JOURNAL).glob("rank*/"):
+        with contextlib.suppress(DetrainError, OSError):
+            ledger = Ledger(folder, root)
+            found.update(map(ledger.shorten, ledger.entries))
+    return found
+
+
 def wait_for_ranks(run: Path, rank: int, ranks: int) -> bool:
     """No rank's set-up may start before every rank has set its files aside. A held lock says that one has."""
     with contextlib.suppress(OSError):

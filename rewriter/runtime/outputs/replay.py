@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import sys
 from pathlib import Path
 from typing import Any
 
-from rewriter.runtime.outputs import aliases, others, stamps
+from rewriter.runtime.outputs import aliases, others, stamps, unclaimed
 from rewriter.runtime.outputs.ghosts import has_successor
 from rewriter.runtime.outputs.journal import Journal, status_of
 from rewriter.runtime.outputs.ledger import FOLDER, ORIGIN, UNSETTLED, is_file
@@ -26,11 +27,14 @@ class Replay:
         self._here = ""
         self._pairs: dict[str, str] = {}
         self._own_pairs: dict[str, str] = {}
+        self.first_arguments: list[str] = []
+        """Those of the run whose checkpoint is resumed."""
 
     def begin(self) -> None:
         aliases.unlink(self.journal)
         self.rewind.begin()
-        self._go(ORIGIN, self.journal.ledger.manifest(ORIGIN), set())
+        staying = unclaimed.staying(self.journal, self.rewind.found())
+        self._go(ORIGIN, self.journal.ledger.manifest(ORIGIN) | staying, set())
         self.rewind.troubles.pop("missing", None)  # It matters only if the checkpoint's own files are missing too.
 
     def restore(self, mark: int | None, first_names: dict[str, Any], *, edited: bool) -> None:
@@ -141,11 +145,14 @@ class Replay:
         self.watch.ghosts.raise_up(ghosts, {path for path in ghosts if path in homes or not os.listdir(path)})
 
     def _release_forsaken(self) -> None:
-        """A run that was resumed with another output folder leaves the first one as it was."""
+        """A run that was resumed with another output folder or name leaves the first one's files as they were."""
         journal, found = self.journal, self.rewind.found()
         used = [*self.joined.values(), *(aliases.translate(path, self.joined) for path in journal.touched)]
+        dropped = _names_in(self.first_arguments) - _names_in(sys.argv[1:])
+        named = re.compile("|".join(rf"(?<![^\W_]){re.escape(name)}(?![^\W_])" for name in dropped) or "(?!)")
         for folder, entry in list(journal.entries.items()):
-            forsaken = entry.site.startswith("set-up") and not self._at.get(folder) and found.get(folder)
+            is_named = named.search(journal.ledger.shorten(folder))
+            forsaken = (is_named or entry.site.startswith("set-up")) and not self._at.get(folder) and found.get(folder)
             if forsaken and not any(aliases.is_under(path, folder) for path in used):
                 for path in [path for path in journal.entries if aliases.is_under(path, folder)]:
                     self.rewind.pin(path, found.get(path))
@@ -159,3 +166,9 @@ class Replay:
                 path = os.path.realpath(handler.baseFilename)
                 if (cut := self._at.get(path)) and is_file(cut.version):
                     handler.mode = "a"
+
+
+def _names_in(arguments: list[str]) -> set[str]:
+    """Return the values that could name an output. A number is as likely to be an epoch's."""
+    values = (os.path.basename(word.rpartition("=")[2].rstrip("/")) for word in arguments)
+    return {value for value in values if re.match(r"(?!-).*[^\W\d_]", value)}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import shutil
 import stat
 import sys
 import threading
@@ -11,7 +12,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from rewriter.runtime.outputs import calls
+from rewriter.runtime.outputs import aliases, calls
 from rewriter.runtime.outputs.ghosts import Ghosts
 from rewriter.runtime.outputs.handles import OpenFile
 from rewriter.runtime.outputs.journal import Journal, status_of
@@ -28,7 +29,7 @@ _MOST_IN_A_MOVED_FOLDER = 2000
 
 
 class Watch:
-    def __init__(self, process: Process) -> None:
+    def __init__(self, process: Process, on_new_site: Callable[[], None] = lambda: None) -> None:
         self.process, self.scope = process, Scope(process)
         self.journal: Journal | None = None
         self.lock = threading.RLock()
@@ -40,6 +41,7 @@ class Watch:
         self._thread = threading.local()
         self.began = time.time()
         self._descriptors: dict[int, str] = {}
+        self._on_new_site, self._sites = on_new_site, set[str]()
 
     def install(self) -> None:
         patcher = self.process.patcher
@@ -49,6 +51,7 @@ class Watch:
         table |= {"rename": self._rename, "replace": self._rename, "truncate": self._truncate}
         for name, call in table.items():
             calls.stand_in(patcher, name, call)
+        patcher.wrap(shutil, "rmtree", self._rmtree)
         self.process.kinds.register_plain(calls.StandIn)
 
     def is_own_work(self) -> bool:
@@ -118,6 +121,9 @@ class Watch:
             journal.touched[path] = site = f"{self.stage} {site} {verb}"
             if "wrapped" not in journal.ledger.notes and (self.stage == "loop" or self.scope.has_wrapped_loops()):
                 journal.ledger.note("wrapped", True)
+            if site not in self._sites:
+                self._sites.add(site)
+                self._on_new_site()
             if not known:
                 # What another rank or a C library wrote in this run, and is now deleted, was not there before it.
                 unseen = doomed and (status := status_of(path)) is not None and status.st_mtime >= self.began
@@ -229,6 +235,12 @@ class Watch:
         if found:
             self.attempt(lambda journal: journal.did_move(found, None))
 
+    def _rmtree(self, original: Call, path: Any, *args: Any, **kwargs: Any) -> Any:
+        """`TemporaryDirectory` holds its folder's new name, which is now our link to the first one."""
+        name = None if self.is_own_work() else _resolve(path, kwargs.get("dir_fd"), follow=False)
+        first = name and os.path.islink(name) and self.attempt(lambda journal: aliases.first_of(journal, name))
+        return original(first or path, *args, **kwargs)
+
     def _rename(self, original: Call, src: Any, dst: Any, **folders: int | None) -> Any:
         def before(journal: Journal) -> list[tuple[str | None, str | None]]:
             old = _resolve(src, folders.get("src_dir_fd"), follow=False)
@@ -237,6 +249,10 @@ class Watch:
             for rest in _contents(old) if old and new and old != new and os.path.lexists(old) else ():
                 source = self._follow(journal, f"{old}{rest}", "rename", doomed=True)
                 target = self._follow(journal, f"{new}{rest}", "rename")
+                if target and not source and os.lstat(f"{old}{rest}").st_mtime < self.began:
+                    source = f"{old}{rest}"  # It is the user's, wherever it lay, and must be there again for set-up.
+                    journal.enter(source, journal.touched[target])
+                    journal.touched[source] = journal.touched[target]
                 if source:
                     journal.will_move(source, target)
                 elif target:

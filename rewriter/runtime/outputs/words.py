@@ -27,10 +27,18 @@ def short(path: str | Path) -> str:
     return str(path)
 
 
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if names[5:] else "")
+
+
+def of_missed(names: list[str], again: bool) -> str:
+    then = "starting again with that in place" if again else "run the same command again, and that will stay in place"
+    return f"set-up failed without {_some(names)}, which we had set aside for it to make again; {then}"
+
+
 def of_troubles(troubles: dict[str, list[str]], journal: Journal) -> Iterator[str]:
     for kind, paths in troubles.items():
-        names = [journal.ledger.shorten(path) for path in dict.fromkeys(paths)]
-        files = ", ".join(names[:5]) + (f" and {len(names) - 5} more" if names[5:] else "")
+        files = _some([journal.ledger.shorten(path) for path in dict.fromkeys(paths)])
         yield _TROUBLES[kind].format(files=files, aside=journal.vault.folder)
 
 

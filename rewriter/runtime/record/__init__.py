@@ -72,7 +72,7 @@ def _events_of(recorder: Recorder) -> EventLog:
 def _folder(name: str) -> Path:
     if recorder := _recorder():
         recorder.has_lent_folder = True
-        folder = recorder.folder / name
+        folder = recorder.users_home / name
     else:  # A script that asks must still work when it is not being saved.
         script = getattr(sys.modules.get("__main__"), "__file__", None)
         home = checkpoint_folder(find_root(Path(script or ".")))

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from rewriter.errors import DetrainError
 from rewriter.runtime.observer import Observer
 from rewriter.runtime.record import events, machine, provenance, sources
+from rewriter.store import users_home
 
 if TYPE_CHECKING:
     from rewriter.runtime.loops import Loop
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
 class Recorder(Observer):
     folder: Path
+    users_home: Path
 
     def __init__(self, process: Process) -> None:
         self.process = process
@@ -51,7 +53,7 @@ class Recorder(Observer):
                 self.process.warn("record", f"{what} is incomplete: {cause}; training goes on")
 
     def opened(self, run: Run, checkpoint: Checkpoint | None) -> None:
-        self.folder, self._checkpoint = run.folder, checkpoint
+        self.folder, self.users_home, self._checkpoint = run.folder, users_home(run), checkpoint
         self.resumed_checkpoint = checkpoint.number if checkpoint and checkpoint.run.folder == run.folder else 0
         self.last_checkpoint = self.resumed_checkpoint
         self._versions, self._copied, self._is_refused = None, set(), False

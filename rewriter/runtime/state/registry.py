@@ -36,7 +36,7 @@ _HANDLE_MODULES = (
     "selectors socket ssl subprocess tempfile threading urllib warnings weakref "
     # We ourselves, reached through the closure of something that we patched.
     "rewriter.runtime.identity rewriter.runtime.loops rewriter.runtime.process rewriter.runtime.session "
-    "rewriter.runtime.signals rewriter.runtime.state.baseline "
+    "rewriter.runtime.inputs rewriter.runtime.signals rewriter.runtime.state.baseline "
     # Logging, plotting and experiment tracking.
     "absl.logging aim alive_progress clearml comet_ml loguru matplotlib mlflow neptune progressbar psutil pygame "
     "requests rich sacred structlog tensorboard tensorboardX urllib3 visdom wandb"
