@@ -50,11 +50,9 @@ class Trial:
         return {**json.loads(output.splitlines()[-1]), "cpu": cpu}
 
     def _complete(self, arguments: list[str], settings: dict[str, str]) -> tuple[str, str, float]:
-        with self.start(arguments, settings) as process, ThreadPoolExecutor(1) as pool:
-            assert process.stdout and process.stderr
+        with self.start(arguments, settings) as process, ThreadPoolExecutor(2) as pool:
             try:
-                errors = pool.submit(process.stderr.read)
-                output, messages = process.stdout.read(), errors.result()
+                output, messages = pool.map(lambda pipe: pipe.read(), (process.stdout, process.stderr), timeout=3600)
                 _, status, used = os.wait4(process.pid, 0)
                 process.returncode = os.waitstatus_to_exitcode(status)
             finally:
