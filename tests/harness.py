@@ -88,6 +88,10 @@ def train(folder, *args, every=5, stop_at=None, how="kill", command=PYTHON, time
         return Outcome(status, out.read(), err.read())
 
 
+def runs(folder):
+    return sorted((folder / ".detrain" / "runs").iterdir())
+
+
 def reference(folder, *args, warns=False, **options):
     """Run the script to its end, and check that its steps can be told apart."""
     whole = train(folder, *args, **options)

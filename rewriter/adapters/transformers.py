@@ -35,7 +35,6 @@ _OWNER, _THIS_PROCESS = "_generator_pid", "this process"
 
 
 def install(process: Process) -> None:
-    # Tokenizers and Arrow tables are large, written in other languages, and not changed by training.
     process.kinds.register_handles("huggingface_hub", "transformers.utils.notebook")
     process.on_import(
         "transformers.data.data_collator", lambda module: process.kinds.register(module.DataCollatorMixin, Collator())

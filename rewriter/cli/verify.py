@@ -15,6 +15,7 @@ from rewriter.diagnose.verify.state import GENERATOR, VALUE
 from rewriter.diagnose.verify.trials import Trials
 from rewriter.diagnose.verify.verdict import Finding, ScriptFailed, Verdict, Verification
 from rewriter.errors import DetrainError
+from rewriter.runtime.messages import some
 from rewriter.workspace.paths import shown
 
 VERSION = 1
@@ -106,7 +107,7 @@ def _show(verdict: Verdict) -> None:
         show(f"resumable: killed, and resumed from step {verdict.resumed_from}, a third agrees with them", "green")
     for reason in dict.fromkeys(verdict.harmless.values()):
         names = [name for name, why in verdict.harmless.items() if why == reason]
-        show(f"note: these differ, and were let pass as {reason}: {_some(names)}")
+        show(f"note: these differ, and were let pass as {reason}: {some(names, _MOST_NAMES)}")
     for warning in verdict.warnings:
         show(f"note: the runtime warned: {warning}", "yellow")
 
@@ -122,7 +123,7 @@ def _show_finding(finding: Finding, verdict: Verdict) -> None:
     if first.counts_as == VALUE:
         rows["variable"] += f" ({' against '.join(value or 'absent' for value in first.values)})"
     if others:
-        rows["also"] = _some(list(dict.fromkeys(map(_name, others))))
+        rows["also"] = some(list(dict.fromkeys(map(_name, others))), _MOST_NAMES)
     if parting := finding.parting:
         what = f"the value given to `{parting.name}`" if parting.kind == "line" else parting.name
         rows["operation"] = f"{what} at {shown(Path(parting.file))}:{parting.line}"
@@ -139,10 +140,6 @@ def _name(variable: Variable) -> str:
         return f"the global generator of {variable.path}"
     path = f"{variable.names[0]}: {variable.label}" if variable.label else variable.path.partition(".@")[0]
     return f"the generator {path}" if variable.counts_as == GENERATOR else path
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:_MOST_NAMES]) + f" and {len(names) - _MOST_NAMES} more" * (len(names) > _MOST_NAMES)
 
 
 def _as_json(verdict: Verdict) -> dict[str, Any]:

@@ -26,6 +26,10 @@ def told(error: BaseException) -> str:
     return f"{error!r}{place}"
 
 
+def some(names: list[str], most: int) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")
+
+
 class Stop(SystemExit):
     """Ends the process with status 2 and no traceback, past the script's `except Exception`."""
 

@@ -50,6 +50,9 @@ class Opening:
         self._apply_threads()
         self._announce(note)
 
+    def can_relaunch(self) -> bool:
+        return self.launch.is_ours and self.process.ranks == 1
+
     def _is_ours(self, run: Run) -> bool:
         return all(run.record.get(key) == self.identity.given.get(key) for key in ("script", "launched_by"))
 
@@ -74,12 +77,10 @@ class Opening:
         identity = self.identity
         same = [run for run in runs if identity.other_command(run.record) is None]
         changes = {run: identity.change(run.record) for run in same}
-        fitting = sorted(
-            (run for run in same if not changes[run]), key=lambda run: not identity.has_same_files(run.record)
-        )
-        fitting = [run for run in fitting if "identity" in run.record] + list(filter(self._may_start_again, fitting))
         if force:
             fitting = [run for run in same if identity.has_same_ranks(run.record) and "identity" in run.record]
+        else:
+            fitting = self._best_first([run for run in same if not changes[run]])
         note = None
         for run in fitting:
             if not self._acquire(run):
@@ -95,6 +96,11 @@ class Opening:
                 change = changes.get(run) or identity.other_command(run.record)
                 note = change and self._tell_of(run, change, same_command=run in same)
         return note
+
+    def _best_first(self, runs: list[Run]) -> list[Run]:
+        if len(runs) > 1:  # The key reads all of a run's inputs, as set-up is about to do.
+            runs = sorted(runs, key=lambda run: not self.identity.has_same_files(run.record))
+        return [run for run in runs if "identity" in run.record] + list(filter(self._may_start_again, runs))
 
     def _may_start_again(self, run: Run) -> bool:
         """A run that never saved is taken over for the sake of its files. A branch's are those of its source."""
@@ -228,7 +234,7 @@ class Opening:
             messages.say(note)
         again = [observer.abandoned() for observer in self.process.observers]
         old.release()
-        if (any(again) or self._others) and self.launch.is_ours and self.process.ranks == 1:
+        if (any(again) or self._others) and self.can_relaunch():
             self.launch.again(**{_PASSED_OVER: " ".join([*self._passed_over, old.folder.name])})
         self.checkpoint = None
         if self.process.rank == 0:

@@ -263,7 +263,7 @@ class Session:
         self.wait()
         assert self.restored
         self.opening.reject(self.restored)
-        if self.opening.launch.is_ours and self.process.ranks == 1:
+        if self.opening.can_relaunch():
             self.opening.launch.again()
         raise messages.stop("the checkpoint did not fit; run the same command again to go on from an earlier state")
 

@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 import pytest
-from harness import project, train
+from harness import project, runs, train
 
 SCRIPT = """
 import json, os, sys
@@ -55,10 +55,6 @@ def whole(tmp_path_factory):
 def stopped(tmp_path, whole):
     assert train(make(tmp_path), stop_at=whole.steps[6], how="term", SLURM_JOB_ID=1).status == -15
     return tmp_path
-
-
-def runs(folder):
-    return sorted((folder / ".detrain" / "runs").iterdir())
 
 
 CHANGES = {

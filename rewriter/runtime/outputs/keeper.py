@@ -74,10 +74,10 @@ class Keeper(Observer):
         if self._inherited:
             self._take_over(journal, self._inherited)
         elif journal.entries:
-            replay = Replay(self.watch, journal)
+            first_arguments = self._resumed_from.run.record.get("args", []) if self._resumed_from else []
+            replay = Replay(self.watch, journal, first_arguments)
             if self._resumed_from or replay.rewind.is_away or not _has_trained_unsaved(journal):
                 self._replay, self._rewound = replay, True
-                replay.first_arguments = self._resumed_from.run.record.get("args", []) if self._resumed_from else []
                 replay.begin()
             else:
                 replay.leave_files()
@@ -92,10 +92,10 @@ class Keeper(Observer):
                 journal.cut(path)
 
     def abandoned(self) -> bool:
-        journal, launch = self.watch.journal, self._session().opening.launch
+        journal, opening = self.watch.journal, self._session().opening
         if journal is None or not journal.entries:
             return False
-        again = launch.is_ours and self.process.ranks == 1
+        again: bool = opening.can_relaunch()
         self._flush()
         if self._replay is None:  # Nothing was set aside, so set-up has seen the files as a new run would.
             again = False
@@ -248,11 +248,11 @@ class Keeper(Observer):
             self._flush()
             self.watch.attempt(close)
         if missed:
-            launch = self._session().opening.launch
-            again = launch.is_ours and self.process.ranks == 1
+            opening = self._session().opening
+            again = opening.can_relaunch()
             self.process.say(words.of_missed(missed, again))
             if again:
-                launch.again()
+                opening.launch.again()
 
     def forked(self) -> None:
         """What a child process writes is not journalled."""

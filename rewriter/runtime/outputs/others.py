@@ -54,21 +54,21 @@ def also_written(paths: Collection[str], own: Path, root: Path) -> set[str]:
 
 def deleted_by_ranks(own: Path, root: Path) -> set[str]:
     found: set[str] = set()
-    for folder in own.parent.glob("rank*/"):
-        with contextlib.suppress(DetrainError, OSError):
-            ledger = Ledger(folder, root)
-            found.update(ledger.expand(name[len(DELETED) :]) for name in ledger.notes if name.startswith(DELETED))
+    for ledger in _ledgers(own.parent, root):
+        found.update(ledger.expand(name[len(DELETED) :]) for name in ledger.notes if name.startswith(DELETED))
     return found
 
 
 def written_by(run: Path, root: Path) -> set[str]:
     """Return the paths in any rank's journal, relative to the project where they lie in it."""
-    found: set[str] = set()
-    for folder in (run / JOURNAL).glob("rank*/"):
+    return {ledger.shorten(path) for ledger in _ledgers(run / JOURNAL, root) for path in ledger.entries}
+
+
+def _ledgers(home: Path, root: Path) -> Iterator[Ledger]:
+    """Read each rank's ledger, passing over those that cannot be read."""
+    for folder in home.glob("rank*/"):
         with contextlib.suppress(DetrainError, OSError):
-            ledger = Ledger(folder, root)
-            found.update(map(ledger.shorten, ledger.entries))
-    return found
+            yield Ledger(folder, root)
 
 
 def wait_for_ranks(run: Path, rank: int, ranks: int) -> bool:

@@ -6,6 +6,7 @@ import contextlib
 import os
 import re
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from rewriter.runtime.outputs.watch import Watch
 
 
 class Replay:
-    def __init__(self, watch: Watch, journal: Journal) -> None:
+    def __init__(self, watch: Watch, journal: Journal, first_arguments: Sequence[str] = ()) -> None:
         self.watch, self.journal, self.process = watch, journal, watch.process
         self.rewind = Rewind(journal, self.process.root, watch.scope.is_stream)
         self.joined: dict[str, str] = {}
@@ -27,7 +28,7 @@ class Replay:
         self._here = ""
         self._pairs: dict[str, str] = {}
         self._own_pairs: dict[str, str] = {}
-        self.first_arguments: list[str] = []
+        self._first_arguments = first_arguments
         """Those of the run whose checkpoint is resumed."""
 
     def begin(self) -> None:
@@ -148,7 +149,7 @@ class Replay:
         """A run that was resumed with another output folder or name leaves the first one's files as they were."""
         journal, found = self.journal, self.rewind.found()
         used = [*self.joined.values(), *(aliases.translate(path, self.joined) for path in journal.touched)]
-        dropped = _names_in(self.first_arguments) - _names_in(sys.argv[1:])
+        dropped = _names_in(self._first_arguments) - _names_in(sys.argv[1:])
         named = re.compile("|".join(rf"(?<![^\W_]){re.escape(name)}(?![^\W_])" for name in dropped) or "(?!)")
         for folder, entry in list(journal.entries.items()):
             is_named = named.search(journal.ledger.shorten(folder))
@@ -168,7 +169,7 @@ class Replay:
                     handler.mode = "a"
 
 
-def _names_in(arguments: list[str]) -> set[str]:
+def _names_in(arguments: Sequence[str]) -> set[str]:
     """Return the values that could name an output. A number is as likely to be an epoch's."""
     values = (os.path.basename(word.rpartition("=")[2].rstrip("/")) for word in arguments)
     return {value for value in values if re.match(r"(?!-).*[^\W\d_]", value)}

@@ -7,8 +7,10 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from rewriter.runtime.messages import some
 from rewriter.runtime.outputs.journal import Journal
 
+_MOST_NAMES = 5
 _TROUBLES = {
     "changed": "something other than this run has changed {files}, so we leave that as it is and lines of redone steps "
     "may stand twice; what the script overwrites there is kept in {aside}",
@@ -27,18 +29,14 @@ def short(path: str | Path) -> str:
     return str(path)
 
 
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if names[5:] else "")
-
-
 def of_missed(names: list[str], again: bool) -> str:
     then = "starting again with that in place" if again else "run the same command again, and that will stay in place"
-    return f"set-up failed without {_some(names)}, which we had set aside for it to make again; {then}"
+    return f"set-up failed without {some(names, _MOST_NAMES)}, which we had set aside for it to make again; {then}"
 
 
 def of_troubles(troubles: dict[str, list[str]], journal: Journal) -> Iterator[str]:
     for kind, paths in troubles.items():
-        files = _some([journal.ledger.shorten(path) for path in dict.fromkeys(paths)])
+        files = some([journal.ledger.shorten(path) for path in dict.fromkeys(paths)], _MOST_NAMES)
         yield _TROUBLES[kind].format(files=files, aside=journal.vault.folder)
 
 

@@ -169,9 +169,6 @@ class Generator(Kind):
     def write(self, obj: Any, parts: Parts) -> None:
         if parts["@"] is None:
             obj.close()
-        elif _place(obj) != parts["@"] and (found := self._jump(obj, parts)):
-            self._write_variables(obj, parts)
-            jumps.jump(obj, *found)
         elif _place(obj) == parts["@"]:
             self._write_variables(obj, parts)
             if slots.AVAILABLE:
@@ -181,6 +178,9 @@ class Generator(Kind):
                     both = (parts.get(key), stack[index])
                     if all(map(_is_iterator, both)) or (key in parts and _may_replace(*both)):
                         slots.put(obj.gi_frame, index, parts[key])
+        elif found := self._jump(obj, parts):
+            self._write_variables(obj, parts)
+            jumps.jump(obj, *found)
 
     def _write_variables(self, obj: Any, parts: Parts, only: tuple[str, ...] | None = None) -> None:
         frame, code = obj.gi_frame, obj.gi_code

@@ -1,7 +1,7 @@
 """A file that is set aside must not stay there for want of a script that makes it again."""
 
 import pytest
-from harness import project, reference, train
+from harness import project, reference, runs, train
 from written import tree
 
 from rewriter.cli.main import main
@@ -28,10 +28,6 @@ report.result(w)
 
 def make(folder, set_up="", body="", end=""):
     return project(folder, SCRIPT.format(set_up=set_up, body=body, end=end))
-
-
-def runs(folder):
-    return sorted((folder / ".detrain" / "runs").iterdir())
 
 
 @pytest.fixture(scope="module")
