@@ -1,53 +1,67 @@
-"""Runs that earlier releases left behind must still resume. Run this file to add a sample of the present format."""
+"""Runs that earlier releases left behind must still resume. `samples.py`, beside this file, makes them."""
 
+import json
 import shutil
+import subprocess
 import sys
-import tempfile
-from pathlib import Path
 
 import pytest
+from harness import ROOT, reference, train
+from store import samples
 
-sys.path.insert(0, str(Path(__file__).parents[1]))  # For when this file is run by itself.
-
-from harness import ROOT, project, reference, train
-
-from rewriter.store import list_runs, sealed
+from rewriter.store import sealed
 
 SAMPLES = ROOT / "fixtures/formats"
+WITH_A_FRAMEWORK = ("torch", "ranks", "tensorflow", "trainers")
+STORED = [
+    pytest.param(
+        path.parent, id=path.parent.name, marks=[pytest.mark.slow] * path.parent.name.endswith(WITH_A_FRAMEWORK)
+    )
+    for path in sorted(SAMPLES.glob("checkpoint-*/sample.json"))
+]
 
-# Instrumented already. It computes with integers only, so that the bits are the same on every machine.
-SCRIPT = SAMPLES / "checkpoint-1/train.py"
-STEP = 6
+
+def test_the_present_format_has_a_sample():
+    assert list(SAMPLES.glob(f"checkpoint-{sealed.FORMAT}*/store"))
 
 
-@pytest.mark.parametrize("version", range(1, sealed.FORMAT + 1))
-def test_a_stored_run_resumes(tmp_path, version):
-    folder = shutil.copytree(SAMPLES / f"checkpoint-{version}", tmp_path / "sample")
+def test_a_run_with_the_oldest_record_resumes(tmp_path):
+    """Its `run.json` lacks the keys that were added later."""
+    folder = shutil.copytree(SAMPLES / "checkpoint-1", tmp_path / "sample")
     for path in folder.rglob("*"):  # Git does not keep modes, and the checkout's umask may have been lax.
         path.chmod(path.stat().st_mode & ~0o022)
     resumed = train(folder, CKPT_DIR=folder / "store")
     whole = reference(folder, DETRAIN_DISABLE=1)
     assert resumed.resumed, resumed.stderr
-    assert (resumed.steps, resumed.result) == (whole.steps[STEP:], whole.result), resumed.stderr
+    assert (resumed.steps, resumed.result) == (whole.steps[6:], whole.result), resumed.stderr
 
 
-def make_sample(scratch):
-    project(scratch, SCRIPT, instrument=False)
-    whole = reference(scratch, DETRAIN_DISABLE=1)
-    train(scratch, every=None, stop_at=whole.steps[STEP - 1], how="term", DETRAIN_EVERY="2steps", DETRAIN_MAX_SIZE="1")
-    (run,) = list_runs(scratch / ".detrain")
-    sample = SAMPLES / f"checkpoint-{sealed.FORMAT}"
-    shutil.rmtree(sample, ignore_errors=True)
-    # Only the format's own files, under a name that does not tell of the machine.
-    home = sample / "store/runs" / f"{run.folder.name[:15]}-host"
-    shutil.copytree(run.folder / "checkpoints", home / "checkpoints")
-    for path in run.record_files():
-        shutil.copy(path, home)
-    shutil.copy(scratch / "train.py", sample)
-    (sample / ".gitattributes").write_text("* -text\n")  # A converted line ending would fail the checksums.
-    return sample
+@pytest.mark.parametrize("sample", STORED)
+def test_a_stored_run_goes_on_to_the_bits_of_the_release_that_began_it(tmp_path, sample):
+    described = samples.description(sample)
+    if other := [name for name, version in described["needs"].items() if samples.installed(name) != version]:
+        assert_our_names_resolve(sample)
+        pytest.skip(f"it holds the code or the private objects of another version of {other[0]}")
+    folder = samples.unpack(sample, tmp_path / "sample")
+    resumed = train(folder, command=samples.command(described), every=None, CKPT_DIR="store")
+    assert resumed.resumed and not resumed.warnings, resumed.stderr
+    assert (resumed.status, resumed.steps, resumed.result) == (0, described["steps"], described["result"]), (
+        resumed.stderr
+    )
 
 
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as temporary:
-        print(make_sample(Path(temporary)))
+def assert_our_names_resolve(sample):
+    ours = [name for name in samples.contents(sample / "store")[0] if name.startswith("rewriter.")]
+    resolve = "import pkgutil, sys; [pkgutil.resolve_name(name) for name in sys.argv[1:]]"
+    subprocess.run([sys.executable, "-c", resolve, *ours], check=True)
+
+
+def test_the_samples_hold_every_name_and_key_of_format_1():
+    listed = json.loads((SAMPLES / "checkpoint-1/names.json").read_text())
+    names, strings = set(), set()
+    for store in SAMPLES.glob("checkpoint-1-*/store"):
+        found = samples.contents(store)
+        names |= {name for name in found[0] if name.startswith("rewriter.")}
+        strings |= found[1]
+    assert names == {f"{module}:{name}" for module, group in listed["globals"].items() for name in group.split()}
+    assert strings >= {*listed["class names"], *(key for group in listed["keys"].values() for key in group)}
