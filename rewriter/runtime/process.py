@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import importlib
 import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from rewriter.runtime import messages
 from rewriter.runtime.entropy import Entropy
+from rewriter.runtime.features import Feature, Table, installing, is_misfit
 from rewriter.runtime.imports import Callback, ImportWatcher
 from rewriter.runtime.observer import Observer
-from rewriter.runtime.patcher import Moved, Patcher
+from rewriter.runtime.patcher import Patcher
 from rewriter.runtime.project import Project
 from rewriter.runtime.state.baseline import Digests
-from rewriter.runtime.state.registry import Kinds
+from rewriter.runtime.state.registry import HANDLE, Kinds
 from rewriter.workspace.settings import Settings
 
 if TYPE_CHECKING:
@@ -32,6 +35,7 @@ class Ambient:
     read: Callable[[], Any]
     write: Callable[[Any], None]
     reseed: Callable[[int], None] | None = None
+    feature: Feature | None = None
 
 
 class Process:
@@ -45,6 +49,7 @@ class Process:
         self.entropy = Entropy(0)
         self.patcher = Patcher()
         self.kinds = Kinds(self.project)
+        self.kinds.register(Feature, HANDLE)  # The closure of each patched function leads to one.
         self.digests = Digests()
         self.ambient: dict[str, Ambient] = {}
         self.trainers: list[Driver] = []
@@ -61,13 +66,35 @@ class Process:
         self._warned: set[str] = set()
 
     def on_import(self, name: str, callback: Callback) -> None:
+        """Call back once the script has imported a module. The callback is a feature of its own."""
+        asker = installing.get()
+
         def guarded(module: Any) -> None:
-            try:
-                callback(module)
-            except (Moved, ImportError, AttributeError) as error:
-                self.warn("adapter", f"our support for {name} does not fit, so a resume may not be exact: {error}")
+            if asker is None or asker.on:
+                with self._feature(asker.library if asker else name, asker.purpose if asker else ""):
+                    callback(module)
 
         self._imports.watch(name, guarded)
+
+    def feature(self, purpose: str) -> AbstractContextManager[Feature]:
+        """Install one part of an adapter in a `with` block, imports of the library's private modules included.
+
+        `purpose` fits the sentence "... is off", which the user reads if this release of the library does not fit it.
+        """
+        outer = installing.get()
+        return self._feature(outer.library if outer else "a library", purpose)
+
+    def install_features(self, package: str, **purposes: str) -> None:
+        """Import each named module of an adapter's package, and call its `install`, as a feature of its own."""
+        for module, purpose in purposes.items():
+            with self.feature(purpose):
+                importlib.import_module(f"{package}.{module}").install(self)
+
+    def _feature(self, library: str, purpose: str) -> AbstractContextManager[Feature]:
+        tables: list[Table] = [self.kinds._registered, self.ambient, self.trainers, self.tracing, self.observers]
+        feature = Feature(library, purpose, self.warn, tables)
+        feature.undo.append(self.kinds._by_class.clear)
+        return feature.installed()
 
     def add_ambient(
         self,
@@ -76,12 +103,21 @@ class Process:
         write: Callable[[Any], None],
         reseed: Callable[[int], None] | None = None,
     ) -> None:
-        self.ambient[name] = Ambient(read, write, reseed)
+        self.ambient[name] = Ambient(read, write, reseed, installing.get())
         if name in self._early:
             write(self._early.pop(name))
 
     def read_ambient(self) -> dict[str, Any]:
-        return {**self._early, **{name: state.read() for name, state in list(self.ambient.items())}}
+        """Reading draws no random number, changes nothing that the script computes, and starts no device."""
+        states = dict(self._early)
+        for name, ambient in list(self.ambient.items()):
+            try:
+                states[name] = ambient.read()
+            except Exception as error:
+                if ambient.feature is None or not is_misfit(error):
+                    raise
+                ambient.feature.turn_off(error)
+        return states
 
     def write_ambient(self, states: dict[str, Any]) -> None:
         """A library that the first run imported inside the loop gets its state when this run imports it."""

@@ -15,8 +15,9 @@ if TYPE_CHECKING:
 def install(process: Process) -> None:
     if int(keras.__version__.partition(".")[0]) < 3:
         raise Moved("Keras 3 is needed")
-    from rewriter.adapters.keras import ambient, fitting, objects
-
-    ambient.install(process)
-    objects.install(process)
-    fitting.install(process)
+    process.install_features(
+        __name__,
+        ambient="saving the global seed generator",
+        objects="saving layers, optimizers and callbacks",
+        fitting="saving `fit`",
+    )

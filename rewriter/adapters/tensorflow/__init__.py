@@ -9,15 +9,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 import tensorflow as tf
-from tensorflow.python.autograph.core import config as autograph
 
-from rewriter.adapters.tensorflow import datasets, files, generators, objects, tensors, threads
-from rewriter.adapters.tensorflow.calls import Calls
-from rewriter.adapters.tensorflow.cursors import Cursors
-from rewriter.adapters.tensorflow.determinism import Determinism
-from rewriter.adapters.tensorflow.pipelines import Pipelines
-from rewriter.adapters.tensorflow.random_ops import RandomOps
-from rewriter.adapters.tensorflow.streams import Streams
+from rewriter.runtime.state.kind import Hidden
 
 if TYPE_CHECKING:
     from rewriter.runtime.process import Process
@@ -29,21 +22,57 @@ def install(process: Process) -> None:
             process.warn("not-saved", "a training loop inside a `tf.function` is not being saved: loop around the call")
         return bool(tf.inside_function())
 
-    process.tracing.append(is_tracing)
-    process.patcher.set(
-        autograph, "CONVERSION_RULES", (autograph.DoNotConvert("rewriter"), *autograph.CONVERSION_RULES)
+    with process.feature("seeding"):
+        tf.random.set_seed(process.seed)
+    with process.feature("passing our calls through `tf.function`"):
+        process.tracing.append(is_tracing)
+    with process.feature("keeping AutoGraph out of our calls"):
+        from tensorflow.python.autograph.core import config as autograph
+
+        rules = (autograph.DoNotConvert("rewriter"), *autograph.CONVERSION_RULES)
+        process.patcher.set(autograph, "CONVERSION_RULES", rules)
+    with process.feature("moving a `tf.data` iterator by replay"):
+        process.kinds.register(tf.data.Iterator, Hidden("this release's `tf.data` iterators cannot be read"))
+    process.install_features(
+        __name__,
+        threads="keeping the number of threads",
+        tensors="saving variables and tensors",
+        objects="saving modules, functions, checkpoints and tables",
+        files="keeping the files that TensorFlow writes",
     )
-    threads.install(process)
-    determinism = Determinism(process) if process.settings.deterministic else None
-    if determinism:
-        determinism.install()
-    streams = Streams(process)
-    pipelines = Pipelines(process, streams)
-    cursors = Cursors(process, streams, pipelines)
-    for part in (streams, RandomOps(process, streams), pipelines, cursors, Calls(process, determinism)):
-        part.install()
-    generators.install(process, streams)
-    tensors.install(process)
-    objects.install(process)
-    files.install(process)
-    datasets.install(process, pipelines, cursors)
+    _install_randomness(process)
+
+
+def _install_randomness(process: Process) -> None:
+    with process.feature("saving the random streams") as counting:
+        from rewriter.adapters.tensorflow.streams import Streams
+
+        streams = Streams(process)
+        streams.install()
+    with process.feature("saving the state of random ops") as drawing:
+        from rewriter.adapters.tensorflow.random_ops import RandomOps
+
+        drawing.needs(counting)
+        RandomOps(process, streams).install()
+    with process.feature("seeding each `tf.random.Generator`") as generating:
+        from rewriter.adapters.tensorflow import generators
+
+        generating.needs(counting)
+        generators.install(process, streams)
+    with process.feature("saving `tf.data` pipelines") as reading:
+        from rewriter.adapters.tensorflow import datasets
+
+        reading.needs(counting)
+        datasets.install(process, streams)
+    determinism = None
+    if process.settings.deterministic:
+        with process.feature("op determinism") as choosing:
+            from rewriter.adapters.tensorflow.determinism import Determinism
+
+            choosing.needs(drawing, generating)  # Without them it makes unseeded calls raise.
+            determinism = Determinism(process, choosing)
+            determinism.install()
+    with process.feature("checking graphs for what a resume would get wrong"):
+        from rewriter.adapters.tensorflow.calls import Calls
+
+        Calls(process, determinism).install()

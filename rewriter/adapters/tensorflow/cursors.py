@@ -72,7 +72,7 @@ class Cursors:
 
         variant = stage.build(turn)
         cursor = handle.detrain_cursor = Cursor(stage, tuple(turns), handle.detrain_structure)
-        is_whole = original is self._make_iterator
+        is_whole = original.__name__ == self._make_iterator.__name__
         # A device's share and a generator's items cannot be had twice, so these cannot wait to be counted.
         cursor.pinned = self._for_devices or bool(stage.traits & Trait.PYTHON)
         if is_whole and cursor.pinned and is_on_host(stage):

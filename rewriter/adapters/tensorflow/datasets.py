@@ -17,6 +17,7 @@ from rewriter.adapters.tensorflow.graphs import Operators, Traced, TracedKind, o
 from rewriter.adapters.tensorflow.passes import Cursor, cursor_of
 from rewriter.adapters.tensorflow.pipelines import Pipelines, stage_of, tagged
 from rewriter.adapters.tensorflow.stages import Placeholder, Private, Stage, Trait
+from rewriter.adapters.tensorflow.streams import Streams
 from rewriter.runtime import messages
 from rewriter.runtime.state.instances import Instance, attributes, blank
 from rewriter.runtime.state.kind import Inexact, Kind, Parts, Recipe, Unsavable
@@ -28,7 +29,11 @@ if TYPE_CHECKING:
 _Spread = multi_device_iterator_ops.OwnedMultiDeviceIterator
 
 
-def install(process: Process, pipelines: Pipelines, cursors: Cursors) -> None:
+def install(process: Process, streams: Streams) -> None:
+    pipelines = Pipelines(process, streams)
+    cursors = Cursors(process, streams, pipelines)
+    pipelines.install()
+    cursors.install()
     kinds = process.kinds
     kinds.register_plain(Placeholder, Private)
     kinds.register(Stage, StageKind(pipelines))

@@ -14,8 +14,10 @@ from tensorflow.python.framework import config, ops
 from tensorflow.python.ops import nn_ops
 
 from rewriter.adapters.tensorflow.graphs import operations
+from rewriter.runtime.patcher import require
 
 if TYPE_CHECKING:
+    from rewriter.runtime.features import Feature
     from rewriter.runtime.process import Process
 
 _REFUSAL = re.compile(r"[^\n.]*determinis[^\n]*", re.IGNORECASE)
@@ -41,12 +43,15 @@ def _switch(wanted: bool) -> None:
 
 
 class Determinism:
-    def __init__(self, process: Process) -> None:
-        self._process = process
+    def __init__(self, process: Process, feature: Feature) -> None:
+        self._process, self._feature = process, feature
         self._exempt: set[str] = set()
         """The ops and functions that have refused, and run without determinism from then on."""
 
     def install(self) -> None:
+        require(config, "is_op_determinism_enabled")
+        require(nn_ops, "config")
+        self._feature.undo.append(config.disable_op_determinism)  # Without the wrappers below, some ops would raise.
         config.enable_op_determinism()
         # Every generated op reports its errors through the first, and has a slow path through the second, as do all
         # functions. Stepping in there costs the fast path nothing.
@@ -56,7 +61,7 @@ class Determinism:
 
     def exempt_clocks(self, function: Any) -> None:
         """A graph that fails halfway has had half its effects, so spare it that where the refusal can be foreseen."""
-        if any(op in _CLOCKS for op, _ in operations(function)):
+        if self._feature.on and any(op in _CLOCKS for op, _ in operations(function)):
             self._exempt.add(function.name.decode())
             self._warn(f"`{function.graph.name}` reads the clock")
 

@@ -16,9 +16,8 @@ from tensorflow.python.ops import gen_dataset_ops, gen_experimental_dataset_ops,
 
 from rewriter.adapters.tensorflow.calls import check_random_ops
 from rewriter.adapters.tensorflow.graphs import Traced
-from rewriter.adapters.tensorflow.random_ops import can_draw
 from rewriter.adapters.tensorflow.stages import AFRESH, MAPS, OPS, Placeholder, Private, Stage, Trait, Turns
-from rewriter.adapters.tensorflow.streams import Streams, counter_of, key_of
+from rewriter.adapters.tensorflow.streams import Streams, can_draw, counter_of, key_of
 from rewriter.runtime.patcher import require
 
 if TYPE_CHECKING:

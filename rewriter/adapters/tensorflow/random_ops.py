@@ -15,9 +15,9 @@ from tensorflow.python.framework import ops, random_seed
 from tensorflow.python.ops import candidate_sampling_ops, gen_image_ops, gen_random_ops, image_ops_impl
 from tensorflow.python.ops import gen_stateless_random_ops as stateless
 from tensorflow.python.ops.parallel_for import pfor
-from tensorflow.python.saved_model import save, save_context
+from tensorflow.python.saved_model import save
 
-from rewriter.adapters.tensorflow.streams import MARK, Streams, counter_of, key_of
+from rewriter.adapters.tensorflow.streams import MARK, Streams, can_draw, counter_of, key_of
 from rewriter.runtime.patcher import require
 
 if TYPE_CHECKING:
@@ -67,13 +67,6 @@ _TWINS: dict[str, Callable[..., Any]] = {
 _BOX = "sample_distorted_bounding_box_v2"
 
 
-def can_draw() -> bool:
-    """An exported graph keeps the stock ops, and so does a graph of TensorFlow 1, which no counter outlives."""
-    if context.executing_eagerly():
-        return True
-    return bool(ops.executing_eagerly_outside_functions() and not save_context.in_save_context())
-
-
 class RandomOps:
     """The public functions are bound under many names, so the generated ops beneath them are the place to step in."""
 
@@ -90,7 +83,7 @@ class RandomOps:
         patcher.set(image_ops_impl, "config", _NoSeedNeeded(image_ops_impl.config))
         patcher.set(candidate_sampling_ops, "random_seed", types.SimpleNamespace(get_seed=self._new_kernel))
         patcher.wrap(save._AugmentedGraphView, "_breadth_first_traversal", _with_counters)
-        require(pfor, "_pfor_converter_registry", "wrap")
+        require(pfor, "_pfor_converter_registry", "_fallback_converter", "wrap")
         patcher.wrap(pfor, "_is_stateful_pfor_op", _is_stateful)
         stock = pfor._pfor_converter_registry
         ours = {"ReadVariableOp": _read_for_each, "AssignAddVariableOp": _add_once}

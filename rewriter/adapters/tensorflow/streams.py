@@ -20,6 +20,7 @@ from tensorflow.python.distribute import device_util
 from tensorflow.python.eager import context
 from tensorflow.python.framework import ops
 from tensorflow.python.ops import control_flow_util, gen_resource_variable_ops, resource_variable_ops
+from tensorflow.python.saved_model import save_context
 
 from rewriter.runtime.patcher import require
 
@@ -36,6 +37,13 @@ def key_of(*labels: object) -> int:
     return xxhash.xxh32_intdigest(repr(labels).encode()) >> 1
 
 
+def can_draw() -> bool:
+    """An exported graph keeps the stock ops, and so does a graph of TensorFlow 1, which no counter outlives."""
+    if context.executing_eagerly():
+        return True
+    return bool(ops.executing_eagerly_outside_functions() and not save_context.in_save_context())
+
+
 class Streams:
     def __init__(self, process: Process) -> None:
         self._process, self._pid = process, os.getpid()
@@ -49,6 +57,7 @@ class Streams:
     def install(self) -> None:
         # The context's own generator still gives the seeds of `shuffle` and of the few ops with no stateless form.
         require(context.Context, "_set_global_seed", "_internal_operation_seed")
+        require(context.context(), "_seed", "_rng")
         self._process.patcher.wrap(context.Context, "_set_global_seed", self._set_global_seed)
         self._process.add_ambient("tensorflow", self._read, self._write, self._reseed)
         self._reseed(self._process.seed)

@@ -15,16 +15,16 @@ if TYPE_CHECKING:
 
 def install(process: Process) -> None:
     """TensorFlow accepts the number only before it starts, and the script may set its own until then."""
-    require(context.context(), "_context_handle")
+    require(context.context(), "_context_handle", "intra_op_parallelism_threads")
     stock = context.Context.ensure_initialized
 
-    def ensure_initialized(ctx: Any) -> None:
+    def ensure_initialized(ctx: Any, *args: Any, **kwargs: Any) -> Any:
         if ctx._context_handle is None:
             given = ctx.intra_op_parallelism_threads or int(os.environ.get("TF_NUM_INTRAOP_THREADS") or 0)
             cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
             first = process.remember("tensorflow threads", given or cores)
             if first != (given or cores):
                 ctx.intra_op_parallelism_threads = first
-        stock(ctx)
+        return stock(ctx, *args, **kwargs)
 
     process.patcher.set(context.Context, "ensure_initialized", ensure_initialized)

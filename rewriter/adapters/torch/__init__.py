@@ -4,12 +4,20 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from rewriter.adapters.torch import distributed, files, loaders, models, pools, seeding, tensors
-
 if TYPE_CHECKING:
     from rewriter.runtime.process import Process
 
 
 def install(process: Process) -> None:
-    for part in (seeding, tensors, models, loaders, files, pools, distributed):
-        part.install(process)
+    process.install_features(
+        __name__,
+        seeding="seeding",
+        kernels="the choice of deterministic kernels",
+        tensors="saving tensors in place",
+        models="saving modules and optimizers",
+        replay="moving a DataLoader by replay",
+        loaders="saving a DataLoader's workers",
+        files="keeping the files of `torch.save`",
+        pools="giving a pool's tasks their own RNGs",
+        distributed="torch.distributed",
+    )

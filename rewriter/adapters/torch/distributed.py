@@ -10,7 +10,6 @@ from urllib.parse import urlsplit
 
 import torch
 
-from rewriter.adapters.torch import distributed_ddp, distributed_shards, files
 from rewriter.runtime import outputs, startup
 from rewriter.runtime.ranks import joining, seat
 from rewriter.store.locks import host
@@ -23,6 +22,18 @@ def install(process: Process) -> None:
     dist = torch.distributed
     if not dist.is_available():
         return
+    with process.feature("finding the ranks that no launcher announced"):
+        _follow_groups(process)
+    process.install_features(__package__, distributed_ddp="saving DistributedDataParallel")
+    process.install_features(__package__, distributed_shards="saving `fully_shard`")
+    process.on_import(
+        "torch.distributed.fsdp",
+        lambda _: process.install_features(__package__, distributed_flat="saving FullyShardedDataParallel"),
+    )
+
+
+def _follow_groups(process: Process) -> None:
+    dist = torch.distributed
     signature = inspect.signature(dist.init_process_group)
 
     def init(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
@@ -34,8 +45,6 @@ def install(process: Process) -> None:
     for module in (dist, dist.device_mesh):
         if hasattr(module, "init_process_group"):
             process.patcher.set(module, "init_process_group", dist.distributed_c10d.init_process_group)
-    distributed_ddp.install(process)
-    distributed_shards.install(process)
 
 
 def _seat(process: Process, rank: int, ranks: int, method: str) -> None:
@@ -47,7 +56,7 @@ def _seat(process: Process, rank: int, ranks: int, method: str) -> None:
         launch = f"{ranks} {method} {address} {os.environ.get('MASTER_PORT')} {host() if local else ''}"
         was_following = outputs.is_following(process)
         if startup.start_rank(process, seat.Seat(rank, ranks, launch, local, address)) and not was_following:
-            files.install(process)
+            process.install_features(__package__, files="keeping the files of `torch.save`")
     elif process.ranks != ranks:
         joining.stand_down(
             process,

@@ -21,22 +21,35 @@ _SWITCHES = ("reduce_grads", "all_reduce_grads", "reshard_after_backward", "grad
 
 
 def install(process: Process) -> None:
-    process.on_import("torch.distributed.tensor", lambda module: process.kinds.register_plain(module.Placement))
-    process.on_import("torch.distributed.fsdp", lambda _: _install(process))
+    """Each of these was public under a private name first."""
+    for module in ("torch.distributed.tensor.placement_types", "torch.distributed._tensor.placement_types"):
+        process.on_import(module, lambda found: process.kinds.register_plain(found.Placement))
+    packages: set[str] = set()
+
+    def found(module: Any) -> None:
+        if not hasattr(module, "FSDPModule"):
+            return
+        package = module.FSDPModule.reshard.__module__.rpartition(".")[0]  # The class claims the public module.
+        if package not in packages:
+            packages.add(package)
+            _install(process, package)
+
+    for module in ("torch.distributed.fsdp", "torch.distributed._composable.fsdp"):
+        process.on_import(module, found)
 
 
-def _install(process: Process) -> None:
+def _install(process: Process, package: str) -> None:
     contract = importlib.import_module("torch.distributed._composable.contract")
-    from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
-    from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
-    from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
+    FSDPParam = importlib.import_module(f"{package}._fsdp_param").FSDPParam
+    FSDPParamGroup = importlib.import_module(f"{package}._fsdp_param_group").FSDPParamGroup
+    FSDPState = importlib.import_module(f"{package}._fsdp_state").FSDPState
 
     # These attributes have other names in each process. What they hold is also reached through the module's hooks.
     require(contract, "STATE_KEY", "REGISTRY_KEY")
     process.patcher.set(Module, "ignored", Module.ignored | {contract.STATE_KEY, contract.REGISTRY_KEY})
 
-    def gather(original: Callable[..., None], parameter: Any) -> None:
-        original(parameter)
+    def gather(original: Callable[..., None], parameter: Any, *args: Any, **kwargs: Any) -> None:
+        original(parameter, *args, **kwargs)
         process.kinds.excluded[id(parameter._unsharded_param)] = parameter._unsharded_param
 
     require(FSDPParam, "_setattr_on_modules")
@@ -45,7 +58,6 @@ def _install(process: Process) -> None:
     process.kinds.register(FSDPParam, HANDLE)
     process.kinds.register(FSDPParamGroup, Group())
     process.kinds.register(FSDPState, State())
-    importlib.import_module("rewriter.adapters.torch.distributed_flat").install(process)
 
 
 class State(Handle):

@@ -2,7 +2,7 @@
 
 So moving it to a saved place loads no batch twice, and random augmentation goes on exactly. A loader without workers
 is plain Python, and needs nothing from here. PyTorch has no public way to do any of this, so it uses the private
-attributes that `install` and `_FIELDS` name.
+attributes that `install`, `_FIELDS` and `_MACHINERY` name.
 """
 
 from __future__ import annotations
@@ -17,15 +17,18 @@ from typing import TYPE_CHECKING, Any
 from torch.utils.data import dataloader
 
 from rewriter.adapters.torch import workers
-from rewriter.runtime.patcher import Moved, require
+from rewriter.runtime.patcher import require, require_call
 from rewriter.runtime.state.instances import blank
-from rewriter.runtime.state.kind import Inexact, Kind, Parts, Recipe, Unsavable
+from rewriter.runtime.state.kind import Inexact, Kind, Parts, Recipe
 from rewriter.runtime.state.registry import HANDLE
 
 if TYPE_CHECKING:
     from rewriter.runtime.process import Process
 
 _FIELDS = ("_num_yielded", "_send_idx", "_rcvd_idx", "_task_info", "_tasks_outstanding", "_workers_status")
+_MACHINERY = (
+    "_base_seed", "_index_queues", "_persistent_workers", "_sampler_iter", "_shutdown", "_worker_queue_idx_cycle"
+)  # fmt: skip
 _NEWER_FIELDS = ("_workers_num_tasks",)
 
 
@@ -33,28 +36,34 @@ def install(process: Process) -> None:
     require(dataloader, "_BaseDataLoaderIter", "_MultiProcessingDataLoaderIter")
     cls = dataloader._MultiProcessingDataLoaderIter
     require(cls, "_get_data", "_shutdown_workers")
+    # Our own calls pass these arguments and no others.
+    require_call(cls.__init__, "iterator", "loader")
+    require_call(cls._get_data, "iterator")
+    require_call(cls._shutdown_workers, "iterator")
     workers.install(process)
 
-    def begin(original: Callable[..., None], iterator: Any, loader: Any) -> None:
-        original(iterator, loader)
-        iterator._base_seed = vars(iterator).pop("_detrain_seed", iterator._base_seed)
+    def begin(original: Callable[..., None], iterator: Any, *args: Any, **kwargs: Any) -> None:
+        original(iterator, *args, **kwargs)
+        if "_detrain_seed" in vars(iterator):
+            iterator._base_seed = vars(iterator).pop("_detrain_seed")
 
     def start(original: Callable[..., None], iterator: Any, loader: Any) -> None:
         # A copy, since a loader with persistent workers holds its iterator, and a cycle would keep them running.
         twin = blank(type(loader))
         vars(twin).update(vars(loader), _iterator=None)
         iterator._detrain = _Extras(twin)
-        original(iterator, loader)
-        for worker in iterator._workers:
-            workers.make_stoppable(worker)
+        with workers.stoppable():
+            original(iterator, loader)
+        require(loader, "_iterator")
+        require(iterator, *_FIELDS, *_MACHINERY)
         if not loader.__dict__.get("in_order", True):
             process.warn(
                 "unordered", "a DataLoader with in_order=False gives its batches in an order that is not repeatable"
             )
 
-    def get_data(original: Callable[..., Any], iterator: Any) -> Any:
+    def get_data(original: Callable[..., Any], iterator: Any, *args: Any, **kwargs: Any) -> Any:
         arrived = iterator._detrain.arrived
-        return arrived.popleft() if arrived else original(iterator)
+        return arrived.popleft() if arrived else original(iterator, *args, **kwargs)
 
     process.patcher.wrap(dataloader._BaseDataLoaderIter, "__init__", begin)
     process.patcher.wrap(cls, "__init__", start)
@@ -138,10 +147,6 @@ class Iterator(Kind):
     phase = 2
 
     def read(self, obj: Any) -> Parts:
-        try:
-            require(obj, *_FIELDS, "_sampler_iter", "_base_seed", "_worker_queue_idx_cycle")
-        except Moved as error:
-            raise Unsavable(str(error)) from None
         return {
             "sampler": obj._sampler_iter,
             "@seed": obj._base_seed,

@@ -1,15 +1,13 @@
-"""Seed every device, choose deterministic kernels, and keep the process-wide state that changes the bits."""
+"""Seed every device, and keep the process-wide state that changes the bits."""
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from rewriter.runtime.patcher import require
 from rewriter.runtime.state.kind import Kind, Parts, Recipe, window
 
 if TYPE_CHECKING:
@@ -29,29 +27,6 @@ def install(process: Process) -> None:
     process.kinds.register(torch.Generator, Generator())
     if (threads := process.remember("torch threads", torch.get_num_threads())) != torch.get_num_threads():
         torch.set_num_threads(threads)
-    if process.settings.deterministic:
-        _choose_kernels(process)
-
-
-def _choose_kernels(process: Process) -> None:
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS reads it when CUDA starts.
-    # The public function imports the whole compiler, which takes seconds. This is the call that it makes.
-    require(torch._C, "_set_deterministic_algorithms")
-    torch._C._set_deterministic_algorithms(True, warn_only=True)
-    process.on_import("torch._inductor.config", _choose_compiled_kernels)
-    # Filling every new tensor with NaN finds bugs, but costs time and changes no sound script's numbers.
-    torch.utils.deterministic.fill_uninitialized_memory = False
-
-    cudnn = torch.backends.cudnn
-    cudnn.benchmark, cudnn.deterministic = False, True
-    for name, value in (("benchmark", False), ("deterministic", True)):
-        # Many scripts turn benchmarking on below our header, and it picks kernels by the clock.
-        process.patcher.set(type(cudnn), name, property(lambda _, value=value: value, lambda _, wanted: None))  # type: ignore[misc]
-
-
-def _choose_compiled_kernels(config: Any) -> None:
-    if hasattr(config, "deterministic"):
-        config.deterministic = True
 
 
 def _to_bytes(state: torch.Tensor) -> bytes:

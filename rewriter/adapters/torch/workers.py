@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import multiprocessing
 import os
 import pickle
 import signal
 import sys
 import types
 import weakref
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +19,7 @@ from typing import Any
 from torch.utils.data._utils import worker as stock
 
 from rewriter.runtime import honesty, seeding
+from rewriter.runtime.features import REMEDY
 from rewriter.runtime.patcher import Moved, require
 from rewriter.runtime.process import Current, Process
 from rewriter.runtime.state import code
@@ -35,14 +38,16 @@ _SPELLED_OUT = 2000
 require(stock, "_worker_loop", "_ResumeIteration")
 _stock_loop = stock._worker_loop
 _QUIT = getattr(signal, "SIGVTALRM", None)
+_PARAMETERS = {"index_queue", "data_queue", "base_seed", "worker_id", "collate_fn", "persistent_workers"}
+_LOCALS = {"dataset", "fetcher", "iteration_end"}
 
 
 def install(process: Process) -> None:
     """The worker's loop has no hooks, so it is given a queue that answers our requests, and its locals are read."""
-    if not {"fetcher", "iteration_end", "index_queue", "data_queue", "base_seed"} <= set(
-        _stock_loop.__code__.co_varnames
-    ):
-        raise Moved("this release has another DataLoader worker; upgrade detrain-rewrite, or use an older release")
+    parameters, variables = inspect.signature(_stock_loop).parameters, _stock_loop.__code__.co_varnames
+    if missing := _PARAMETERS.difference(parameters) | _LOCALS.difference(variables):
+        raise Moved(f"the DataLoader worker of this release has no `{min(missing)}`; {REMEDY}")
+    require(multiprocessing.current_process(), "_popen")
     process.patcher.set(stock, "_worker_loop", work)
 
 
@@ -60,10 +65,13 @@ class Answer:
 
 
 def work(*args: Any, **kwargs: Any) -> None:
-    arguments = inspect.signature(_stock_loop).bind(*args, **kwargs).arguments
+    call = inspect.signature(_stock_loop).bind(*args, **kwargs)
+    call.apply_defaults()
+    arguments = {name: call.arguments[name] for name in _PARAMETERS}
     process = Current.process or _bare_process()
     process.entropy.write((("worker", arguments["base_seed"] + arguments["worker_id"]), {}))
-    _stock_loop(**{**arguments, "index_queue": _Tasks(process, arguments)})
+    call.arguments["index_queue"] = _Tasks(process, arguments)
+    _stock_loop(*call.args, **call.kwargs)
 
 
 def _bare_process() -> Process:
@@ -75,12 +83,20 @@ def _bare_process() -> Process:
     return process
 
 
-def make_stoppable(worker: Any) -> None:
+@contextlib.contextmanager
+def stoppable() -> Iterator[None]:
     """Workers ignore SIGTERM, which schedulers send to all processes, so the parent stops them by another signal."""
-    if _QUIT is None:
-        return
+    before = set(multiprocessing.active_children())
+    try:
+        yield
+    finally:
+        for worker in set(multiprocessing.active_children()) - before if _QUIT else ():
+            _stop_by_other_signal(worker)
+
+
+def _stop_by_other_signal(worker: Any) -> None:
+    assert _QUIT
     # At exit multiprocessing goes past the process object to this private one.
-    require(worker, "_popen")
     handle = weakref.ref(worker._popen)
 
     def terminate() -> None:
@@ -102,10 +118,15 @@ class _Tasks:
         """This epoch's tasks, to replay where the state cannot be saved."""
         self._started = False
 
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._queue, name)
+
     def get(self, *args: Any, **kwargs: Any) -> Any:
         frame = sys._getframe(1)
+        while frame.f_code is not _stock_loop.__code__ and frame.f_back:
+            frame = frame.f_back
         if not self._started:
-            self._start()
+            self._start(frame)
         while isinstance(task := self._queue.get(*args, **kwargs), Request):
             answer = Answer(self._arguments["worker_id"])
             try:
@@ -118,11 +139,11 @@ class _Tasks:
             self._arguments["data_queue"].put((answer, None))
         if isinstance(task, stock._ResumeIteration):
             self._epoch, self._done = self._epoch + 1, []
-        elif task is not None:
-            self._done.append(task[1])
+        elif isinstance(task, tuple):
+            self._done.append(task[-1])
         return task
 
-    def _start(self) -> None:
+    def _start(self, frame: types.FrameType) -> None:
         self._started = True
         if _QUIT is not None:
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -137,9 +158,9 @@ class _Tasks:
             ),
         )
         process.kinds.register(_Globals, _NamedGlobals())
-        roots = {name: self._arguments[name] for name in ("dataset", "collate_fn")}
         loops = process.forked_from.active if process.forked_from else []
         with contextlib.suppress(Exception):  # Without a baseline, `_save` falls back on replay.
+            roots = {name: frame.f_locals[name] for name in ("dataset", "collate_fn")}
             baseline = Baseline(process, roots, loops[-1].baseline if loops else None)
             baseline.fingerprint()
             self._baseline = baseline

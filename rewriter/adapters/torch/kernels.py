@@ -1,0 +1,36 @@
+"""Choose deterministic kernels."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from rewriter.runtime.patcher import require
+
+if TYPE_CHECKING:
+    from rewriter.runtime.process import Process
+
+
+def install(process: Process) -> None:
+    if not process.settings.deterministic:
+        return
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS reads it when CUDA starts.
+    # The public function imports the whole compiler, which takes seconds. This is the call that it makes.
+    require(torch._C, "_set_deterministic_algorithms")
+    torch._C._set_deterministic_algorithms(True, warn_only=True)
+    process.on_import("torch._inductor.config", _choose_compiled_kernels)
+    # Filling every new tensor with NaN finds bugs, but costs time and changes no sound script's numbers.
+    torch.utils.deterministic.fill_uninitialized_memory = False
+
+    cudnn = torch.backends.cudnn
+    cudnn.benchmark, cudnn.deterministic = False, True
+    for name, value in (("benchmark", False), ("deterministic", True)):
+        # Many scripts turn benchmarking on below our header, and it picks kernels by the clock.
+        process.patcher.set(type(cudnn), name, property(lambda _, value=value: value, lambda _, wanted: None))  # type: ignore[misc]
+
+
+def _choose_compiled_kernels(config: Any) -> None:
+    if hasattr(config, "deterministic"):
+        config.deterministic = True
