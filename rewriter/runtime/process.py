@@ -52,6 +52,8 @@ class Process:
         self.kinds.register(Feature, HANDLE)  # The closure of each patched function leads to one.
         self.digests = Digests()
         self.ambient: dict[str, Ambient] = {}
+        self.library_objects: dict[str, Any] = {}
+        """Objects that a library keeps globally, by name. They are saved like the script's variables."""
         self.trainers: list[Driver] = []
         self.tracing: list[Callable[[], bool]] = []
         """Each tells whether a library is tracing the script's code into a graph, where our calls must do nothing."""
@@ -91,7 +93,8 @@ class Process:
                 importlib.import_module(f"{package}.{module}").install(self)
 
     def _feature(self, library: str, purpose: str) -> AbstractContextManager[Feature]:
-        tables: list[Table] = [self.kinds._registered, self.ambient, self.trainers, self.tracing, self.observers]
+        tables: list[Table] = [self.kinds._registered, self.ambient, self.library_objects]
+        tables += (self.trainers, self.tracing, self.observers)
         feature = Feature(library, purpose, self.warn, tables)
         feature.undo.append(self.kinds._by_class.clear)
         return feature.installed()
