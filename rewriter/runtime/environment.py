@@ -1,26 +1,56 @@
-"""The environment variables that the project's code sets inside a loop are state.
-
-Those that libraries set are not: they hold ports, ranks and the addresses of services, which a new process makes anew.
-"""
+"""Environment variables: which of them tell one experiment from another, and which are state."""
 
 from __future__ import annotations
 
 import os
+import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-from rewriter.runtime.identity import is_volatile
+from rewriter.runtime import credentials
 
 if TYPE_CHECKING:
     from rewriter.runtime.process import Process
 
 _RELAYS = ("os", "collections.abc")
+# What launchers, shells and we set anew for each start of a job. A common word is no prefix: `MASTER_SEED` is a user's.
+_OF_THE_LAUNCH = re.compile(
+    r"SLURM_(JOB_?ID|ARRAY_JOB_ID|PROCID|LOCALID|GTIDS|NPROCS|NNODES|NODEID|NODELIST|RESTART_COUNT|TMPDIR|CLUSTER_NAME"
+    r"|(JOB|STEP|NTASKS|TASK|CPUS|GPUS|MEM_PER|SUBMIT|LAUNCH|SRUN|PTY)\w*)|SLURMD_NODENAME"
+    r"|PBS_(JOBID|JOBNAME|NODEFILE|NODENUM|O_\w+)|LSB_(JOBID|JOBNAME|HOSTS|MCPU_HOSTS)|SGE_(O_\w+|ROOT)"
+    r"|AWS_BATCH_JOB_\w+|SSH_(AUTH_SOCK|CLIENT|CONNECTION|TTY)|POD_(NAME|NAMESPACE|IP|UID)|PMI_(RANK|FD|KVSNAME)"
+    r"|(TORCHELASTIC|OMPI|PMIX|KUBERNETES|NCCL|GLOO|SUBMITIT|_?DETRAIN|XDG)_\w+"
+    r"|(LOCAL|GROUP|NODE|ROLE|GLOBAL|WORLD|MPI|HOROVOD|HOROVOD_LOCAL)_RANK|MASTER_(ADDR|PORT)|HOSTNAME|NODE_?NAME"
+    r"|(CUDA|HIP|ROCR|NVIDIA)_VISIBLE_DEVICES|(OMP|MKL|OPENBLAS)_NUM_THREADS"
+    r"|CKPT_DIR|ENABLE_TRACE|TMPDIR|(OLD)?PWD|TERM|DISPLAY|COLUMNS|LINES|SHLVL|_"
+)
+# These are a launcher's only beside another variable. `RANK` alone may be an adapter's, and `JOB_ID` a sweep's index.
+_BESIDE = {"RANK": "WORLD_SIZE", "JOB_ID": "SGE_ROOT"}
+# And these only with a value of the right shape. `TEMP` may be a temperature.
+_SHAPED = re.compile(
+    r"(\w*_)?PORT=[1-9]\d{3,4}|(\w*_)?(HOST|HOSTNAME|ADDR)=(localhost|(?=.*[A-Za-z])(?=.*[\d.-])[\w.:-]+|\d+(\.\d+){3}(:\d+)?)"
+    r"|TE?MP=(/|[A-Z]:\\).*"
+)
+
+
+def comparable(name: str, environment: Mapping[str, str]) -> str | None:
+    """Return the part of a variable's value that may tell experiments apart, or None if it is unset or has none."""
+    value = environment.get(name)
+    if value is None or _OF_THE_LAUNCH.fullmatch(name) or _BESIDE.get(name, "") in environment:
+        return None
+    if _SHAPED.fullmatch(f"{name}={value}") or credentials.is_credential(name, value):
+        return None
+    return credentials.without_keys(value)
 
 
 def follow(process: Process) -> None:
-    """Call this at the first loop: what set-up has set, it will set again."""
+    """Save the variables that the project's code sets from now on. Call this at the first loop.
+
+    What set-up has set, it will set again. What libraries set is left out: ports, ranks and the addresses of services,
+    which a new process makes anew. So is whatever holds a credential.
+    """
     names: set[str] = set()
 
     def change(original: Callable[..., None], environment: Any, name: Any, *value: Any) -> None:
@@ -28,8 +58,12 @@ def follow(process: Process) -> None:
         frame: FrameType | None = sys._getframe(2)
         while frame and frame.f_globals.get("__name__") in _RELAYS:
             frame = frame.f_back
-        if frame and isinstance(name, str) and process.project.owns_frame(frame) and not is_volatile(name):
+        if frame and isinstance(name, str) and process.project.owns_frame(frame):
             names.add(name)
+
+    def read() -> dict[str, str | None]:
+        values = {name: os.environ.get(name) for name in sorted(names)}
+        return {name: value for name, value in values.items() if value == comparable(name, os.environ)}
 
     def write(values: dict[str, str | None]) -> None:
         names.update(values)
@@ -41,4 +75,4 @@ def follow(process: Process) -> None:
 
     for method in ("__setitem__", "__delitem__"):
         process.patcher.wrap(type(os.environ), method, change)
-    process.add_ambient("environment", lambda: {name: os.environ.get(name) for name in sorted(names)}, write)
+    process.add_ambient("environment", read, write)

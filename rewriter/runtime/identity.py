@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import ast
+import json
 import os
-import re
 import shlex
 import sys
 from collections.abc import Callable, Collection
@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import xxhash
 
+from rewriter.runtime import credentials, environment
 from rewriter.runtime.inputs import Inputs
 from rewriter.runtime.patcher import Patcher
 from rewriter.runtime.project import read_bytes
@@ -24,20 +25,6 @@ if TYPE_CHECKING:
 
 _ARRAY_INDEX = ("SLURM_ARRAY_TASK_ID", "JOB_COMPLETION_INDEX", "PBS_ARRAY_INDEX", "PBS_ARRAYID", "LSB_JOBINDEX",
                 "SGE_TASK_ID", "AWS_BATCH_JOB_ARRAY_INDEX")  # fmt: skip
-# What differs between two starts of one job, and credentials, which are rotated.
-_VOLATILE = re.compile(
-    r"(SLURM|PBS|LSB|SGE|TORCHELASTIC|OMPI|PMIX?|KUBERNETES|SSH|NCCL|GLOO|SUBMITIT|_?DETRAIN|MASTER|POD|XDG)_.*"
-    r"|(.*_)?(RANK|HOST|HOSTNAME|PORT|ADDR|JOB_?ID|NODE_?NAME|VISIBLE_DEVICES|API_KEY|ACCESS_KEY|TOKEN|SECRET|PASSWORD)"
-    r"|CKPT_DIR|ENABLE_TRACE|TMPDIR|(OLD)?PWD|TERM|DISPLAY|COLUMNS|LINES|SHLVL|_|(OMP|MKL|OPENBLAS)_NUM_THREADS"
-)
-_NOT_VOLATILE = re.compile(
-    r"(?!LOCAL_|GROUP_|NODE_|ROLE_|GLOBAL_|WORLD_|MPI_|PMIX?_|OMPI_|HOROVOD_).+_RANK"
-)  # LORA_RANK
-_FOLDER_OR_TEMPERATURE = ("TEMP", "TMP")
-
-
-def is_volatile(variable: str) -> bool:
-    return bool(_VOLATILE.fullmatch(variable)) and not _NOT_VOLATILE.fullmatch(variable)
 
 
 def digest(data: bytes | str | None) -> str | None:
@@ -55,9 +42,15 @@ class Identity:
     def __init__(self, process: Process, launch: Launch) -> None:
         self._process, self._project, self._launch = process, process.project, launch
         settings = process.settings
-        self.given = {
+        self.hashes = credentials.SlowHashes()
+        self._arguments = credentials.to_compare(launch.arguments, launch.environment)
+        shown = credentials.to_show(launch.arguments, launch.environment)
+        hashed = None if shown == launch.arguments else self.hashes.of(json.dumps(self._arguments))
+        self.command: dict[str, Any] = {"args": shown, "args_hash": hashed}
+        """The arguments as the record holds them. Where a secret is hidden, a hash tells runs apart."""
+        self.given: dict[str, Any] = {
             "script": self._project.relative(self._project.script),
-            "args": launch.arguments,
+            **self.command,
             "name": settings.run,
             "ranks": process.ranks,
             "asked_seed": settings.seed,
@@ -113,17 +106,34 @@ class Identity:
         present, read = self._launch.environment.keys(), set(self._variables)
         if len(present & read) > max(10, 0.9 * len(present)):  # It was copied whole, not consulted.
             read = {"PYTHONHASHSEED"}
-        variables = {name: self._variable(name) for name in sorted(read) if not is_volatile(name)}
+        read = {*read, *before.get("environment", ())}.difference(self._process.settings.ignore)
+        variables = {name: self._hash_of(name) for name in sorted(read)}
         return {
             "code": self._code | before.get("code", {}),
-            "environment": before.get("environment", {}) | variables,
+            "environment": variables,
             "folder": self._project.relative(self._launch.folder),
             **self.inputs.details(before),
         }
 
-    def _variable(self, name: str) -> str | None:
-        value = self._launch.environment.get(name)
-        return None if name in _FOLDER_OR_TEMPERATURE and os.path.isabs(value or "") else digest(value)
+    def at_checkpoint(self, resumed: dict[str, Any] | None, forced: bool) -> dict[str, Any]:
+        """Return the identity of a run that is about to save, given that of the checkpoint that it went on from."""
+        return self.details({} if forced or resumed is None else resumed)
+
+    def edited(self, record: dict[str, Any]) -> list[str]:
+        """Name the modules whose code differs from the record's."""
+        return []
+
+    def _hash_of(self, name: str) -> str | None:
+        value = environment.comparable(name, self._launch.environment)
+        return digest(value) if value is None or name == "PYTHONHASHSEED" else self.hashes.of(value)
+
+    def _is_unchanged(self, name: str, stored: str | None) -> bool:
+        value = environment.comparable(name, self._launch.environment)
+        if name in self._process.settings.ignore:
+            return True
+        if stored and stored.startswith(self.hashes.PREFIX):
+            return value is not None and self.hashes.matches(stored, value)
+        return stored in (digest(value), digest(self._launch.environment.get(name)))  # Version 0.1 hashed it whole.
 
     def other_command(self, record: dict[str, Any]) -> str | None:
         """Say how a run of the same script was started otherwise."""
@@ -131,9 +141,15 @@ class Identity:
             return "DETRAIN_RUN changed"
         if record.get("array_index") != self.given["array_index"]:
             return "the job array's index changed"
-        if not self.given["name"] and record.get("args") != self.given["args"]:
-            return f"the arguments changed (they were: {shlex.join(record.get('args', [])) or 'none'})"
+        if not self.given["name"] and not self._has_same_arguments(record):
+            before = credentials.to_show(record.get("args", []), self._launch.environment)
+            return f"the arguments changed (they were: {shlex.join(before) or 'none'})"
         return None
+
+    def _has_same_arguments(self, record: dict[str, Any]) -> bool:
+        if hashed := record.get("args_hash"):
+            return self.hashes.matches(hashed, json.dumps(self._arguments))
+        return credentials.to_compare(record.get("args", []), self._launch.environment) == self._arguments
 
     def change(self, record: dict[str, Any]) -> str | None:
         """Say how a run of the same command differs, as far as can be told before set-up."""
@@ -151,7 +167,12 @@ class Identity:
 
     def changed_variable(self, record: dict[str, Any]) -> str | None:
         variables = {} if self.given["name"] else recorded(record).get("environment", {})
-        return next((name for name, value in variables.items() if self._variable(name) != value), None)
+        return next((name for name, value in variables.items() if not self._is_unchanged(name, value)), None)
+
+    def rotated_secret(self, record: dict[str, Any]) -> str | None:
+        """Name the variable that changed, if it may be a credential that we did not know for one."""
+        name = self.changed_variable(record)
+        return name if name and credentials.may_be_secret(name, self._launch.environment.get(name, "")) else None
 
     def has_same_ranks(self, record: dict[str, Any]) -> bool:
         """A script that starts its other ranks itself is alone at first. Their number is checked when it does."""
@@ -170,7 +191,7 @@ class Identity:
     def _read(self, name: str) -> bytes | None:
         try:
             return read_bytes(os.path.join(self._process.root, name))
-        except OSError:
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError):
             return None
 
 

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 from rewriter import store
 from rewriter.errors import DetrainError
-from rewriter.runtime import messages
+from rewriter.runtime import messages, restarts
 from rewriter.runtime.identity import Identity, recorded
 from rewriter.runtime.outputs import others
+from rewriter.runtime.passing_over import PassedOver
 from rewriter.runtime.ranks.parts import others_have_left, usable_links
 from rewriter.runtime.relaunch import Launch
 from rewriter.store import Checkpoint, Link, Run
@@ -21,7 +22,6 @@ if TYPE_CHECKING:
     from rewriter.runtime.process import Process
 
 _PASSED_OVER = "_DETRAIN_PASSED_OVER"
-_JOBS = {"SLURM_JOB_ID": "SLURM_RESTART_COUNT", "TORCHELASTIC_RUN_ID": "TORCHELASTIC_RESTART_COUNT"}
 _THREADS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
 
@@ -39,6 +39,9 @@ class Opening:
         self.seed = int.from_bytes(os.urandom(4), "little") if asked == "random" else asked
         self._passed_over = os.environ.pop(_PASSED_OVER, "").split()
         self._others = False
+        self._needs_held = False
+        """Whether a locked run that is being waited for is this job's own, so that no other will do."""
+        self._waits = True
         self._recorded: dict[str, Any] = {}
         self._recorded_later: dict[str, Any] = {}
 
@@ -56,45 +59,84 @@ class Opening:
     def _is_ours(self, run: Run) -> bool:
         return all(run.record.get(key) == self.identity.given.get(key) for key in ("script", "launched_by"))
 
-    def _choose(self) -> str | None:
-        resume = self.process.settings.resume
-        runs = store.list_runs(self.folder, lambda error: self.process.warn("damaged", str(error)))
-        ours = filter(self._is_ours, runs)
-        unfinished = [run for run in ours if run.record.get("state") == "unfinished"]
-        note = None
-        if resume not in ("auto", "never", "force"):
-            self._open_path(os.path.abspath(os.path.expanduser(resume)), unfinished)
-        elif resume != "never":
-            note = self._pick(
-                [run for run in unfinished if run.folder.name not in self._passed_over], resume == "force"
-            )
+    def _choose(self) -> PassedOver | None:
+        try:
+            note = restarts.patiently(self._find, self.process.settings.wait)
+        except restarts.GaveUp as error:
+            if not isinstance(error.__cause__, restarts.Held) or self._needs_held:
+                raise
+            self._waits = False  # Its holder is alive after all.
+            note = restarts.patiently(self._find, self.process.settings.wait)
         if not hasattr(self, "run"):
             self._create()
+        elif any(self.run.record.get(key) != value for key, value in restarts.this_job().items()):
+            with contextlib.suppress(OSError):
+                self.run.update(**restarts.this_job())
         return note
 
-    def _pick(self, runs: list[Run], force: bool) -> str | None:
+    def _find(self) -> PassedOver | None:
+        """Take the run that `DETRAIN_RESUME` asks for, if there is one. After an error this is simply called again."""
+        resume = self.process.settings.resume
+        vars(self).pop("run", None)
+        self.checkpoint, self.links, self.forced = None, [], False
+        if resume == "never":
+            return None
+        ours = list(filter(self._is_ours, store.list_runs(self.folder, self._on_damage)))
+        unfinished = [run for run in ours if run.record.get("state") == "unfinished"]
+        if resume in ("auto", "force"):
+            runs = [run for run in unfinished if run.folder.name not in self._passed_over]
+            return self._pick(runs, force=resume == "force")
+        if resume != "last":
+            self._open_path(os.path.abspath(os.path.expanduser(resume)), unfinished)
+        elif saved := {
+            run: time for run in ours if run.record.get("state") != "unusable" and (time := run.progress()[1])
+        }:
+            self._open_path(str(max(saved, key=saved.__getitem__).folder), unfinished, named=False)
+        else:
+            return self._pick(unfinished, force=False)
+        return None
+
+    def _on_damage(self, error: store.Damaged) -> None:
+        if isinstance(error, store.Unreadable):
+            raise error
+        self.process.warn("damaged", str(error))
+
+    def _pick(self, runs: list[Run], force: bool) -> PassedOver | None:
         """Take the best of these runs. Return why an unfinished one was not taken."""
         identity = self.identity
         same = [run for run in runs if identity.other_command(run.record) is None]
         changes = {run: identity.change(run.record) for run in same}
         if force:
             fitting = [run for run in same if identity.has_same_ranks(run.record) and "identity" in run.record]
+            fitting.sort(key=Run.progress, reverse=True)
         else:
             fitting = self._best_first([run for run in same if not changes[run]])
-        note = None
+        note, held = None, []
         for run in fitting:
             if not self._acquire(run):
-                note = f"another process is running the same command in {_short(run.folder)}"
+                held.append(run)
+                note = PassedOver(run, f"another process is running the same command in {_short(run.folder)}")
             elif self._take(run, run.checkpoints(), trusted=False):
                 self.forced = force and self.checkpoint is not None
                 self._others = run is not fitting[-1]
-                return note
+                break
             else:
-                note = f"no checkpoint of {_short(run.folder)} is usable; its files are kept"
-        for run in (*same, *runs):
-            if note is None and "identity" in run.record and not run.is_live():
-                change = changes.get(run) or identity.other_command(run.record)
-                note = change and self._tell_of(run, change, same_command=run in same)
+                note = PassedOver(run, f"no checkpoint of {_short(run.folder)} is usable; its files are kept")
+        if self.checkpoint:
+            return note
+        changed = [run for run in same if changes[run] and "identity" in run.record]
+        if not (hasattr(self, "run") and restarts.is_own(self.run.record)):  # Else this job has yet to save.
+            for run in held:
+                self._wait_for(run)
+            for run in changed:
+                self._refuse_restart(run, str(changes[run]))
+        changed = sorted(filter(_has_our_format, changed), key=Run.progress, reverse=True)
+        for checkpoint in changed[0].checkpoints()[:1] if changed else ():
+            checkpoint.check_readable()  # While reads fail, what looks like a change may be one more failure.
+        others = [run for run in runs if run not in same and "identity" in run.record]
+        for run in (*changed, *others):
+            if note is None and not run.is_live():
+                note = PassedOver(run, str(changes.get(run) or identity.other_command(run.record)), self._remedy(run))
         return note
 
     def _best_first(self, runs: list[Run]) -> list[Run]:
@@ -112,21 +154,33 @@ class Opening:
         return others.written_by(run.folder, self.process.root)
 
     def _acquire(self, run: Run) -> bool:
+        """Take the run's lock. Raises `Held` where the holder is this job's own earlier start."""
         run.check_format()
         try:
-            return run.acquire(self.process.rank) and others_have_left(run)
+            taken = run.acquire(self.process.rank) and others_have_left(run)
         except OSError:
             return True  # A read-only run can be resumed; the failure to save is reported when it comes.
+        if not taken and restarts.is_own(run.record):
+            self._wait_for(run)
+        return taken
+
+    def _wait_for(self, run: Run) -> None:
+        """Raise `Held` if the process that has locked the run may be dead."""
+        if "identity" in run.record and self._waits and (restarts.is_restart() or restarts.ran_elsewhere(run.record)):
+            self._needs_held = restarts.may_be_restart()
+            raise restarts.Held(f"{_short(run.folder)} is still locked by a process that ran it")
 
     def _take(self, run: Run, checkpoints: list[Checkpoint], trusted: bool) -> bool:
         """Go on with the run, from the newest checkpoint that is sound. False if it has some and none is."""
         rejected = run.record.get("rejected", [])
         for checkpoint in checkpoints:
             try:
-                if not trusted:
+                if not (trusted or self.process.settings.trust):
                     checkpoint.check_trust()
                 with messages.Progress("checking the checkpoint") as progress:
                     links = checkpoint.load(self.process.rank, progress=progress)
+            except store.Unreadable:
+                raise
             except store.Damaged as error:
                 self.process.warn("damaged", f"{error}; trying the checkpoint before")
                 continue
@@ -143,12 +197,14 @@ class Opening:
         self.process.remembered.update(run.record.get("remembered", {}))
         return True
 
-    def _open_path(self, path: str, unfinished: list[Run]) -> None:
-        """Resume from a named checkpoint. A job that is restarted with the same setting goes on from its newest."""
+    def _open_path(self, path: str, unfinished: list[Run], named: bool = True) -> None:
+        """Resume from this checkpoint or run. A job that is restarted with the same path goes on from its newest."""
         self.forced = True
         earlier = [run for run in unfinished if run.record.get("resumed_from") == path and self._is_as_started(run)]
-        for run in earlier:
-            if run.checkpoints() and self._acquire(run) and self._take(run, run.checkpoints(), trusted=False):
+        for run in earlier if named else ():
+            if run.checkpoints() and not self._acquire(run):
+                self._wait_for(run)
+            elif run.checkpoints() and self._take(run, run.checkpoints(), trusted=False):
                 return
         checkpoint = store.open_checkpoint(Path(path))
         source = checkpoint.run
@@ -157,7 +213,7 @@ class Opening:
             return
         if not self.identity.has_same_ranks(source.record):
             raise DetrainError(f"{path} has {checkpoint.ranks} ranks, not {self.process.ranks}; start as many")
-        if not self._take(source, source.checkpoints() if os.path.isdir(path) else [checkpoint], trusted=True):
+        if not self._take(source, source.checkpoints() if os.path.isdir(path) else [checkpoint], trusted=named):
             raise DetrainError(f"{path} cannot be used; name another checkpoint")
         assert self.checkpoint
         # Only the same experiment goes on in place. Any other must not cost the source the checkpoints that it has.
@@ -165,7 +221,7 @@ class Opening:
         newest = source.checkpoints()[0].number == self.checkpoint.number
         same = source.record.get("state") != "finished" and self._is_as_started(source)
         if local and newest and same and self._acquire(source):
-            self._recorded_later = {"resumed_from": path}
+            self._recorded_later = {"resumed_from": path} if named else {}
         elif unsaved := next((run for run in earlier if not run.checkpoints() and self._acquire(run)), None):
             self.run = unsaved  # Its journal knows what it has done to the files.
         else:
@@ -175,8 +231,7 @@ class Opening:
         return not (self.identity.other_command(run.record) or self.identity.changed_variable(run.record))
 
     def _create(self, **origin: str | None) -> None:
-        job = {name: os.environ[name] for name in _JOBS if name in os.environ}
-        record = {**self.identity.given, "seed": self.seed, "state": "unfinished", "job": job, **origin}
+        record = {**self.identity.given, "seed": self.seed, "state": "unfinished", **restarts.this_job(), **origin}
         try:
             prepare_checkpoint_folder(self.folder)
             self.run = store.create_run(self.folder, record)
@@ -196,25 +251,32 @@ class Opening:
             if (first := self.process.remember(name, now)) != now:
                 os.environ[name] = first
 
-    def _announce(self, note: str | None) -> None:
+    def _announce(self, note: PassedOver | None) -> None:
         if self.process.rank == 0:
             opening = f"resuming from step {self.links[-1].meta['step']}" if self.links else "new run"
             messages.say(f"{opening}, seed {self.seed}, saving to {_short(self.run.folder)}")
-            if note:
-                messages.say(note)
+            if note and self.links:
+                messages.say(note.reason)
+            elif note:
+                note.tell()
+            if self.checkpoint and not self.forced and (edited := self.identity.edited(self.run.record)):
+                messages.say(f"the edits to {messages.some(edited, 3)} cannot have changed the steps so far")
 
-    def _tell_of(self, run: Run, change: str, same_command: bool) -> str:
-        """Say what changed and how to go on with the old run. A restart of the same job must not start over unseen."""
-        remedy = f"DETRAIN_RESUME={_short(run.folder)}"  # `force` would pick the new run, once that has saved.
+    def _remedy(self, run: Run, change: str = "") -> str:
         if "number of ranks" in change or not self.identity.has_same_ranks(run.record):
-            remedy = f"{run.record.get('ranks')} ranks"
-        for job, restarts in _JOBS.items():
-            same_job = run.record.get("job", {}).get(job) in (None, os.environ.get(job))
-            if same_command and same_job and os.environ.get(restarts, "0") not in ("", "0"):
-                raise messages.stop(
-                    f"this job was restarted, but {change}; go on with {remedy}, or start over by DETRAIN_RESUME=never"
-                )
-        return f"{change}, so this is a new run; the old one is kept, and goes on with {remedy}"
+            return f"{run.record.get('ranks')} ranks"
+        remedy = f"DETRAIN_RESUME={_short(run.folder)}"  # `force` would pick the new run, once that is further.
+        if variable := self.identity.rotated_secret(run.record):
+            remedy += f" (or, if {variable} is a credential, with DETRAIN_IGNORE={variable})"
+        return remedy
+
+    def _refuse_restart(self, run: Run, change: str) -> None:
+        """A restart of the same job must not start over unseen."""
+        if restarts.is_restart(run.record):
+            remedy = self._remedy(run, change)
+            raise messages.stop(
+                f"this job was restarted, but {change}; go on with {remedy}, or start over by DETRAIN_RESUME=never"
+            )
 
     def end_set_up(self) -> str | None:
         """Return a change that shows only now that set-up has run."""
@@ -229,9 +291,9 @@ class Opening:
         old = self.run
         if self.forced:
             raise messages.stop(f"the checkpoint cannot be forced on this script: {reason}")
-        note = self._tell_of(old, reason, same_command=True)
+        self._refuse_restart(old, reason)
         if self.process.rank == 0:
-            messages.say(note)
+            PassedOver(old, reason, self._remedy(old, reason)).tell()
         again = [observer.abandoned() for observer in self.process.observers]
         old.release()
         if (any(again) or self._others) and self.can_relaunch():
@@ -251,13 +313,16 @@ class Opening:
             self._record({"begun": self.identity.details(recorded(self.run.record))})
 
     def record_identity(self) -> None:
-        """Called before each checkpoint; writes only when the script has loaded more of its modules."""
-        before = recorded(self.run.record) if self.checkpoint and not self.forced else {}
+        """Called before each checkpoint; writes only when more of the script's code has run."""
+        if self.process.rank:
+            return
+        resumed = recorded(self.checkpoint.run.record) if self.checkpoint else None
         fields: dict[str, Any] = {
-            "identity": self.identity.details(before),
+            "identity": self.identity.at_checkpoint(resumed, self.forced),
             "begun": None,
             "remembered": dict(self.process.remembered),
             "state": "unfinished",
+            **self.identity.command,
         }
         self._record(fields | {**self.identity.given, **self._recorded_later} if self.forced else fields)
 
@@ -279,6 +344,14 @@ class Opening:
     def finish(self) -> None:
         if self.process.rank == 0:
             self.run.update(state="finished")
+
+
+def _has_our_format(run: Run) -> bool:
+    try:
+        run.check_format()
+    except store.NewerFormat:
+        return False
+    return True
 
 
 def _short(path: Path) -> str:

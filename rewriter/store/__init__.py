@@ -2,7 +2,7 @@
 
 from rewriter.store.checkpoint import Checkpoint
 from rewriter.store.link import Link, Tensor
-from rewriter.store.problems import Damaged, NewerFormat, Untrusted
+from rewriter.store.problems import Damaged, NewerFormat, Unreadable, Untrusted
 from rewriter.store.run import Run, create_run, list_runs, next_number, open_checkpoint, open_run, plan_run, users_home
 from rewriter.store.writer import Writer
 
@@ -13,6 +13,7 @@ __all__ = [
     "NewerFormat",
     "Run",
     "Tensor",
+    "Unreadable",
     "Untrusted",
     "Writer",
     "create_run",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import stat
 from pathlib import Path
@@ -10,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 from rewriter.errors import DetrainError
 from rewriter.store import disk, names
 from rewriter.store.link import Link, StoredLink, Tensor
-from rewriter.store.problems import Damaged, Untrusted
+from rewriter.store.part import read_part
+from rewriter.store.problems import Damaged, Unreadable, Untrusted
 from rewriter.store.reading import MappedFiles, Progress
 
 if TYPE_CHECKING:
@@ -50,10 +52,20 @@ class Checkpoint:
     def describe(self, rank: int = 0) -> list[StoredLink]:
         """Return a rank's links as the manifest has them, outermost first, without reading their data."""
         if self.problem:
+            for entry in self._group.entries:
+                if entry.rank not in self._group.parts:
+                    read_part(self.path.parent / entry.name)  # This tells damage from a failed read.
+                    raise Unreadable(self.problem)
             raise Damaged(self.problem)
         if rank not in self._group.parts:
             raise DetrainError(f"{self.path} has no rank {rank}; its ranks are 0 to {self.ranks - 1}")
         return self._group.parts[rank].links
+
+    def check_readable(self) -> None:
+        """Raise `OSError` if the filesystem fails to give the start of any file. This does not look for damage."""
+        for path in self.files():
+            with contextlib.suppress(FileNotFoundError, PermissionError), open(path, "rb", buffering=0) as file:
+                file.read(1)
 
     def check_trust(self) -> None:
         """Raise `Untrusted` if another user owns any of it, or anyone may write to it."""
@@ -71,7 +83,8 @@ class Checkpoint:
             else:
                 continue
             raise Untrusted(
-                f"{path} {reason}, and resuming runs code from it; if you trust it, set DETRAIN_RESUME={self.path}"
+                f"{path} {reason}, and resuming runs code from it; if you trust it, set DETRAIN_RESUME={self.path}, "
+                "or DETRAIN_TRUST=1 where the filesystem shows every file so"
             )
 
     def load(self, rank: int = 0, *, progress: Progress | None = None, check_all_ranks: bool = True) -> list[Link]:

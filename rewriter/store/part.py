@@ -7,7 +7,7 @@ from typing import Any
 
 from rewriter.store import names, sealed
 from rewriter.store.link import DataFile, Extent, StoredLink, StoredTensor
-from rewriter.store.problems import Damaged
+from rewriter.store.problems import Damaged, read_failure
 
 
 @dataclass
@@ -50,7 +50,7 @@ def read_part(path: Path) -> Part:
     except FileNotFoundError:
         raise
     except OSError as error:
-        raise Damaged(f"{path} cannot be read ({error.strerror})") from error
+        raise read_failure(path, error) from error
     try:
         files = {name: DataFile(*file) for name, file in body["files"].items() if names.parse(name)}
         links = [_decode_link(link, files) for link in body["links"]]

@@ -11,7 +11,7 @@ from pathlib import Path
 import xxhash
 
 from rewriter.store.link import DataFile, Extent, StoredLink
-from rewriter.store.problems import Damaged
+from rewriter.store.problems import Damaged, read_failure
 
 Progress = Callable[[int, int], None]
 
@@ -90,8 +90,7 @@ def _map(path: Path, expected: DataFile) -> memoryview:
     except OSError as error:
         if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
             raise  # Our trouble and not the file's: it must not be set aside for this.
-        reason = "is missing" if error.errno == errno.ENOENT else f"cannot be read ({error.strerror})"
-        raise Damaged(f"{path} {reason}") from error
+        raise read_failure(path, error) from error
 
 
 def _cores() -> int:

@@ -11,7 +11,7 @@ from typing import Any
 from rewriter.errors import DetrainError
 from rewriter.store import disk, locks, names, sealed
 from rewriter.store.checkpoint import Checkpoint
-from rewriter.store.problems import Damaged, NewerFormat
+from rewriter.store.problems import Damaged, NewerFormat, Unreadable, read_failure
 from rewriter.store.survey import survey
 
 RUNS = "runs"
@@ -79,6 +79,18 @@ class Run:
         groups = survey(self.folder / names.FOLDER).groups
         return [Checkpoint(self, group) for group in groups if group.complete or group.problem]
 
+    def progress(self) -> tuple[int, float]:
+        """Return the step and the time of the newest checkpoint whose manifests are sound, or zeros."""
+        for checkpoint in self.checkpoints():
+            try:
+                checkpoint.describe()
+            except Unreadable:
+                raise
+            except Damaged:
+                continue
+            return checkpoint.meta.get("step") or 0, checkpoint.time or 0.0
+        return 0, 0.0
+
     def prepare(self) -> None:
         """Make ready for a save, even if the folder could not be written before or was deleted under us."""
         if self._unsaved or not os.path.exists(self.folder / RECORD_NAMES[0]):
@@ -120,7 +132,7 @@ def plan_run(ckpt_dir: Path, record: dict[str, Any], *, suffix: str | None = Non
 
 def open_run(folder: Path) -> Run:
     folder = Path(os.path.abspath(folder))
-    problem = None
+    problem: Exception | None = None
     for name in RECORD_NAMES:
         try:
             data = (folder / name).read_bytes()
@@ -131,8 +143,12 @@ def open_run(folder: Path) -> Run:
             return Run(folder, record if isinstance(record, dict) else {}, folder.stat().st_mtime, str(error))
         except (FileNotFoundError, NotADirectoryError):
             continue
-        except (Damaged, OSError, KeyError) as error:
+        except (Damaged, KeyError, IsADirectoryError, PermissionError) as error:  # The last is another user's run.
             problem = problem or error
+        except OSError as error:
+            problem = read_failure(folder / name, error)
+    if isinstance(problem, Unreadable):
+        raise problem
     if problem or names.scan(folder / names.FOLDER):
         raise Damaged(f"the record of the run in {folder} is unusable ({problem or 'run.json is missing'})")
     raise DetrainError(f"{folder} is not a run's folder; `detrain-rewrite checkpoints list` shows the runs")

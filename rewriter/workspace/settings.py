@@ -48,6 +48,9 @@ class Settings:
     profile: str | None = None
     silence: tuple[str, ...] = ()
     outputs: bool = True
+    trust: bool = False
+    wait: int | None = None
+    ignore: tuple[str, ...] = ()
 
 
 def parse_interval(text: object) -> Interval:
@@ -101,7 +104,7 @@ def _text(value: object) -> str:
 
 def _resume(value: object) -> str:
     word = _text(value).strip().lower()
-    return word if word in ("auto", "never", "force") else _text(value)
+    return word if word in ("auto", "never", "force", "last") else _text(value)
 
 
 def _names(value: object) -> tuple[str, ...]:
@@ -126,6 +129,9 @@ FIELDS: dict[str, tuple[str, Callable[[object], object]]] = {
     "profile": ("DETRAIN_PROFILE", _text),
     "silence": ("DETRAIN_SILENCE", _names),
     "outputs": ("DETRAIN_OUTPUTS", _switch),
+    "trust": ("DETRAIN_TRUST", _switch),
+    "wait": ("DETRAIN_WAIT", _count),
+    "ignore": ("DETRAIN_IGNORE", _names),
 }
 
 

@@ -51,6 +51,8 @@ def find(environment: Mapping[str, str]) -> Seat | None:
         rank, size = environment.get(rank_name, ""), environment.get(size_name, "")
         if not (rank.isdecimal() and size.isdecimal()):
             continue
+        if rank_name in ("SLURM_PROCID", "PMI_RANK") and _is_srun_shell(environment):
+            return None
         address = environment.get("MASTER_ADDR")
         local = environment[local_name] == size if local_name in environment else is_loopback(address)
         launch = " ".join([size, *(environment.get(name, "") for name in others), host() if local else ""])
@@ -60,6 +62,25 @@ def find(environment: Mapping[str, str]) -> Seat | None:
             raise DetrainError(f"{rank_name} is {rank}, but {size_name} is {size}; ranks count from 0")
         return Seat(int(rank), int(size), launch, local, address)
     return None
+
+
+def _is_srun_shell(environment: Mapping[str, str]) -> bool:
+    """`srun -n4 --pty bash` gives its one shell the variables of four tasks.
+
+    An `srun` that is typed into that shell passes the terminal's port on to real ranks. They are of a later step, and
+    have no terminal.
+    """
+    if "SLURM_PTY_PORT" not in environment or environment.get("SLURM_PROCID", "0") != "0":
+        return False
+    return environment.get("SLURM_STEP_ID", "0") == "0" or _has_terminal()
+
+
+def _has_terminal() -> bool:
+    try:
+        os.close(os.open("/dev/tty", os.O_RDONLY))
+    except OSError:
+        return False
+    return True
 
 
 def take(seat: Seat) -> None:

@@ -2,35 +2,12 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from rewriter.runtime import credentials
 from rewriter.runtime.project import read_bytes
 
-HIDDEN = "<hidden>"
-_SECRET = re.compile(r"(?i)(.*[-_.])?(token|secret|passw(or)?d|credentials?|(api|access|secret|private)[-_]?key)")
-_SECRET_VARIABLE = re.compile(r"(?i).*(token|secret|passw|credential|_key|apikey|auth).*")
-_IN_ADDRESS = re.compile(r"(?<=://)([^/:@\s]*):[^/@\s]+(?=@)")
-_SHORTEST_SECRET = 8
-
-
-def without_secrets(words: Sequence[str], environment: Mapping[str, str]) -> list[str]:
-    """A shell puts `--token $HF_TOKEN` into the arguments, so the environment's secrets are looked for there too."""
-    secrets = [
-        value for name, value in environment.items() if len(value) >= _SHORTEST_SECRET and _SECRET_VARIABLE.match(name)
-    ]
-    shown = []
-    for before, word in zip(["", *words], words, strict=False):
-        name, equals, _ = word.partition("=")
-        if equals and _SECRET.fullmatch(name):
-            word = f"{name}={HIDDEN}"
-        elif before.startswith("-") and _SECRET.fullmatch(before) and not word.startswith("-"):
-            word = HIDDEN
-        for secret in secrets:
-            word = word.replace(secret, HIDDEN)
-        shown.append(_IN_ADDRESS.sub(rf"\1:{HIDDEN}", word))
-    return shown
+without_secrets = credentials.to_show
 
 
 def git_head(root: Path) -> dict[str, str | None] | None:
