@@ -12,7 +12,11 @@ def install(process: Process) -> None:
     process.install_features(
         __name__,
         seeding="seeding",
+        devices="saving the seeds of a device that has not started",
         kernels="the choice of deterministic kernels",
+        attention="deterministic attention",
+        alerts="naming operations that have no deterministic form",
+        recurrent="saving the dropout state of cuDNN's recurrent layers",
         tensors="saving tensors in place",
         models="saving modules and optimizers",
         replay="moving a DataLoader by replay",

@@ -13,6 +13,8 @@ from rewriter.runtime.state.kind import Kind, Parts, Recipe, window
 if TYPE_CHECKING:
     from rewriter.runtime.process import Process
 
+BACKENDS = ("cuda", "xpu")
+
 
 def install(process: Process) -> None:
     def seed(original: Callable[[], int]) -> int:
@@ -21,59 +23,67 @@ def install(process: Process) -> None:
         return drawn
 
     torch.manual_seed(process.seed)
-    process.patcher.wrap(torch, "seed", seed)
-    process.patcher.wrap(torch.random, "seed", seed)
     process.add_ambient("torch", _read, _write, lambda value: torch.manual_seed(value % 2**64))
     process.kinds.register(torch.Generator, Generator())
-    if (threads := process.remember("torch threads", torch.get_num_threads())) != torch.get_num_threads():
-        torch.set_num_threads(threads)
+    with process.feature("making `torch.seed` repeatable"):
+        process.patcher.wrap(torch, "seed", seed)
+        process.patcher.wrap(torch.random, "seed", seed)
+    with process.feature("keeping the keys of hooks apart"):
+        process.add_ambient("torch.hooks", lambda: RemovableHandle.next_id, _write_hook_id)
+    with process.feature("keeping the number of threads"):
+        if (threads := process.remember("torch threads", torch.get_num_threads())) != torch.get_num_threads():
+            torch.set_num_threads(threads)
 
 
-def _to_bytes(state: torch.Tensor) -> bytes:
+def to_bytes(state: torch.Tensor) -> bytes:
     return bytes(window(state.data_ptr(), state.numel()))
 
 
-def _to_tensor(state: bytes) -> torch.Tensor:
+def to_tensor(state: bytes) -> torch.Tensor:
     return torch.frombuffer(bytearray(state), dtype=torch.uint8)
 
 
 def _read() -> dict[str, Any]:
     state = {
-        "cpu": _to_bytes(torch.get_rng_state()),
+        "cpu": to_bytes(torch.get_rng_state()),
         "grad": torch.is_grad_enabled(),
         "dtype": torch.get_default_dtype(),
-        "hooks": RemovableHandle.next_id,
     }
-    for name in ("cuda", "xpu"):
+    for name in BACKENDS:
         backend = getattr(torch, name, None)
         if backend is not None and backend.is_initialized():
-            state[name] = [_to_bytes(each) for each in backend.get_rng_state_all()]
+            state[name] = [to_bytes(each) for each in backend.get_rng_state_all()]
     if torch.backends.mps.is_available():
-        state["mps"] = _to_bytes(torch.mps.get_rng_state())
+        state["mps"] = to_bytes(torch.mps.get_rng_state())
     return state
 
 
 def _write(state: dict[str, Any]) -> None:
-    torch.set_rng_state(_to_tensor(state["cpu"]))
+    torch.set_rng_state(to_tensor(state["cpu"]))
     torch.set_grad_enabled(state["grad"])
     torch.set_default_dtype(state["dtype"])
-    RemovableHandle.next_id = max(
-        RemovableHandle.next_id, state["hooks"]
-    )  # A new hook must not take a restored one's key.
-    for name in ("cuda", "xpu"):
-        if name in state:
-            backend = getattr(torch, name)
-            backend.set_rng_state_all([_to_tensor(each) for each in state[name][: backend.device_count()]])
+    if "hooks" in state:  # Where earlier releases kept it.
+        _write_hook_id(state["hooks"])
+    for name in BACKENDS:
+        backend = getattr(torch, name, None)
+        if name in state and backend and (count := backend.device_count()):
+            backend.init()  # Until then a state is only queued, and the queued seed would run after it.
+            backend.set_rng_state_all([to_tensor(each) for each in state[name][:count]])
     if "mps" in state:
-        torch.mps.set_rng_state(_to_tensor(state["mps"]))
+        torch.mps.set_rng_state(to_tensor(state["mps"]))
+
+
+def _write_hook_id(saved: int) -> None:
+    """A new hook must not take a restored one's key."""
+    RemovableHandle.next_id = max(RemovableHandle.next_id, saved)
 
 
 class Generator(Kind):
     def read(self, obj: Any) -> Parts:
-        return {"@": _to_bytes(obj.get_state())}
+        return {"@": to_bytes(obj.get_state())}
 
     def write(self, obj: Any, parts: Parts) -> None:
-        obj.set_state(_to_tensor(parts["@"]))
+        obj.set_state(to_tensor(parts["@"]))
 
     def recipe(self, obj: Any) -> Recipe:
         return (getattr, (torch, "default_generator")) if obj is torch.default_generator else (generator, (obj.device,))

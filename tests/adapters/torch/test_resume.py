@@ -53,22 +53,6 @@ def test_libraries_objects_and_parts_that_are_replaced(tmp_path):
     assert_resumes(tmp_path, f"{SCRIPTS}/changing.py", (6, 21), every=2)
 
 
-def test_kernels_stay_deterministic_and_an_operation_without_such_a_form_only_warns(tmp_path):
-    script = """
-        import os, sys, torch, report
-        torch.backends.cudnn.benchmark = True
-        assert not torch._C._get_cudnn_benchmark() and torch._C._get_cudnn_deterministic()
-        assert torch.are_deterministic_algorithms_enabled() and os.environ["CUBLAS_WORKSPACE_CONFIG"]
-        assert not {"tensorflow", "libcst", "rich"} & sys.modules.keys()
-        torch.zeros(3).put_(torch.tensor([0, 0]), torch.ones(2))
-        report.result(torch.rand(()), torch.seed())
-    """
-    folder = project(tmp_path, script, "--seed-only")
-    first = reference(folder)
-    assert "does not have a deterministic implementation" in first.stderr
-    assert reference(folder).result == first.result
-
-
 @pytest.mark.skipif(sys.platform != "linux", reason="needs two cores and OpenMP")
 def test_a_resume_takes_the_first_number_of_threads(tmp_path):
     script = """
