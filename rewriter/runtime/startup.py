@@ -8,7 +8,7 @@ from pathlib import Path
 from types import FrameType
 
 from rewriter.errors import DetrainError
-from rewriter.runtime import ending, messages, outputs, pools, record, seeding
+from rewriter.runtime import ending, messages, outputs, pools, readings, record, seeding
 from rewriter.runtime.header import fix_hash_seed, script_of
 from rewriter.runtime.opening import Opening
 from rewriter.runtime.process import Current, Process
@@ -41,6 +41,7 @@ def start_in(frame: FrameType, name: str, *, seed: int | str | None = None, ever
         if child:
             seeding.install(process, 0 if settings.seed == "random" else settings.seed)
             pools.install(process)
+            readings.install(process)
         else:
             if not fix_hash_seed(launch, settings.seed):
                 process.warn(
@@ -65,7 +66,7 @@ def _open(process: Process, launch: Launch, frame: FrameType) -> None:
     session = process.session = Session(process, opening)
     Current.process = process
     seeding.install(process, opening.seed)
-    for part in (pools, outputs, record):
+    for part in (pools, readings, outputs, record):
         part.install(process)
     process.observers.append(spawned.Parent(process))
     ending.install(session, frame)
