@@ -68,7 +68,7 @@ def treatment(origin: Origin, uses: Uses) -> Treatment:
             return Treatment.TORN if surely else Treatment.TRUE
     if origin in (Origin.PID, Origin.HOST) and (uses.given or uses.sent):
         return Treatment.TORN
-    if origin is Origin.PID and uses.given_as_text and not (uses.path_like or uses.seed):
+    if origin is Origin.PID and uses.given_as_text:
         return Treatment.TORN
     return Treatment.REPEATED
 

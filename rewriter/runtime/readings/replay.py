@@ -43,7 +43,8 @@ class Replay(Observer):
         self._file: Path | None = None
         self._on_file: Readings = {}
         self._is_child = self._busy = self._repeated = False
-        self._torn: list[str] = []
+        self._doubts: dict[str, Readings] = {}
+        """Warnings, each with the set-up that it is about. They matter only once a loop is entered there."""
 
     def is_setting_up(self) -> bool:
         """Tell whether a resume could run this code again. Each reading in a training loop pays for this."""
@@ -67,21 +68,21 @@ class Replay(Observer):
             return self._take(place, source, value, level) if level is None or level.covered else value
         except NewerFormat as error:
             raise messages.stop(error) from None
-        except RecursionError:  # In the script's own deep recursion, or on an expression of many hundred terms.
+        except Exception as error:  # Reading the clock must not fail, even in a recursion that leaves us no stack.
+            self._doubts[f"{source.name}() will be read anew by a resume: {messages.told(error)}"] = self._top
             return value
         finally:
             self._busy = False
 
     def _take(self, place: Place, source: Source, true: Any, loop: Loop | None) -> Any:
-        if place.treatment is Treatment.TORN or (
-            place.treatment is Treatment.BOTH and type(true) not in timers.CLASSES
-        ):
-            self._torn.append(
+        readings, both = self._readings(loop), place.treatment is Treatment.BOTH
+        if place.treatment is Treatment.TORN or (both and type(true) not in timers.CLASSES):
+            doubt = (
                 f"{place.where} reads {source.origin.value} both for a name or seed and for a use that needs the true "
                 "value, so a resume will give it a new one; read it once for each use"
             )
+            self._doubts[doubt] = readings
             return true
-        readings = self._readings(loop)
         count = len(readings.get(place.key, ()))
         if count >= _MOST_PER_PLACE:
             return true
@@ -94,7 +95,7 @@ class Replay(Observer):
         session = self._process.session
         if session and not session.top.entered and not count & (count + 1):  # Ever more rarely, in a plain loop.
             self._write()
-        return timers.both(value, true) if place.treatment is Treatment.BOTH and value is not true else value
+        return timers.both(value, true) if both and value is not true else value
 
     def _readings(self, loop: Loop | None) -> Readings:
         if loop is None:
@@ -121,8 +122,8 @@ class Replay(Observer):
         outer = None if loop.parent is loop.session.top else loop.parent
         if readings := self._readings(outer):  # type: ignore[arg-type]
             loop.entry.mark[_MARK] = stored.pack(readings)
-        while self._torn:  # A reading that no loop follows is never taken twice.
-            self._process.warn("reading", self._torn.pop(0))
+        for doubt in [doubt for doubt, about in self._doubts.items() if about is readings]:
+            self._process.warn("reading", doubt)
 
     def opened(self, run: Run, checkpoint: Checkpoint | None) -> None:
         if not self._is_child:

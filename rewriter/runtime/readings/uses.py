@@ -54,6 +54,7 @@ class _Value:
     form: Form
     moved: bool = False
     """It comes from the raw reading plus or minus something, as a deadline does."""
+    in_path: bool = False
 
     @property
     def is_time(self) -> bool:
@@ -138,7 +139,7 @@ class _Walk:
             case ast.FormattedValue():
                 self.go([parent(above)], self._compose(parent(above), value))
             case ast.Call(func=function) if function is node:
-                self.go([above], value.turned(Form.TEXT) if _SPELLS.fullmatch(last_name(node)) else value)
+                self.go([above], value)
             case ast.Call():
                 self._pass(above, node, value)
             case ast.keyword() if isinstance(call := parent(above), ast.Call):
@@ -150,7 +151,7 @@ class _Walk:
                 self._pack(above, node, value)
             case ast.Attribute() | ast.UnaryOp():
                 if value.form is not Form.HELD or last_name(above) in ("encode", "items"):
-                    self.go([above], value.turned(Form.NUMBER))
+                    self.go([above], value.turned(Form.TEXT if _SPELLS.fullmatch(last_name(above)) else Form.NUMBER))
             case ast.Subscript(value=holder) if holder is node and value.form is not Form.HELD:
                 self.go([above], value)
             case ast.IfExp(test=test) if test is not node:
@@ -223,6 +224,7 @@ class _Walk:
             return None
         if _LOOKS_LIKE_PATH.fullmatch(literal) and not is_shown(text):
             self._name("path_like", value)
+            value = replace(value, in_path=True)
         return value.turned(Form.TEXT)
 
     def _operate(
@@ -289,7 +291,7 @@ class _Walk:
             self._name("path", value)
         elif value.form is not Form.HELD:
             self._keep(keyword, value)
-            self.uses.given_as_text |= value.form is Form.TEXT
+            self.uses.given_as_text |= value.form is Form.TEXT and not value.in_path
             self.uses.given |= value.is_time
             if value.moved and value.form is Form.NUMBER:
                 self._measure(call, value)
