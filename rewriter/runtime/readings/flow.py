@@ -73,19 +73,27 @@ def _may_see(reader: ast.AST, target: ast.AST, namesakes: list[ast.AST]) -> bool
 
 def parameters(syntax: Syntax, call: ast.Call, argument: ast.AST) -> Iterator[ast.AST]:
     """Yield what receives an argument in the project's functions and data classes that bear the called name."""
-    for definition in syntax.named(last_name(call.func)):
-        if isinstance(definition, ast.ClassDef):
-            body = definition.body
-            if maker := next((each for each in body if isinstance(each, Function) and each.name == "__init__"), None):
-                yield from _receivers(maker, call, argument)
-                continue
-            fields = [each.target for each in body if isinstance(each, ast.AnnAssign)]
-            if isinstance(argument, ast.keyword):
-                yield from (field for field in fields if last_name(field) == argument.arg)
-            else:
-                yield from (field for field, given in zip(fields, call.args, strict=False) if given is argument)
-        elif isinstance(definition, Function):
-            yield from _receivers(definition, call, argument)
+    names = [last_name(call.func)]
+    if names == ["__init__"]:
+        names = [last_name(base) for each in ancestors(call) if isinstance(each, ast.ClassDef) for base in each.bases]
+    for name in names:  # It grows by the bases of a class that has no `__init__`.
+        for definition in syntax.named(name):
+            if isinstance(definition, Function):
+                yield from _receivers(definition, call, argument)
+            elif isinstance(definition, ast.ClassDef):
+                methods = (each for each in definition.body if isinstance(each, Function))
+                if maker := next((each for each in methods if each.name == "__init__"), None):
+                    yield from _receivers(maker, call, argument)
+                else:
+                    yield from _fields(definition, call, argument)
+                    names += [base for base in map(last_name, definition.bases) if base and base not in names]
+
+
+def _fields(cls: ast.ClassDef, call: ast.Call, argument: ast.AST) -> list[ast.expr]:
+    fields: list[ast.expr] = [each.target for each in cls.body if isinstance(each, ast.AnnAssign)]
+    if isinstance(argument, ast.keyword):
+        return [field for field in fields if last_name(field) == argument.arg]
+    return [field for field, given in zip(fields, call.args, strict=False) if given is argument]
 
 
 def _receivers(function: Function, call: ast.Call, argument: ast.AST) -> list[ast.arg]:

@@ -58,7 +58,7 @@ class Hook(functools.partial[Any]):
     def __get__(self, instance: object, owner: type | None = None) -> Hook:
         return self
 
-    def __reduce__(self) -> str:  # type: ignore[override]
+    def __reduce__(self) -> str:
         return self.__name__
 
 

@@ -40,17 +40,17 @@ class _Timer:
         return type(self.first()), (self.first(),)
 
 
-class _Seconds(_Timer, float):  # type: ignore[misc]
+class _Seconds(_Timer, float):
     def first(self) -> float:
         return float(self)
 
 
-class _Nanoseconds(_Timer, int):  # type: ignore[misc]
+class _Nanoseconds(_Timer, int):
     def first(self) -> int:
         return int(self)
 
 
-class _Moment(_Timer, datetime.datetime):  # type: ignore[misc]
+class _Moment(_Timer, datetime.datetime):
     def first(self) -> datetime.datetime:
         return datetime.datetime.combine(self.date(), self.timetz())
 
@@ -61,7 +61,7 @@ class _Moment(_Timer, datetime.datetime):  # type: ignore[misc]
         return repr(self.first())
 
 
-class _Day(_Timer, datetime.date):  # type: ignore[misc]
+class _Day(_Timer, datetime.date):
     def first(self) -> datetime.date:
         return datetime.date(self.year, self.month, self.day)
 

@@ -29,9 +29,10 @@ _NAMES_SECRET = re.compile(r"(?i)token|secret|passw|key$|nonce|salt")
 _SPELLS = re.compile(r"str|repr|format|strftime|isoformat|ctime|asctime|hex|hexdigest|join|dumps|.*encode|decode")
 _SCRAMBLES = re.compile(r"hash|md5|sha\d+|blake2.|crc32|adler32|from_bytes|unpack|frombuffer|modf")
 _CONVERTS = re.compile(
-    r"u?int\d*|float\d*|round|floor|ceil|trunc|abs|min|max|localtime|gmtime|mktime|(utc)?fromtimestamp|strptime"
+    r"u?int\d*|float\d*|round|floor|ceil|trunc|abs|min|max|localtime|gmtime|mktime|(utc)?fromtimestamp"
     r"|tensor|array|Timestamp|UUID"
 )
+_PARSES = ("int", "float", "strptime", "fromisoformat")
 _PASSES_ON = ("field", "copy", "deepcopy", "list", "tuple", "loop", "loop_while")
 _HAVE_DEFAULTS = ("get", "getattr", "getenv", "pop")
 _COLLECTS = ("append", "appendleft", "add", "insert", "extend", "put")
@@ -54,6 +55,8 @@ class _Value:
     form: Form
     moved: bool = False
     """It comes from the raw reading plus or minus something, as a deadline does."""
+    shifted: bool = False
+    """Something was added or taken away, before or after a conversion."""
     in_path: bool = False
 
     @property
@@ -61,7 +64,7 @@ class _Value:
         return self.form <= Form.NUMBER
 
     def turned(self, form: Form) -> _Value:
-        """Text stays text, and what is scrambled is never a time again."""
+        """Text stays text unless it is parsed, and what is scrambled is never a time again."""
         return replace(self, form=max(self.form, form))
 
 
@@ -208,7 +211,7 @@ class _Walk:
         return value
 
     def _name(self, use: str, value: _Value) -> None:
-        if value.form is not Form.HELD:
+        if value.form is not Form.HELD and not (use == "label" and value.shifted):  # That is an expiry, spelled out.
             setattr(self.uses, use, True)
             self.uses.fits_two_values &= not value.moved
 
@@ -243,7 +246,7 @@ class _Walk:
         if value.form is Form.TEXT or text_of(other) or isinstance(other, ast.JoinedStr):
             return self._compose(operation, value)
         if isinstance(operator, (ast.Add, ast.Sub)):
-            return replace(value.turned(Form.NUMBER), moved=value.moved or value.form is Form.RAW)
+            return replace(value.turned(Form.NUMBER), moved=value.moved or value.form is Form.RAW, shifted=True)
         return value.turned(Form.NUMBER if isinstance(operator, (ast.Mult, ast.Div, ast.FloorDiv)) else Form.SCRAMBLED)
 
     def _compare(self, comparison: ast.Compare, node: ast.AST, value: _Value) -> None:
@@ -271,6 +274,8 @@ class _Walk:
             self.go([call], value.turned(Form.TEXT))
         elif _SCRAMBLES.fullmatch(name):
             self.go([call], value.turned(Form.SCRAMBLED))
+        elif name in _PARSES and value.form is Form.TEXT:
+            self.go([call], replace(value, form=Form.NUMBER))
         elif _CONVERTS.fullmatch(name):
             self.go([call], value.turned(Form.NUMBER))
         elif name in _PASSES_ON or (name in _HAVE_DEFAULTS and argument in call.args[1:]):

@@ -38,7 +38,8 @@ def places(folder, code, **modules):
 
     real = {**vars(datetime), "time": time, "os": os, "uuid": uuid, "secrets": secrets, "socket": socket}
     scope = vars(sys.modules.setdefault("script", ModuleType("script")))
-    scope |= {name: MagicMock() for name in LIBRARIES.split()} | real | {"__file__": str(script)}
+    scope |= {name: MagicMock() for name in LIBRARIES.split()} | real
+    scope |= {"__name__": "script", "__file__": str(script)}
     patcher, watcher = Patcher(), ImportWatcher()
     sources.install(SimpleNamespace(patcher=patcher, on_import=watcher.watch), lambda: not busy, take)
     try:
@@ -83,6 +84,8 @@ REPEATED = [
     "t = time.time(); makedirs(str(t)); t = 5; print(7 - t)",
     "stamp = int(time.time()); makedirs(str(stamp)); end = 7; print(end - stamp)",
     "makedirs(hashlib.md5(str(time.time()).encode()).hexdigest()[:8])",
+    "class A:\n def __init__(self, at): open(str(at))\nclass B(A): pass\n"
+    "class C(B):\n def __init__(self, at): super().__init__(at)\nC(time.time())",
     "lib.init(id=uuid.uuid4().hex[:8])",
     "makedirs(f'runs/{uuid.uuid1()}')",
     "token = secrets.token_hex(4); os.path.join('runs', token)",
@@ -100,6 +103,8 @@ TRUE = [
     "deadline = time.time() + 3600; lib.fit(until=deadline)",
     "lib.Budget(start=time.time())",
     "expires = int(time.time()) + 60; lib.url(expires)",
+    "cfg.expiry = (datetime.now() + timedelta(hours=1)).isoformat()",
+    "cfg.at = time.ctime(); end = datetime.max; took = end - datetime.strptime(cfg.at, '%c')",
     "waiting = datetime.now().hour < 22",
     "print(f'started {datetime.now():%H:%M} in', os.getcwd())",
     "def log(text):\n at = time.strftime('%H:%M')\n logger.info(f'{at} {text}')\nlog('hello')",
