@@ -28,6 +28,25 @@ def title(run: "Run") -> str:
     return f"{run.record.get('name') or run.folder.name} ({shlex.join(map(str, command))})"
 
 
+def self_check(run: "Run") -> str | None:
+    """Say what the run's resumes found when they did steps again. None if it was never resumed."""
+    from rewriter.runtime.record import events
+
+    try:
+        course = events.read(run.folder, "resume", "check")
+    except (DetrainError, OSError) as error:
+        return f"its record cannot be read: {error}"
+    resumes = sum(event["event"] == "resume" for event in course)
+    if diverged := next((event for event in course if event.get("outcome") == "diverged"), None):
+        where = f" on rank {diverged['rank']}" if diverged.get("rank") else ""
+        names = ", ".join(map(str, diverged.get("variables", [])[:3]))
+        return f"not exact: a resume diverged at step {diverged.get('step')}{where}, in {names}"
+    matched, changed = (sum(event.get("outcome") == word for event in course) for word in ("matched", "changed"))
+    counts = {"the redone steps matched": matched, "they differed after a forced change": changed}
+    counts["nothing could be compared"] = resumes - matched - changed
+    return "; ".join(f"{text} ({n} of {resumes} resumes)" for text, n in counts.items() if n > 0) or None
+
+
 def prospects(run: "Run") -> str:
     """Say whether an unfinished run can be resumed."""
     try:

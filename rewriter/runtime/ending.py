@@ -9,6 +9,8 @@ from collections.abc import Callable
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
+from rewriter.runtime.messages import Stop
+
 if TYPE_CHECKING:
     from rewriter.runtime.session import Session
 
@@ -34,7 +36,7 @@ def install(session: Session, main: FrameType | None) -> None:
     def ended_normally() -> bool:
         if main is not None and _operation(main) in _RETURNS and main.f_globals.get("__name__") == "__main__":
             return True
-        if hasattr(sys, "last_value"):
+        if hasattr(sys, "last_value") or Stop.was_raised:
             return False
         if statuses:
             return statuses[-1] in (None, 0)

@@ -148,6 +148,8 @@ class Loop(Level):
             return
         session.step += 1
         self.covered = False
+        if session.step >= session.check.next_step:
+            session.check.look()
         if session.step >= session.schedule.next_step or monotonic() >= session.schedule.next_time:
             self._consider(place, stepped=True)
 
@@ -159,6 +161,8 @@ class Loop(Level):
             resuming.agrees(session, "the script did not come back to a loop that the checkpoint has")
         stepped = not self.entered
         session.step += stepped
+        if stepped and session.step >= session.check.next_step:
+            session.check.look()
         now = monotonic()
         seconds, steps = now - self._iteration_began, session.step - self._step_before
         self._longest = (seconds, max(steps, self._longest[1]))

@@ -33,9 +33,13 @@ def some(names: list[str], most: int) -> str:
 class Stop(SystemExit):
     """Ends the process with status 2 and no traceback, past the script's `except Exception`."""
 
+    was_raised = False
+    """An exit handler is told no status, and must not take this end for that of a finished run."""
+
 
 def stop(error: DetrainError | str) -> Stop:
     say(f"error: {error}")
+    Stop.was_raised = True
     return Stop(2)
 
 

@@ -11,6 +11,7 @@ from rewriter.runtime import chain, environment, messages
 from rewriter.runtime.loops import Level, Loop
 from rewriter.runtime.observer import Observer
 from rewriter.runtime.schedule import Schedule
+from rewriter.runtime.selfcheck import SelfCheck
 from rewriter.runtime.signals import Signals
 from rewriter.runtime.state.buffers import Buffers
 from rewriter.runtime.state.code import Running
@@ -28,10 +29,15 @@ class Session:
     def __init__(self, process: Process, opening: Opening) -> None:
         self.process, self.opening = process, opening
         self.step = 0
+        self.changed = opening.forced and _has_changed(opening)
+        """The checkpoint is forced on a script that has other code, arguments or inputs."""
         self.top = Level(chain.Entry({}), chain.unfold(opening.links).children)
         self.active: list[Loop] = []
         self.schedule = Schedule(process.settings.every)
         self.signals = Signals(self)
+        self.check = SelfCheck(self)
+        # A forked child that has become a rank has its parent's observers.
+        process.observers[:] = [*(each for each in process.observers if not isinstance(each, SelfCheck)), self.check]
         self.buffers = Buffers()
         self.restored: Link | None = None
         self.restoring = False
@@ -91,13 +97,15 @@ class Session:
         """Return the roots of the user's state: the frames on the stack, and the project's modules."""
         frames = [frame for frame in self._users_frames(sys._getframe(1)) if frame.f_code.co_name != "<module>"]
         roots: dict[str, Any] = {f"@frame {depth}": Running(frame) for depth, frame in enumerate(reversed(frames))}
-        return roots | {f"@module {name}": module for name, module in self.process.project.modules().items()}
+        roots |= {f"@module {name}": module for name, module in self.process.project.modules().items()}
+        return roots | self.process.library_objects
 
     def add_late_modules(self, roots: dict[str, Any]) -> None:
         """A module that was first imported inside a loop has state too, though no variable may hold it."""
         for name, module in self.process.project.modules().items():
             if vars(module).get("__spec__") and not name.startswith("__"):  # Not code that a compiler has generated.
                 roots.setdefault(f"@module {name}", module)
+        roots.update(self.process.library_objects)
 
     def _live(self, frame: FrameType | None) -> list[Loop]:
         """Nothing tells us when a `while` loop is left by `break`, `return` or an exception, so look at the stack."""
@@ -123,10 +131,12 @@ class Session:
     def is_training(self, frame: FrameType | None) -> bool:
         return bool(self._live(frame)) and not self._closed
 
-    def may_save(self) -> bool:
+    def is_catching_up(self) -> bool:
         """While a resumed script is still on its way to the last link, the checkpoint on disk is the newer one."""
-        catching_up = self.top.pending or any(loop.pending for loop in self.active)
-        return not catching_up and monotonic() >= self._wary_until
+        return bool(self.top.pending) or any(loop.pending for loop in self.active)
+
+    def may_save(self) -> bool:
+        return not self.is_catching_up() and monotonic() >= self._wary_until
 
     def distrust(self, handler: Any) -> None:
         """A handler may set a flag that stops the training. Saved, that flag would stop the resumed run too."""
@@ -281,3 +291,10 @@ class Session:
         for observer in self.process.observers:
             observer.closed(finished)
         self._report_failures()
+
+
+def _has_changed(opening: Opening) -> bool:
+    if opening.checkpoint is None:
+        return False
+    identity, record = opening.identity, opening.checkpoint.run.record
+    return bool(identity.other_command(record) or identity.change(record) or not identity.has_same_files(record))

@@ -123,14 +123,16 @@ def _needs_only_counting(session: Session, frame: FrameType) -> bool:
 
 
 def _count(session: Session, iterable: Any) -> Iterator[Any]:
-    outer = session.active[-1]
-    outer.entered += 1
+    outer, check, first = session.active[-1], session.check, True
     for item in iterable:
-        entered = outer.entered
+        outer.entered += first
+        entered, first = outer.entered, False
         try:
             yield item
         finally:
             session.step += entered == outer.entered
+        if session.step >= check.next_step and entered == outer.entered:
+            check.look()
 
 
 def _iterate(session: Session, frame: FrameType, iterable: Any) -> Iterator[Any]:

@@ -109,7 +109,7 @@ class Line:
             self._hub.forget()
 
 
-def meet(seat: Seat, folder: Path, script: str) -> Line:
+def meet(seat: Seat, folder: Path, script: str, *, trust: bool = False) -> Line:
     """Return once every rank of this launch is here."""
     notice = folder / f"ranks-{digest(f'{seat.launch} {script}')}.json"
     deadline = time.monotonic() + patience()
@@ -125,7 +125,7 @@ def meet(seat: Seat, folder: Path, script: str) -> Line:
         if seat.rank == 0:
             hub = Hub(seat)
             _post(notice, seat, hub)
-        while (connection := _call(notice, seat)) is None and time.monotonic() < deadline:
+        while (connection := _call(notice, seat, trust)) is None and time.monotonic() < deadline:
             time.sleep(0.02 if seat.local else 0.5)
         line = connection and Line(connection, seat.ranks, hub)
         # Only rank 0 gives up on the rest, and hangs up, so that all come to the same verdict.
@@ -153,11 +153,11 @@ def _post(notice: Path, seat: Seat, hub: Hub) -> None:
     os.replace(partial, notice)
 
 
-def _call(notice: Path, seat: Seat) -> socket.socket | None:
+def _call(notice: Path, seat: Seat, trust: bool) -> socket.socket | None:
     """A notice that a killed launch left leads to nobody, or to somebody who does not know its token."""
     try:
         os.listdir(notice.parent)  # NFS remembers that a file was absent until its folder is read again.
-        if hasattr(os, "geteuid") and notice.stat().st_uid != os.geteuid():
+        if not trust and hasattr(os, "geteuid") and notice.stat().st_uid != os.geteuid():
             return None
         posted = json.loads(notice.read_bytes())
         hosts, port, token = posted["hosts"], posted["port"], posted["token"]

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from rewriter import store
 from rewriter.errors import DetrainError
-from rewriter.runtime import messages
+from rewriter.runtime import messages, restarts
 from rewriter.runtime.ranks import line as lines
 from rewriter.runtime.ranks.parts import usable_links
 from rewriter.runtime.ranks.rounds import Rounds, place_of
@@ -34,7 +34,8 @@ class Team:
     def __init__(self, process: Process, seat: Seat) -> None:
         """Wait for the other ranks. Raises DetrainError if they do not come."""
         self._process = process
-        self._line = lines.meet(seat, checkpoint_folder(process.root), process.project.relative(process.project.script))
+        script = process.project.relative(process.project.script)
+        self._line = lines.meet(seat, checkpoint_folder(process.root), script, trust=process.settings.trust)
         self._votes = 0
         self.first_number = 0
         """That of this launch's first checkpoint, by which the store knows parts that belong together."""
@@ -167,7 +168,12 @@ def _adopt(opening: Opening, choice: dict[str, Any]) -> None:
     if not opening.run.acquire(process.rank):
         raise DetrainError(f"another process is rank {process.rank} of {opening.run.folder}; stop it, and start again")
     if choice["checkpoint"]:
-        checkpoint = opening.checkpoint = store.open_checkpoint(Path(opening.folder, choice["checkpoint"]))
-        links = checkpoint.load(process.rank, check_all_ranks=False)  # Rank 0 has checked them all.
+
+        def load() -> tuple[store.Checkpoint, list[store.Link]]:
+            found = store.open_checkpoint(Path(opening.folder, choice["checkpoint"]))
+            return found, found.load(process.rank, check_all_ranks=False)  # Rank 0 has checked them all.
+
+        checkpoint, links = restarts.patiently(load, process.settings.wait)
+        opening.checkpoint = checkpoint
         opening.links = links[: usable_links(checkpoint, choice["rejected"])]
         process.remembered.update(checkpoint.run.record.get("remembered", {}))

@@ -1,0 +1,244 @@
+"""Digests of a few of the script's values, cheap enough to take between two steps.
+
+A value is named by the path from a variable. The work is bounded whatever the size of the state, and a value that one
+process leaves out is simply not compared.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import re
+import weakref
+from collections import defaultdict, deque
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from types import FunctionType, MethodType, ModuleType
+from typing import TYPE_CHECKING, Any, Literal
+
+import xxhash
+
+from rewriter.runtime.state.baseline import CHANGING, Baseline, Node
+from rewriter.runtime.state.code import Running
+from rewriter.runtime.state.kind import Handle, Kind, Memory, Unsavable, Weight, window
+
+if TYPE_CHECKING:
+    from rewriter.runtime.session import Session
+
+Role = Literal["weight", "array", "number", "rng", "global rng"]
+
+_MOST_OBJECTS, _MOST_PER_VARIABLE, _MOST_WEIGHTS, _DEEPEST = 1500, 256, 16, 5
+_WHOLE_BYTES, _WINDOWS = 1 << 16, 32
+"""Memory up to this size is hashed whole. Of more, as many bytes are read in evenly spaced windows."""
+_RNG_CLASS = re.compile("Random|RandomState|Generator|BitGenerator")
+_CLOCK_CALLS = frozenset({"time", "time_ns", "perf_counter", "perf_counter_ns", "monotonic", "now"})
+_CONTAINERS = (list, tuple, dict, deque)
+_MODELS: weakref.WeakKeyDictionary[Baseline, list[Node]] = weakref.WeakKeyDictionary()
+
+
+@dataclass
+class Sample:
+    """One value, or all those that share a path, such as the items of a list."""
+
+    role: Role
+    scope: str
+    """The name of the function whose variable leads here; empty for a module's."""
+    path: str
+    digests: list[str] = field(default_factory=list)
+
+    def digest(self) -> str:
+        """Order does not count, since a list that was made from a set has another in each process."""
+        return xxhash.xxh3_64_hexdigest("".join(sorted(self.digests)).encode())
+
+
+def take_samples(session: Session, wanted: Collection[str] = ()) -> dict[str, Sample]:
+    """Return the samples by a key that is the same in every process. Of the weights, `wanted` ones are preferred."""
+    return _Sampler(session).take(wanted)
+
+
+class _Sampler:
+    def __init__(self, session: Session) -> None:
+        self._session, self._process, self._kind_of = session, session.process, session.process.kinds.of
+        self._samples: dict[str, Sample] = {}
+        self._models: dict[int, tuple[str, str, str, dict[str, Weight]]] = {}
+        self._arrays: list[tuple[str, str, str, Weight]] = []
+        self._objects_left = _MOST_OBJECTS
+
+    def take(self, wanted: Collection[str]) -> dict[str, Sample]:
+        for variable in self._variables():
+            self._walk(*variable)
+        if not self._models:
+            self._ask_baselines()
+        weights = self._weights()
+        chosen = [each for each in weights.values() if _key(*each[:3]) in wanted] or self._spread(weights.values())
+        for role, arrays in (("array", [each for each in self._arrays if id(each[3][0]) not in weights]),
+                             ("weight", chosen)):  # fmt: skip
+            for owner, scope, path, layout in arrays:
+                self._add(role, owner, scope, path, self._elements(layout))  # type: ignore[arg-type]
+        for name, ambient in list(self._process.ambient.items()):
+            state = ambient.read() if ambient.reseed else None
+            for part, value in state.items() if isinstance(state, dict) else [("", state)]:
+                pieces = value if type(value) is list else [value]
+                if pieces and all(type(piece) is bytes for piece in pieces):
+                    self._add("global rng", f"rng {part}", "", name, b"".join(pieces))
+        return self._samples
+
+    def _add(self, role: Role, owner: str, scope: str, path: str, data: bytes | None) -> None:
+        if data is not None:
+            sample = self._samples.setdefault(_key(owner, scope, path), Sample(role, scope, path))
+            sample.digests.append(xxhash.xxh3_64_hexdigest(data))
+
+    def _variables(self) -> Iterator[tuple[str, str, str, Any, bool]]:
+        """Yield each variable's owner, function, name and value, and whether it is the user's own. Inner ones first."""
+        scopes = self._session.scopes()
+        frames = {name: scope for name, scope in reversed(scopes.items()) if isinstance(scope, Running)}
+        lent = {name: root for loop in self._session.active for name, root in loop.roots.items()}
+        lent = {name: root for name, root in lent.items() if not name.startswith(("@frame", "@module", "@iterator"))}
+        for owner, holder in {**frames, **scopes, **lent}.items():
+            if not isinstance(holder, (Running, ModuleType)):
+                yield "@trainer", "", owner, holder, False
+            elif kind := self._kind_of(holder):
+                scope = holder.frame.f_code.co_name if isinstance(holder, Running) else ""
+                for name, value in kind.read(holder).items():
+                    if isinstance(name, str):
+                        yield owner, scope, name, value, owner in scopes
+
+    def _walk(self, owner: str, scope: str, name: str, value: Any, is_users: bool) -> None:
+        """Go level by level, and take a level whole or not at all, so that the order within one has no bearing."""
+        level, seen = [(name, value, is_users, True)], set()
+        for _ in range(_DEEPEST):
+            following = []
+            for path, obj, is_users, counts in level:
+                if isinstance(obj, float):
+                    self._add("number", owner, scope, path, obj.hex().encode() if is_users and counts else None)
+                elif (path, id(obj)) not in seen and (kind := self._kind_of(obj)) and _may_hold_values(obj, kind):
+                    seen.add((path, id(obj)))
+                    with contextlib.suppress(Unsavable):
+                        if not self._note(owner, scope, path, obj, kind, counts):
+                            following += self._parts(path, obj, kind, is_users, counts)
+            if not following or len(seen) + len(following) > min(_MOST_PER_VARIABLE, self._objects_left):
+                break
+            level = following
+        self._objects_left -= max(len(seen) - 1, 0)
+
+    def _note(self, owner: str, scope: str, path: str, obj: Any, kind: Kind, counts: bool) -> bool:
+        """Take note of a model, an array or an RNG. False for anything else."""
+        if type(kind).weights is not Kind.weights and (id(obj) in self._models or (weights := kind.weights(obj))):
+            if id(obj) not in self._models and "[*]" not in path:
+                self._models[id(obj)] = (owner, scope, path, weights or {})
+            elif id(obj) not in self._models:  # One of several, which are told apart by nothing but their contents.
+                self._arrays += (
+                    (owner, scope, f"{path}.{name}", each) for name, each in [*(weights or {}).items()][-2:]
+                )
+        elif layout := kind.layout(obj):
+            self._arrays += [(owner, scope, path, layout)] * counts
+        elif _is_rng(type(obj)) and type(state := kind.read(obj).get("@")) is bytes:
+            baseline = self._session.active[0].baseline if self._session.active else None
+            node = baseline and baseline.node_of(obj)
+            if counts and not (node and node.parts.get("@") == state):  # One that is never drawn from does no harm.
+                self._add("rng", owner, scope, path, state)
+        else:
+            return False
+        return True
+
+    def _parts(self, path: str, obj: Any, kind: Kind, is_users: bool, counts: bool) -> Iterator[Any]:
+        """A library's tables and numbers are full of times, ids and addresses, so only its arrays and RNGs count."""
+        if isinstance(obj, _CONTAINERS):
+            if len(obj) > _MOST_PER_VARIABLE or (isinstance(obj, dict) and not is_users):
+                return
+        else:
+            is_users = self._process.project.owns_class(type(obj)) or (is_users and _is_namespace(obj))
+            counts = is_users or not _reads_clock(type(obj))
+        for key, part in kind.read(obj).items():
+            if (is_users and isinstance(part, float)) or type(part) not in self._process.kinds.plain:
+                key = key.decode() if type(key) is bytes else key
+                if not isinstance(key, str):
+                    yield f"{path}[*]", part, is_users, counts
+                elif isinstance(obj, dict):
+                    yield f"{path}[{key!r}]", part, is_users, counts
+                elif not key.startswith("__"):
+                    yield path if key.startswith("@") else f"{path}.{key}", part, is_users, counts
+
+    def _ask_baselines(self) -> None:
+        """A trainer may keep its model deeper than the walk goes."""
+        for loop in self._session.active:
+            for node in _models_in(loop.baseline) if loop.baseline else ():
+                if (model := node.get()) is not None and (weights := node.kind.weights(model)):
+                    self._models.setdefault(id(model), ("baseline", "", node.path(), weights))
+
+    def _weights(self) -> dict[int, tuple[str, str, str, Weight]]:
+        """Name each weight after the largest model that has it, by the id of its memory."""
+        found: dict[int, tuple[str, str, str, Weight]] = {}
+        for owner, scope, path, weights in sorted(self._models.values(), key=lambda each: (-len(each[3]), each[:3])):
+            for name, layout in weights.items():
+                found.setdefault(id(layout[0]), (owner, scope, f"{path}.{name}", layout))
+        return found
+
+    def _spread(self, weights: Collection[tuple[str, str, str, Weight]]) -> list[tuple[str, str, str, Weight]]:
+        """Choose a few weights of each model, passing over those that no snapshot has seen change."""
+        by_model = defaultdict(list)
+        for each in weights:
+            if self._process.digests.get(each[3][0]) in (CHANGING, None):
+                by_model[each[2].partition(".")[0]].append(each)
+        share = max(2, _MOST_WEIGHTS // max(len(by_model), 1))
+        return [each for own in by_model.values() for each in own[:: -(-len(own) // share)]]
+
+    def _elements(self, layout: Weight) -> bytes | None:
+        """Return the bytes of an array that has no gaps, or some of them."""
+        memory, dtype, shape, offset, strides = layout
+        kind = self._kind_of(memory)
+        if not isinstance(kind, Memory):
+            return None
+        count = math.prod(shape)
+        size = count * (int("".join(filter(str.isdigit, dtype.split("_")[0])) or 8) // 8)
+        reach = 1 + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
+        if not count or reach != count or offset + size > kind.size(memory):
+            return None
+        if address := kind.address(memory):
+            data = window(address + offset, size)
+        elif kind.size(memory) <= 16 * _WHOLE_BYTES:
+            data = memoryview(bytearray(kind.size(memory)))
+            kind.fetch(memory, data)
+            kind.settle()
+            data = data[offset : offset + size]
+        else:
+            return None
+        if size <= _WHOLE_BYTES:
+            return bytes(data)
+        return b"".join(data[at : at + _WHOLE_BYTES // _WINDOWS] for at in range(0, size, size // _WINDOWS))
+
+
+def _models_in(baseline: Baseline) -> list[Node]:
+    """Return the models that are not part of another, nor found by a position that may change."""
+    if baseline not in _MODELS:
+        models = {node for node in baseline.nodes.values() if type(node.kind).weights is not Kind.weights}
+        outermost = (node for node in models if models.isdisjoint(node.lineage()[:-1]))
+        _MODELS[baseline] = [node for node in outermost if all(type(each.key) is str for each in node.lineage())]
+    return _MODELS[baseline]
+
+
+def _key(owner: str, scope: str, path: str) -> str:
+    return f"{owner.removeprefix('@')}|{scope}|{path}"
+
+
+def _may_hold_values(obj: Any, kind: Kind) -> bool:
+    """An iterator may run ahead of training, and may be restored as another with the same effect."""
+    is_code = isinstance(obj, (ModuleType, type, FunctionType, MethodType))
+    return not (is_code or isinstance(kind, Handle) or not kind.ordered or hasattr(type(obj), "__next__"))
+
+
+def _is_namespace(obj: Any) -> bool:
+    return type(obj).__module__ in ("types", "argparse")
+
+
+@functools.lru_cache(1024)
+def _is_rng(cls: type) -> bool:
+    return any(_RNG_CLASS.fullmatch(base.__name__) for base in cls.__mro__)
+
+
+@functools.lru_cache(1024)
+def _reads_clock(cls: type) -> bool:
+    """The arrays of a library's object that reads the clock may be timers, as in Gymnasium's episode statistics."""
+    methods = (each for base in cls.__mro__ for each in vars(base).values() if type(each) is FunctionType)
+    return any(not _CLOCK_CALLS.isdisjoint(method.__code__.co_names) for method in methods)
