@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
+import xxhash
 
 from rewriter.adapters.torch import graphs
 from rewriter.runtime.patcher import require
 from rewriter.runtime.state.instances import refill
-from rewriter.runtime.state.kind import Kind, Memory, Parts, Recipe, Weight
+from rewriter.runtime.state.kind import Kind, Memory, Parts, Recipe, Weight, window
 from rewriter.runtime.state.opaque import PICKLED
 from rewriter.runtime.state.registry import HANDLE
 
@@ -117,6 +119,27 @@ class Dense(Kind):
             offset = obj.storage_offset() * obj.element_size()
             code = _CODES.get(obj.dtype)
             return (obj.untyped_storage(), code, tuple(obj.size()), offset, obj.stride()) if code else None
+
+    def shown(self, parts: Parts) -> tuple[int, int] | None:
+        if "@layout" not in parts:
+            return None
+        (offset, *axes), width, count = parts["@layout"], parts["@dtype"].itemsize, 1
+        for stride, length in sorted(zip(axes[len(axes) // 2 :], axes, strict=False)):
+            if length != 1 and (stride or not length):
+                count = count * length if stride == count else 0
+        return offset * width, count * width
+
+    def shown_digest(self, parts: Parts) -> str:
+        memory, width = parts["@"], parts["@dtype"].itemsize
+        if memory is None:  # No tensor is left to show it.
+            return ""
+        offset, *axes = parts["@layout"]
+        strides = [stride * width for stride in axes[len(axes) // 2 :]]
+        shape = [length if stride else min(length, 1) for length, stride in zip(axes, strides, strict=False)]
+        if math.prod(shape) * width > memory.nbytes():  # Windows that overlap would make a far larger copy.
+            shape, strides = [1 + sum((n - 1) * s for n, s in zip(shape, strides, strict=True)) // width], [width]
+        elements = _over(memory, torch.uint8, (offset * width, *shape, width, *strides, 1)).cpu().contiguous()
+        return xxhash.xxh3_128_hexdigest(window(elements.data_ptr(), elements.numel()))
 
 
 def _over(storage: Any, dtype: torch.dtype, layout: tuple[int, ...]) -> torch.Tensor:

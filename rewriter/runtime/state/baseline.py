@@ -16,6 +16,7 @@ from rewriter.runtime.state.kind import Kind, Memory, Parts, Unsavable
 
 if TYPE_CHECKING:
     from rewriter.runtime.process import Process
+    from rewriter.runtime.state.matching import Matching
 
 UNNAMED = object()
 """Stands among a node's parts for an object that no path leads to for sure, such as a member of a set."""
@@ -25,6 +26,25 @@ EMPTY_WHEN_FALSE = frozenset({dict, OrderedDict, list})
 
 CHANGING = ""
 """The digest of memory that was seen to change. It is copied from then on without being hashed."""
+
+
+_RETRIES = 20
+
+
+def is_address(value: Any) -> bool:
+    """Tell whether a key or a value may be the `id` of an object, which is another in each process."""
+    return type(value) is int and value > 1 << 32
+
+
+def read(kind: Kind, obj: Any) -> Parts:
+    """Return an object's parts, although another thread may be adding to it."""
+    for _ in range(_RETRIES):
+        try:
+            return kind.read(obj)
+        except RuntimeError as error:
+            if "during iteration" not in str(error):  # Python has no class for this.
+                raise
+    return kind.read(obj)
 
 
 @contextlib.contextmanager
@@ -55,6 +75,14 @@ class Node:
 
     def get(self) -> Any:
         return self._strong if self._ref is None else self._ref()
+
+    def replace(self, obj: Any) -> None:
+        self._strong, self._ref = obj, None
+
+    def values(self) -> Parts:
+        """Return the parts that the object had in the baseline."""
+        parts = self.parts.items()
+        return {key: part.get() if type(part) is Node else part for key, part in parts if part is not UNNAMED}
 
     def is_scope(self) -> bool:
         return isinstance(self.kind, Scope)
@@ -107,7 +135,12 @@ class Baseline:
         self.nodes: dict[int, Node] = {}
         self.memories: list[Node] = []
         self.settings: list[str] = []
+        self.matching: Matching | None = None
+        self.shown: dict[Node, str] = {}
+        """For memory that its arrays show only in part, the digest of that part."""
         self.root = Node(roots, _ROOTS, None, "")
+        if not process.child:
+            roots.update(process.kinds.roots)
         with without_collections():
             self._walk(outer)
 
@@ -124,6 +157,8 @@ class Baseline:
                 node.digest = digests.get(obj)
             if node.digest is None:
                 unknown.append((node, obj, kind))
+        if unknown:
+            self.process.kinds.wait_for_devices()
         for (node, obj, _), digest in zip(unknown, digest_all([each[1:] for each in unknown]), strict=True):
             node.digest = digest
             digests.set(obj, digest)
@@ -133,11 +168,36 @@ class Baseline:
             if (obj := node.get()) is not None:
                 yield node, obj, node.kind  # type: ignore[misc]
 
+    def rename(self) -> None:
+        """Give each node its shortest path again, after parts have been moved."""
+        seen, waiting = {self.root}, [self.root]
+        for node in waiting:
+            for key, part in node.parts.items():
+                is_named = (node.kind.ordered or type(key) is bytes) and not is_address(key)
+                if is_named and type(part) is Node and part not in seen:
+                    part.parent, part.key = node, key
+                    seen.add(part)
+                    waiting.append(part)
+
     def _walk(self, outer: Baseline | None) -> None:
         nodes, kind_of, plain = self.nodes, self.process.kinds.of, self.process.kinds.plain
         waiting = deque([(self.root, self.roots)])
         alive = []  # What `read` made on the spot must not die, and lend its id to another, before the walk ends.
-        while waiting:
+        by_address: deque[tuple[Node, Any, Any, Kind]] = deque()
+
+        def add(holder: Node, key: Any, value: Any, kind: Kind) -> Node:
+            child = nodes[id(value)] = Node(value, kind, holder, key, kind.weak)
+            waiting.append((child, value))
+            alive.append(value)
+            if isinstance(kind, Memory):
+                self.memories.append(child)
+            return child
+
+        while waiting or by_address:
+            if not waiting:  # A key that is an `id` names an object only if nothing else does.
+                node, key, value, kind = by_address.popleft()
+                node.parts[key] = nodes.get(id(value)) or add(node, key, value, kind)
+                continue
             node, obj = waiting.popleft()
             kind = node.kind
             if node.cls in EMPTY_WHEN_FALSE and not obj:
@@ -147,7 +207,7 @@ class Baseline:
                 if node.seal:
                     continue
             try:
-                parts = node.parts = kind.read(obj)
+                parts = node.parts = read(kind, obj)
                 node.fixed = kind.fixed(obj)
             except Unsavable:
                 node.parts = {}
@@ -165,11 +225,10 @@ class Baseline:
                     if not kind.ordered and type(key) is not bytes:
                         parts[key] = UNNAMED
                         continue
-                    child = nodes[id(value)] = Node(value, found, node, key, found.weak)
-                    waiting.append((child, value))
-                    alive.append(value)
-                    if isinstance(found, Memory):
-                        self.memories.append(child)
+                    if type(key) is int and is_address(key):
+                        by_address.append((node, key, value, found))
+                        continue
+                    child = add(node, key, value, found)
                 parts[key] = child
 
 

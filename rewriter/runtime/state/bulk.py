@@ -40,16 +40,26 @@ def _items(container: Any) -> Iterable[Any]:
 
 def seal(container: Any) -> Seal | None:
     """Return a fingerprint, or None if the container holds anything but plain data."""
-    digest = digest_of(container)
+    container = _steady(container)
+    digest = _digest(container)
     return Seal(digest, list(_items(container)) if _is_hashable(container) else None) if digest else None
 
 
 def is_immutable_inside(container: Any) -> bool:
-    """Tell whether a shallow copy is a complete one."""
-    return _is_hashable(container) and digest_of(container) is not None
+    """Tell whether this shallow copy is a complete one."""
+    return _is_hashable(container) and _digest(container) is not None
+
+
+def _steady(container: Any) -> Any:
+    """Return the items as they are now, taken in one step so that no other thread can change them meanwhile."""
+    return container.copy() if type(container) is dict else tuple(container)
 
 
 def digest_of(container: Any) -> str | None:
+    return _digest(_steady(container))
+
+
+def _digest(container: Any) -> str | None:
     # marshal refuses every instance of a user's class, at the speed of C. Its version 2 does not depend on
     # reference counts or on which strings are interned, so equal data gives equal bytes.
     items = iter(container.items() if type(container) is dict else container)

@@ -13,6 +13,7 @@ In a record's values a one-item list `[n]` refers to record n; anything else is 
 | `was` | What changed numbers and strings were in the baseline |
 | `bytes`, `tensor`, `lender` | Its memory: in place, by a tensor's name, or as an offset in another record's |
 | `digest` | The fingerprint of contents that are left out, because set-up makes them again |
+| `shown` | The same of only the elements that arrays show, if they do not show all of the memory |
 """
 
 from __future__ import annotations
@@ -20,11 +21,12 @@ from __future__ import annotations
 import operator
 import pickle
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from rewriter.runtime.state import bulk
-from rewriter.runtime.state.baseline import CHANGING, EMPTY_WHEN_FALSE, Baseline, Node
+from rewriter.runtime.state.baseline import CHANGING, EMPTY_WHEN_FALSE, UNNAMED, Baseline, Node, is_address, read
 from rewriter.runtime.state.crew import digest_all
 from rewriter.runtime.state.kind import Kind, Leftover, Memory, Parts, Unsavable
 
@@ -32,6 +34,11 @@ Record = dict[str, Any]
 _ABSENT = object()
 _SPELLED_BYTES = 1 << 14
 _SHOWN = (bool, int, float, str)
+
+
+def is_change(record: Record) -> bool:
+    """Tell whether a record has anything to write. Others only name or fingerprint an object of the baseline."""
+    return not record.keys() <= {"at", "digest", "shown"}
 
 
 @dataclass
@@ -45,6 +52,8 @@ class Difference:
     problems: list[tuple[Node, Any, str]] = field(default_factory=list)
     """What could not be saved, and why."""
     models: list[tuple[Node, Any]] = field(default_factory=list)
+    ids: dict[int, int] = field(default_factory=dict)
+    """The record of each object whose `id` stands among the keys and values."""
 
 
 class Differ:
@@ -57,6 +66,7 @@ class Differ:
         self.baseline, self._only_parts, self._spell_out = baseline, only_parts, spell_out
         self.result = Difference()
         self._unsure: list[tuple[Node, Any, Memory]] = []
+        self._addresses: list[int] = []
         self._kind_of, self._plain = baseline.process.kinds.of, baseline.process.kinds.plain
         self._waiting: deque[tuple[Node, Any, bool]] = deque([(baseline.root, baseline.roots, False)])
 
@@ -84,6 +94,9 @@ class Differ:
                 self.record(node)["digest"] = digest
             else:
                 self._save_memory(node, obj)
+        for address in self._addresses:
+            if address in self.result.seen and address not in self.result.ids:
+                self.result.ids[address] = self.number(self.result.seen[address][0])
         return self.result
 
     def _is_users(self, node: Node) -> bool:
@@ -111,6 +124,8 @@ class Differ:
         for step in reversed(unnumbered):
             numbers[step] = len(records)
             records.append({"at": (step.parent and numbers[step.parent], step.key, step.cls.__name__)})
+            if type(step.key) is int and is_address(step.key):
+                self._addresses.append(step.key)
         return numbers[node]
 
     def _reach(self, value: Any, holder: Node, key: Any) -> Any:
@@ -141,11 +156,13 @@ class Differ:
         try:
             if node.fixed is not None and kind.fixed(obj) != node.fixed:
                 return False
-            if not kind.frozen or not kind.ordered:
+            if not kind.frozen:
                 return True
+            if not kind.ordered:  # A member that only this set holds is saved as a new one, so the set must be too.
+                return all(part is not UNNAMED for part in node.parts.values())
             if node.seal:
                 return node.seal.holds(obj)
-            parts = kind.read(obj)
+            parts = read(kind, obj)
         except Unsavable:
             return True
         return parts.keys() == node.parts.keys() and all(
@@ -159,7 +176,11 @@ class Differ:
                 parts[key] = reach(value, node, under or key)
         return parts
 
+    def _note_addresses(self, values: Iterable[Any]) -> None:
+        self._addresses += [value for value in values if type(value) is int and is_address(value)]
+
     def _encode(self, tokens: Parts) -> Parts:
+        self._note_addresses((*tokens, *tokens.values()))
         return {key: [self.number(token)] if type(token) is Node else token for key, token in tokens.items()}
 
     def _compare(self, node: Node, obj: Any) -> None:
@@ -177,7 +198,7 @@ class Differ:
         if not before and node.cls in bulk.CLASSES and len(obj) >= bulk.SMALLEST:
             self._write_whole(node, obj)
             return
-        now = self._tokens(node, kind.read(obj))
+        now = self._tokens(node, read(kind, obj))
         same_keys = list(now) == list(before)
         self._spell_out -= 1
         if self._spell_out >= 0 and not kind.frozen and kind.phase < 2 and now:
@@ -192,6 +213,7 @@ class Differ:
         record["was"] = {key: before[key] for key in changed if type(before.get(key)) in _SHOWN}
         if not same_keys:
             record["drop"] = [key for key in before if key not in now]
+            self._note_addresses((*before, *now))
             if not node.is_scope():
                 record["order"] = list(now)
 
@@ -218,10 +240,13 @@ class Differ:
             self.result.memories.append((node, obj))
 
     def _write_whole(self, node: Node, obj: Any) -> None:
-        if node.cls in (list, dict, deque) and len(obj) >= bulk.SMALLEST and bulk.is_immutable_inside(obj):
-            self.record(node)["copy"] = obj.copy()
-        else:
-            self.record(node)["all"] = self._encode(self._tokens(node, node.kind.read(obj)))
+        if node.cls in (list, dict, deque) and len(obj) >= bulk.SMALLEST:
+            copy = obj.copy()  # First, since another thread may be changing it.
+            first = next(iter(copy), None)
+            if not (is_address(first) and first in self.baseline.nodes) and bulk.is_immutable_inside(copy):
+                self.record(node)["copy"] = copy
+                return
+        self.record(node)["all"] = self._encode(self._tokens(node, read(node.kind, obj)))
 
 
 def _is_equal(token: Any, before: Any) -> bool:

@@ -60,7 +60,7 @@ class Mapping(Kind):
         self.base = base
 
     def read(self, obj: Any) -> Parts:
-        items = dict(self.base.items(obj))
+        items = obj.copy() if type(obj) is dict else dict(self.base.items(obj))
         if not items or _SIMPLE_KEYS.issuperset(map(type, items)):
             return items
         return {(side, index): part for index, pair in enumerate(items.items()) for side, part in enumerate(pair)}

@@ -88,7 +88,7 @@ class Instance(Kind):
 def refill(own: dict[Any, Any], parts: Parts) -> None:
     """Give a dictionary these items in this order. Where it can, it never empties it: another thread may be reading."""
     for name in own.keys() - parts.keys():
-        del own[name]
+        own.pop(name, None)
     own.update(parts)
     if list(own) != list(parts):
         own.clear()

@@ -111,6 +111,14 @@ class Kind:
         """For an array, return where its elements lie, so that they are stored with their dtype and shape."""
         return None
 
+    def shown(self, parts: Parts) -> tuple[int, int] | None:
+        """For an array over the memory in its part `@`, return its first byte and how many follow without a gap."""
+        return None
+
+    def shown_digest(self, parts: Parts) -> str:
+        """Hash the elements of such an array, and nothing else of its memory."""
+        raise NotImplementedError
+
     def weights(self, obj: Any) -> dict[str, Weight] | None:
         """For a model, return where each of its weights lies, so that `checkpoints export` can find them."""
         return None

@@ -61,6 +61,10 @@ class Kinds:
         """Classes whose instances are stored as they are, with no identity."""
         self.excluded: dict[int, object] = {}
         self.excluded_names: set[str] = set()
+        self.roots: dict[str, Any] = {}
+        """Objects that are state although only a library holds them, by names that start with `@`."""
+        self.devices: list[Callable[[], None]] = []
+        """Each waits until an accelerator has done what the script asked of it."""
         self._plain_bases: tuple[type, ...] = ()
         self._handles = set(_HANDLE_MODULES.split())
         self._by_class: dict[type, Kind | Chooser] = {}
@@ -116,6 +120,11 @@ class Kinds:
     def register_handles(self, *modules: str) -> None:
         self._handles.update(modules)
         self._by_class.clear()
+
+    def wait_for_devices(self) -> None:
+        """A copy that the script began with `non_blocking` may still be writing to ordinary memory."""
+        for wait in self.devices:
+            wait()
 
     def of(self, obj: Any) -> Kind | None:
         """Return the object's kind, or None for a plain value."""

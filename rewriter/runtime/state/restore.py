@@ -10,11 +10,13 @@ from typing import Any
 
 from rewriter.errors import DetrainError
 from rewriter.runtime.messages import told
-from rewriter.runtime.state.baseline import CHANGING, UNNAMED, Baseline, Node, step_to
+from rewriter.runtime.state import shown
+from rewriter.runtime.state.baseline import CHANGING, Baseline, Node, step_to
 from rewriter.runtime.state.buffers import address_of
-from rewriter.runtime.state.capture import Differ, Record
+from rewriter.runtime.state.capture import Differ, Record, is_change
 from rewriter.runtime.state.crew import move
 from rewriter.runtime.state.kind import Inexact, Kind, Memory, Parts, window
+from rewriter.runtime.state.matching import Matching
 from rewriter.runtime.state.snapshot import VERSION
 from rewriter.store import Tensor
 
@@ -36,6 +38,10 @@ class Restoration:
         self._records: list[Record] = saved["records"]
         self._ambient: dict[str, Any] = saved["ambient"]
         self._tensors = {tensor.name: tensor.data for tensor in tensors}
+        self._ids: dict[int, int] = saved.get("ids", {})
+        self.process.kinds.wait_for_devices()
+        self._matching = baseline.matching or Matching(baseline)
+        self._moved = self._matching.fit(saved["description"]) if "description" in saved else []
         self._nodes = self._find_nodes()
         self._alive = [node.get() for node in baseline.nodes.values()]
         self._objects: list[Any] = []
@@ -44,7 +50,7 @@ class Restoration:
 
     def differing(self) -> list[Node]:
         """Return the arrays and large containers that the link leaves out, and that set-up has made otherwise."""
-        found = []
+        found: dict[Node, str | None] = {}
         for number, node in self._nodes.items():
             digest = self._records[number].get("digest")
             if digest is not None:
@@ -52,8 +58,9 @@ class Restoration:
                     node.digest = node.kind.digest(node.get())
                     self.process.digests.set(node.get(), node.digest)
                 if digest != (node.seal.digest if node.seal else node.digest):
-                    found.append(node)
-        return found
+                    found[node] = self._records[number].get("shown")
+        visible = shown.digests(self.baseline, (node for node, digest in found.items() if digest))
+        return [node for node, digest in found.items() if not digest or digest != visible.get(node)]
 
     def overridden(self) -> Iterator[str]:
         """Name the values that set-up now gives otherwise than it first did, and that the link replaces."""
@@ -72,6 +79,8 @@ class Restoration:
         """
         self._skipped = skipped
         try:
+            self.baseline.matching = self._matching
+            self._matching.rearrange(self._moved)
             if self._lead():
                 self.reset()
             writes = self._write(only_settled=move_iterator is not None, drain=False)
@@ -106,16 +115,22 @@ class Restoration:
 
     def _find_nodes(self) -> dict[int, Node]:
         nodes: dict[int, Node] = {}
-        for number, record in enumerate(self._records):
-            if "at" not in record:
-                continue
-            holder, key, name = record["at"]
-            node = self.baseline.root if holder is None else nodes[holder].parts.get(key) if holder in nodes else None
-            if type(node) is Node and node.cls.__name__ == name and node.get() is not None:
-                nodes[number] = node
-            elif record.keys() - {"at", "digest"}:
-                raise Inexact(f"set-up no longer makes the {name} `{self._name(number)}`")
-        return nodes
+        missing = [number for number, record in enumerate(self._records) if "at" in record]
+        while True:  # A key may be the `id` of an object that is found later.
+            for number in missing:
+                holder, key, name = self._records[number]["at"]
+                if key in self._ids:
+                    key = id(nodes[self._ids[key]].get()) if self._ids[key] in nodes else None
+                node = self.baseline.root if holder is None else holder in nodes and nodes[holder].parts.get(key)
+                if type(node) is Node and node.cls.__name__ == name and node.get() is not None:
+                    nodes[number] = node
+            before, missing = missing, [number for number in missing if number not in nodes]
+            if missing == before or not self._ids:
+                break
+        for number in missing:
+            if is_change(record := self._records[number]):
+                raise Inexact(f"set-up no longer makes the {record['at'][2]} `{self._name(number)}`")
+        return dict(sorted(nodes.items()))
 
     def _name(self, number: int) -> str:
         keys = []
@@ -135,7 +150,7 @@ class Restoration:
         writes, pieces = [], []
         for number, record in enumerate(self._records):
             obj = self._make(number)
-            if obj is _LOST or record.keys() <= {"at", "digest"} or id(obj) in self._skipped:
+            if obj is _LOST or not is_change(record) or id(obj) in self._skipped:
                 continue
             node = self._nodes.get(number)
             kind = node.kind if node else self.process.kinds.of(obj)
@@ -170,11 +185,11 @@ class Restoration:
     def reset(self) -> None:
         """Undo what the script's code did meanwhile to objects that the link has no word on."""
         found = Differ(self.baseline, only_parts=True).run()
-        patched = {node for number, node in self._nodes.items() if self._records[number].keys() - {"at", "digest"}}
+        patched = {node for number, node in self._nodes.items() if is_change(self._records[number])}
         for node, number in found.numbers.items():
             record = found.records[number]
             if "at" in record and "set" in record and node not in patched and node.kind.phase < 2 and node.kind.ordered:
-                node.kind.write(node.get(), _resolve(node))
+                node.kind.write(node.get(), node.values())
 
     def _make(self, wanted: int) -> Any:
         """Make a new object, after those that its recipe names. A chain of them may be longer than the stack."""
@@ -229,7 +244,9 @@ class Restoration:
             return kind.read(record["copy"])
         if "all" not in record and "set" not in record:
             return None
-        parts = _resolve(node) if node and "set" in record else {}
+        if self._ids:
+            record = self._with_new_ids(record)
+        parts = node.values() if node and "set" in record else {}
         for key in record.get("drop", ()):
             parts.pop(key, None)
         for key, value in record["set" if "set" in record else "all"].items():
@@ -246,10 +263,16 @@ class Restoration:
             parts = {**{key: parts[key] for key in record["order"] if key in parts}, **parts}
         return parts
 
+    def _with_new_ids(self, record: Record) -> Record:
+        """Replace the `id` that an object had, as a key or a value, by the one that it has now."""
 
-def _resolve(node: Node) -> Parts:
-    """Return the parts that an object had in the baseline."""
-    return {key: part.get() if type(part) is Node else part for key, part in node.parts.items() if part is not UNNAMED}
+        def new(value: Any) -> Any:
+            found = self._make(self._ids[value]) if type(value) is int and value in self._ids else _LOST
+            return value if found is _LOST else id(found)
+
+        keys = {name: list(map(new, record[name])) for name in ("drop", "order") if name in record}
+        name = "set" if "set" in record else "all"
+        return {**keys, name: {new(key): new(value) for key, value in record[name].items()}}
 
 
 def restore(baseline: Baseline, objects: bytes, tensors: list[Tensor]) -> None:

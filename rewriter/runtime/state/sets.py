@@ -6,6 +6,8 @@ The layout is proved at import. Where it is not as expected, sets come back with
 from __future__ import annotations
 
 import ctypes
+from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 from rewriter.runtime.state import slots
@@ -31,10 +33,13 @@ def _table(header: _Header) -> Any:
     return window(header.table, 2 * _WORD * (header.mask + 1)).cast(_SIGNED)
 
 
-def _layout(obj: Any) -> tuple[int, bytes, bytes]:
-    header = _header(obj)
-    table = _table(header)
-    return header.finger, bytes(map(bool, table[::2])), table[1::2].tobytes()
+def _members_and_table(obj: Any) -> tuple[list[Any], Any]:
+    """Read both in one call that runs no bytecode. Between two calls another thread could grow or free the table."""
+    header = [_header(obj)]
+    lengths = map((1).__add__, map(attrgetter("mask"), header))
+    copies = map(_bytes_at, map(attrgetter("table"), header), map((2 * _WORD).__mul__, lengths))
+    members, table = list(chain(map(list, map(set.__iter__, [obj])), copies))
+    return members, memoryview(table).cast(_SIGNED)
 
 
 def _lay_out(obj: Any, members: list[Any], finger: int, taken: bytes, packed: bytes) -> bool:
@@ -74,16 +79,20 @@ def _find_tombstone() -> int:
 
 _TOMBSTONE = _find_tombstone() if slots.AVAILABLE else 0
 _calloc = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t)(("PyMem_Calloc", ctypes.pythonapi))
+_bytes_at: Any = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t)(
+    ("PyBytes_FromStringAndSize", ctypes.pythonapi)
+)
 
 
 class Set(Kind):
     ordered = False
 
     def read(self, obj: Any) -> Parts:
-        members: Parts = dict(enumerate(set.__iter__(obj)))
-        if _TOMBSTONE and _header(obj).fill:
-            members["@table"] = _layout(obj)
-        return members
+        if not (_TOMBSTONE and _header(obj).fill):
+            return dict(enumerate(set.__iter__(obj)))
+        members, table = _members_and_table(obj)
+        layout = (_header(obj).finger, bytes(map(bool, table[::2])), table[1::2].tobytes())
+        return {**dict(enumerate(members)), "@table": layout}
 
     def write(self, obj: Any, parts: Parts) -> None:
         members = [parts[index] for index in range(len(parts)) if index in parts]

@@ -8,13 +8,15 @@ import pickle
 from dataclasses import dataclass, field
 from typing import Any
 
+from rewriter.runtime.state import shown
 from rewriter.runtime.state.baseline import Baseline, Node, without_collections
 from rewriter.runtime.state.buffers import Buffers, Copying, Lent
-from rewriter.runtime.state.capture import Differ, Difference
+from rewriter.runtime.state.capture import Differ, Difference, is_change
 from rewriter.runtime.state.kind import Memory, window
+from rewriter.runtime.state.matching import Matching
 from rewriter.store import Tensor
 
-VERSION = 1
+VERSION = 2
 _SMALL = 1024
 """Memory below this size lies in the pickle, unless it is a model's: an entry in a header would outweigh it."""
 
@@ -31,12 +33,17 @@ class Snapshot:
 
 def capture(baseline: Baseline, buffers: Buffers | None = None, spell_out: int = 0) -> Snapshot:
     """Save what differs from the baseline, and the process-wide state such as the global generators."""
-    ambient = baseline.process.read_ambient()
+    process = baseline.process
+    process.kinds.wait_for_devices()
+    ambient = process.read_ambient()
+    if not process.child:
+        baseline.roots.update(process.kinds.roots)  # The loop may have imported their library.
     with without_collections(), (buffers or Buffers()).copying() as copying:
         return _capture(baseline, ambient, copying, spell_out)
 
 
 def _capture(baseline: Baseline, ambient: dict[str, Any], copying: Copying, spell_out: int) -> Snapshot:
+    matching = baseline.matching = baseline.matching or Matching(baseline)
     differ = Differ(baseline, spell_out=spell_out)
     found = differ.run()
     weights = _weights(found)
@@ -69,7 +76,13 @@ def _capture(baseline: Baseline, ambient: dict[str, Any], copying: Copying, spel
         name = f"{name}#{found.numbers[node]}" if name in tensors else name
         names[id(obj)] = differ.record(node)["tensor"] = name
         tensors[name] = Tensor(name, *_shape(found, node, obj, size), data)
-    objects = pickle.dumps({"version": VERSION, "records": found.records, "ambient": ambient}, 5)
+    records = found.records
+    unchanged = [node for node, number in found.numbers.items() if "digest" in records[number] and not node.seal]
+    for node, digest in shown.digests(baseline, unchanged).items():
+        differ.record(node)["shown"] = digest
+    changed = (node for node, number in found.numbers.items() if "at" in records[number] and is_change(records[number]))
+    saved = {"version": VERSION, "records": records, "ambient": ambient, "ids": found.ids}
+    objects = pickle.dumps({**saved, "description": matching.describe(changed)}, 5)
     models = {
         model: {key: _entry(found, names, *weight) for key, weight in layouts.items()}
         for model, layouts in weights.items()
