@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import os
 import pickle
@@ -14,6 +15,8 @@ from rewriter.runtime.process import Process, current
 
 STREAM = "_DETRAIN_STREAM"
 _ADAPTERS = os.path.join(os.path.dirname(os.path.dirname(__file__)), "adapters")
+_WOKEN_BY = {"mlx": "mlx.core"}
+"""Importing a namespace package runs nothing that we could follow."""
 
 
 def install(process: Process, seed: int) -> None:
@@ -29,10 +32,10 @@ def install(process: Process, seed: int) -> None:
     for entry in sorted(os.listdir(_ADAPTERS)):
         library = entry.removesuffix(".py")
         if library.isidentifier() and not library.startswith("_") and library != "probes":
-            process.on_import(library, lambda _, library=library: _wake(process, library))  # type: ignore[misc]
+            process.on_import(_WOKEN_BY.get(library, library), functools.partial(_wake, process, library))
 
 
-def _wake(process: Process, library: str) -> None:
+def _wake(process: Process, library: str, _: object) -> None:
     importlib.import_module(f"rewriter.adapters.{library}").install(process)
 
 
