@@ -25,6 +25,7 @@ _NAMES_PATH = re.compile(r"(?i)(dir|directory|folder|path|file|filename)$")
 _REACHES_OUT = re.compile(
     r"(?i)hmac|jwt|(^|[._])sign(ature)?($|_)|requests|httpx|urlopen|\.request$|\.post$|headers|auth|sharedmemory"
 )
+_STRICT_ABOUT_CLASSES = re.compile(r"(?i)yaml|toml|omegaconf|save")
 _NAMES_SECRET = re.compile(r"(?i)token|secret|passw|key$|nonce|salt")
 _SPELLS = re.compile(r"str|repr|format|strftime|isoformat|ctime|asctime|hex|hexdigest|join|dumps|.*encode|decode")
 _SCRAMBLES = re.compile(r"hash|md5|sha\d+|blake2.|crc32|adler32|from_bytes|unpack|frombuffer|modf")
@@ -58,6 +59,7 @@ class _Value:
     shifted: bool = False
     """Something was added or taken away, before or after a conversion."""
     in_path: bool = False
+    holds_raw: bool = False
 
     @property
     def is_time(self) -> bool:
@@ -65,7 +67,8 @@ class _Value:
 
     def turned(self, form: Form) -> _Value:
         """Text stays text unless it is parsed, and what is scrambled is never a time again."""
-        return replace(self, form=max(self.form, form))
+        holds_raw = self.holds_raw or (self.form, form) == (Form.RAW, Form.HELD)
+        return replace(self, form=max(self.form, form), holds_raw=holds_raw)
 
 
 @dataclass
@@ -85,7 +88,7 @@ class Uses:
     """A library or a comparison gets it as it is."""
     given_as_text: bool = False
     fits_two_values: bool = True
-    """A value from `timers.both` would serve each use rightly, and no library would see its class."""
+    """A value from `timers.both` would serve each use rightly, and meet no library that refuses a subclass."""
 
 
 def is_shown(node: ast.AST) -> bool:
@@ -181,6 +184,8 @@ class _Walk:
 
     def _assign(self, target: ast.AST, value: _Value) -> None:
         name = target.arg if isinstance(target, ast.arg) else last_name(target)
+        if name and isinstance(target, (ast.Attribute, ast.Subscript)) and last_name(target.value) != "self":
+            self.uses.fits_two_values &= value.form is not Form.RAW  # Settings objects refuse subclasses.
         if isinstance(target, (ast.Tuple, ast.List)):
             for each in target.elts:
                 self._assign(each, value)
@@ -189,15 +194,14 @@ class _Walk:
             self._keep(name, value)
             self._assign(target.value, value.turned(Form.HELD) if name else value)
         elif isinstance(target, ast.Attribute):
-            self._keep(name, value, is_own=last_name(target.value) in ("self", "cls"))
+            self._keep(name, value)
         elif name and isinstance(scope_of(target), ast.ClassDef):
-            self._keep(name, value, is_own=True)
+            self._keep(name, value)
         elif name:
             self.go(flow.variable_readers(self.syntax, name, target), self._called(name, value))
 
-    def _keep(self, name: str, value: _Value, is_own: bool = False) -> None:
+    def _keep(self, name: str, value: _Value) -> None:
         """The value becomes an attribute, or an entry under a string key."""
-        self.uses.fits_two_values &= is_own or value.form is not Form.RAW
         if value.form in (Form.TEXT, Form.SCRAMBLED):
             self._name("path" if _NAMES_PATH.search(name) else "label", value)
         if name:
@@ -263,6 +267,8 @@ class _Walk:
             return
         if _REACHES_OUT.search(callee) or _REACHES_OUT.search(keyword):
             self.uses.sent = True
+        if _STRICT_ABOUT_CLASSES.search(callee) and (value.form is Form.RAW or value.holds_raw):
+            self.uses.fits_two_values = False
         receivers = list(flow.parameters(self.syntax, call, argument))
         for receiver in receivers:
             self._assign(receiver, value)

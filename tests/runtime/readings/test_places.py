@@ -124,6 +124,7 @@ TRUE = [
     "lib.environ['MASTER_ADDR'] = socket.gethostname()",
 ]
 BOTH = [
+    "start = time.time(); makedirs(str(start)); end = 7; took = end - start; json.dump({'start': start})",
     "start = time.time(); makedirs(str(int(start))); end = 7; took = end - start",
     "start = datetime.now(); makedirs(f'{start:%H}'); lib.fit(until=start + timedelta(hours=1))",
     "start = time.time_ns(); np.random.seed(start % 99); end = 7; late = end > start + 10**9",
@@ -131,6 +132,7 @@ BOTH = [
     " def b(self, now): return now - self.at\nT()",
 ]
 TORN = [
+    "start = time.time(); makedirs(str(start)); end = 7; took = end - start; lib.yaml.dump({'start': start})",
     "start = int(time.time()); makedirs(str(start)); end = 7; took = end - start",
     "cfg.start = time.time(); makedirs(str(cfg.start)); end = 7; took = end - cfg.start",
     "pid = os.getpid(); makedirs(f'runs/{pid}'); lib.kill(pid, 9)",

@@ -2,6 +2,7 @@
 
 import copy
 import datetime
+import hashlib
 import json
 import os
 import pickle
@@ -10,6 +11,7 @@ import time
 
 import pytest
 from harness import ROOT, project, reference, runs, train
+from launchers import ranks
 
 from rewriter.runtime.readings import stored, timers
 from rewriter.store import NewerFormat
@@ -41,15 +43,15 @@ def told(run, name):
     return [fact[name] for fact in facts if name in fact]
 
 
-@pytest.fixture(scope="module")
-def small_steps(tmp_path_factory):
-    return reference(project(tmp_path_factory.mktemp("whole"), SMALL)).steps
+def digest(*values):
+    """What `report.step` prints for plain values."""
+    return hashlib.sha256(repr(list(values)).encode()).hexdigest()[:16]
 
 
 @pytest.fixture
-def killed(tmp_path, small_steps):
+def killed(tmp_path):
     folder = project(tmp_path / "project", SMALL)
-    return folder, train(folder, every=2, stop_at=small_steps[4], how="crash")
+    return folder, train(folder, every=2, stop_at=digest(4), how="crash")
 
 
 def test_names_and_seeds_come_back_on_another_host_and_timers_do_not(tmp_path):
@@ -128,12 +130,59 @@ def test_a_store_that_cannot_be_written_does_not_stop_set_up(tmp_path):
     assert (run.status, len(run.steps)) == (0, 8) and "reading" not in run.stderr
 
 
-def test_where_files_are_not_rolled_back_only_seeds_are_repeated(tmp_path, small_steps):
+def test_where_files_are_not_rolled_back_only_seeds_are_repeated(tmp_path):
     folder = project(tmp_path / "project", SMALL)
-    first = train(folder, every=2, stop_at=small_steps[4], how="crash", DETRAIN_OUTPUTS=0)
+    first = train(folder, every=2, stop_at=digest(4), how="crash", DETRAIN_OUTPUTS=0)
     second = train(folder, DETRAIN_OUTPUTS=0)
     assert second.status == 0 and told(second, "folder") != told(first, "folder")
     assert told(second, "w")[0] == told(first, "w")[4]
+
+
+def test_each_rank_gets_its_own_readings(tmp_path):
+    script = """
+        import os, random, time
+        import report
+
+        os.makedirs(f"runs/{time.time_ns()}-{os.getpid()}")
+        random.seed(time.time())
+        data, w = [random.random() for _ in range(8)], 0.0
+        for step in range(8):
+            gradient = data[step]
+            w -= 0.1 * gradient
+            os.write(1, b'\\n@told {"w%s":%r}\\n' % (os.environ["RANK"].encode(), w))
+            time.sleep(0.02)
+            report.step(step)
+    """
+    folder = project(tmp_path, script)
+    first = train(folder, every=1, stop_at=digest(6), how="crash", command=ranks(2))
+    second = train(folder, command=ranks(2))
+    assert (second.status, second.resumed, second.warnings) == (0, True, []), second.stderr
+    for name in ("w0", "w1"):
+        assert told(second, name)[0] in told(first, name)[1:]
+    assert len(os.listdir(folder / "runs")) == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_parent_and_the_ranks_that_it_starts(tmp_path, method):
+    folder = project(tmp_path, "fixtures/scripts/readings/spawned.py")
+    first = train(folder, method, every=1, stop_at=digest(4))
+    second = train(folder, method)
+    assert (second.status, second.resumed, second.warnings) == (0, True, []), second.stderr
+    assert told(second, "w")[0] in told(first, "w")[1:]
+    (out,) = (folder / "runs").iterdir()
+    assert (out / "1.txt").read_text().split() == list("012345")
+
+
+@pytest.mark.slow
+def test_libraries_name_their_folders_as_they_first_did(tmp_path):
+    folder = project(tmp_path, "fixtures/scripts/readings/libraries.py")
+    first = train(folder, every=1, stop_at=digest(3))
+    second = train(folder)
+    assert (second.status, second.resumed, second.warnings) == (0, True, []), second.stderr
+    assert told(second, "names") == told(first, "names")
+    assert second.result == [digest(6, "M", True)]
+    assert len(list(folder.glob("runs/*/events.*"))) == len(list(folder.glob("by-hand/*"))) == 1
 
 
 def test_a_reading_that_cannot_serve_both_uses_is_named(tmp_path):
@@ -176,6 +225,14 @@ def test_one_value_is_the_first_name_and_the_true_timer(first, true, step):
     assert copy.deepcopy(value) - true == 0 * step
     loaded = pickle.loads(pickle.dumps(value))
     assert (type(loaded), loaded) == (type(first), first) and b"rewriter" not in pickle.dumps(value)
+
+
+def test_the_stored_sample_gives_a_script_its_names(tmp_path):
+    sample = ROOT / "fixtures/formats/readings-1"
+    folder = project(tmp_path / "project", "fixtures/formats/readings-1/train.py")
+    train(folder, how="crash", stop_at=digest(0), every=None)
+    shutil.copyfile(sample / "rank0.json", runs(folder)[0] / stored.FOLDER / "rank0.json")
+    assert told(train(folder), "name") == (sample / "names.txt").read_text().splitlines()
 
 
 def test_a_later_format_is_refused():
