@@ -40,6 +40,8 @@ class Replay(Observer):
         self._process, self._places = process, Places(process.project)
         self._top: Readings = {}
         self._iterations: weakref.WeakKeyDictionary[Level, tuple[int, Readings]] = weakref.WeakKeyDictionary()
+        self._in_loops: set[tuple[int, int]] = set()
+        """Instructions known to lie in a `while` loop, which saves a walk of the stack."""
         self._file: Path | None = None
         self._on_file: Readings = {}
         self._is_child = self._busy = self._repeated = False
@@ -53,7 +55,11 @@ class Replay(Observer):
             return self._file is not None
         if not session.active or (loop := session.active[-1]).covered:
             return True
-        return loop.lines is not None and not _is_inside(loop)
+        if loop.lines is None or (position := (id(loop.frame.f_code), loop.frame.f_lasti)) in self._in_loops:
+            return False
+        if inside := _is_inside(loop):
+            self._in_loops.add(position)
+        return not inside
 
     def take(self, source: Source, value: Any, frame: FrameType) -> Any:
         """Return what the script gets for a reading whose true value is `value`."""

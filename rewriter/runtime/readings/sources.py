@@ -7,13 +7,14 @@ import datetime
 import enum
 import functools
 import gc
+import operator
 import os
 import random
 import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import FrameType, ModuleType
+from types import FrameType, MethodType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -62,6 +63,16 @@ class Hook(functools.partial[Any]):
         return self.__name__
 
 
+class _MethodHook(Hook):
+    """Stands in for a class method of `datetime`."""
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return MethodType(self, owner or type(instance))
+
+    def __reduce__(self) -> Any:
+        return operator.attrgetter(f"{self.__name__}.__func__"), (datetime.datetime,)
+
+
 def install(process: Process, is_setting_up: Gate, take: Take) -> None:
     """While `is_setting_up()`, each reading goes through `take(source, value, caller)`."""
 
@@ -97,10 +108,11 @@ def install(process: Process, is_setting_up: Gate, take: Take) -> None:
     if hasattr(random, "_urandom"):  # `secrets` and `SystemRandom` go through this private name.
         process.patcher.set(random, "_urandom", os.urandom)
     for cls, name in ((datetime.datetime, "now"), (datetime.datetime, "utcnow"), (datetime.date, "today")):
-        # Without `ctypes`, as on another interpreter, these stay true; the resume then says what came out otherwise.
+        # Without `ctypes`, as on another interpreter, these readings are not repeated.
         with contextlib.suppress(ImportError, AttributeError, TypeError):
-            method = intercept(vars(cls)[name], Source(name, Origin.CLOCK))
-            process.patcher.set(_Builtin(cls), name, classmethod(method))
+            original = vars(cls)[name]
+            method = _MethodHook(intercept(original, Source(name, Origin.CLOCK)))
+            process.patcher.set(_Builtin(cls), name, functools.update_wrapper(method, original))
 
 
 class _Builtin:

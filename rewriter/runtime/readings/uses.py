@@ -193,9 +193,7 @@ class _Walk:
             self.uses.given |= last_name(target.value) == "environ"
             self._keep(name, value)
             self._assign(target.value, value.turned(Form.HELD) if name else value)
-        elif isinstance(target, ast.Attribute):
-            self._keep(name, value)
-        elif name and isinstance(scope_of(target), ast.ClassDef):
+        elif isinstance(target, ast.Attribute) or (name and isinstance(scope_of(target), ast.ClassDef)):
             self._keep(name, value)
         elif name:
             self.go(flow.variable_readers(self.syntax, name, target), self._called(name, value))
