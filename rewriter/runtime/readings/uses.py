@@ -4,41 +4,13 @@ from __future__ import annotations
 
 import ast
 import enum
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from rewriter.runtime.readings import flow
+from rewriter.runtime.readings import flow, vocabulary
 from rewriter.runtime.readings.syntax import Function, Syntax, ancestors, dotted, last_name, parent, scope_of, text_of
 
 _MOST_VISITS = 3000
-
-# Libraries' functions and keywords, by what they do with a value.
-_SHOWS = re.compile(
-    r"(.*\.)?(p?print|debug|info|warn(ing)?|error|exception|critical|set_description|(stdout|stderr|tqdm)\.write)"
-)
-_SEEDS = re.compile(r"(?i)seed|random_?state|rng|^random$|pcg64|philox|mt19937|sfc64")
-_TAKES_PATH = re.compile(
-    r"(.*\.)?(path\.join|osp\.join|joinpath|\w*Path|makedirs|mkdir|chdir|open|mk[ds]temp|\w*(FileHandler|Writer|writer))"
-)
-_NAMES_PATH = re.compile(r"(?i)(dir|directory|folder|path|file|filename)$")
-_REACHES_OUT = re.compile(
-    r"(?i)hmac|jwt|(^|[._])sign(ature)?($|_)|requests|httpx|urlopen|\.request$|\.post$|headers|auth|sharedmemory"
-)
-_STRICT_ABOUT_CLASSES = re.compile(r"(?i)yaml|toml|omegaconf|save")
-_NAMES_SECRET = re.compile(r"(?i)token|secret|passw|key$|nonce|salt")
-_SPELLS = re.compile(r"str|repr|format|strftime|isoformat|ctime|asctime|hex|hexdigest|join|dumps|.*encode|decode")
-_SCRAMBLES = re.compile(r"hash|md5|sha\d+|blake2.|crc32|adler32|from_bytes|unpack|frombuffer|modf")
-_CONVERTS = re.compile(
-    r"u?int\d*|float\d*|round|floor|ceil|trunc|abs|min|max|localtime|gmtime|mktime|(utc)?fromtimestamp"
-    r"|tensor|array|Timestamp|UUID"
-)
-_PARSES = ("int", "float", "strptime", "fromisoformat")
-_PASSES_ON = ("field", "copy", "deepcopy", "list", "tuple", "loop", "loop_while")
-_HAVE_DEFAULTS = ("get", "getattr", "getenv", "pop")
-_COLLECTS = ("append", "appendleft", "add", "insert", "extend", "put")
-_LOOKS_LIKE_PATH = re.compile(r"\S*[/\\]\S*|\S*\.[A-Za-z]\w{0,11}")
-_LIVE_ADDRESS = re.compile(r"(https?|tcp|file|grpc|wss?)://|/proc\b")
 
 
 class Form(enum.IntEnum):
@@ -78,7 +50,7 @@ class Uses:
     path_like: bool = False
     """It is part of a text with a slash or an extension."""
     label: bool = False
-    """As a text it is kept or given to a library, where it may become a name out of our sight."""
+    """It may become a name or a seed out of our sight: it is scrambled, or kept or given to a library as a text."""
     timer: bool = False
     shown_timer: bool = False
     """It is subtracted, but only to print the difference."""
@@ -93,7 +65,7 @@ class Uses:
 
 def is_shown(node: ast.AST) -> bool:
     """Tell whether an expression is part of what is printed or logged."""
-    return any(isinstance(each, ast.Call) and _SHOWS.fullmatch(dotted(each.func)) for each in ancestors(node))
+    return any(isinstance(each, ast.Call) and vocabulary.SHOWS.fullmatch(dotted(each.func)) for each in ancestors(node))
 
 
 def follow(syntax: Syntax, starts: Iterable[ast.AST], callers: list[ast.Call], is_text: bool) -> Uses:
@@ -157,7 +129,10 @@ class _Walk:
                 self._pack(above, node, value)
             case ast.Attribute() | ast.UnaryOp():
                 if value.form is not Form.HELD or last_name(above) in ("encode", "items"):
-                    self.go([above], value.turned(Form.TEXT if _SPELLS.fullmatch(last_name(above)) else Form.NUMBER))
+                    self.go(
+                        [above],
+                        value.turned(Form.TEXT if vocabulary.SPELLS.fullmatch(last_name(above)) else Form.NUMBER),
+                    )
             case ast.Subscript(value=holder) if holder is node and value.form is not Form.HELD:
                 self.go([above], value)
             case ast.IfExp(test=test) if test is not node:
@@ -201,16 +176,16 @@ class _Walk:
     def _keep(self, name: str, value: _Value) -> None:
         """The value becomes an attribute, or an entry under a string key."""
         if value.form in (Form.TEXT, Form.SCRAMBLED):
-            self._name("path" if _NAMES_PATH.search(name) else "label", value)
+            self._name("path" if vocabulary.NAMES_PATH.search(name) else "label", value)
         if name:
             self.go(flow.field_readers(self.syntax, name), self._called(name, value))
 
     def _called(self, name: str, value: _Value) -> _Value:
-        self.uses.sent |= bool(_NAMES_SECRET.search(name))
-        if value.form is Form.NUMBER and name.lower().endswith("seed"):
-            self._name("seed", value)
-            return value.turned(Form.SCRAMBLED)
-        return value
+        self.uses.sent |= bool(vocabulary.NAMES_SECRET.search(name))
+        if not name.lower().endswith("seed"):
+            return value
+        self._name("seed", value)
+        return value.turned(Form.SCRAMBLED) if value.form is Form.NUMBER else value
 
     def _name(self, use: str, value: _Value) -> None:
         if value.form is not Form.HELD and not (use == "label" and value.shifted):  # That is an expiry, spelled out.
@@ -224,10 +199,10 @@ class _Walk:
     def _compose(self, text: ast.AST, value: _Value) -> _Value | None:
         """The value is put into a longer text. Return that, unless it is an address."""
         literal = "_".join(filter(None, map(text_of, _pieces(text))))
-        if _LIVE_ADDRESS.search(literal):
+        if vocabulary.LIVE_ADDRESS.search(literal):
             self.uses.sent = True
             return None
-        if _LOOKS_LIKE_PATH.fullmatch(literal) and not is_shown(text):
+        if vocabulary.LOOKS_LIKE_PATH.fullmatch(literal) and not is_shown(text):
             self._name("path_like", value)
             value = replace(value, in_path=True)
         return value.turned(Form.TEXT)
@@ -249,7 +224,11 @@ class _Walk:
             return self._compose(operation, value)
         if isinstance(operator, (ast.Add, ast.Sub)):
             return replace(value.turned(Form.NUMBER), moved=value.moved or value.form is Form.RAW, shifted=True)
-        return value.turned(Form.NUMBER if isinstance(operator, (ast.Mult, ast.Div, ast.FloorDiv)) else Form.SCRAMBLED)
+        if isinstance(operator, (ast.Mult, ast.Div, ast.FloorDiv)):
+            return value.turned(Form.NUMBER)
+        if not is_shown(operation):
+            self._name("label", value)
+        return value.turned(Form.SCRAMBLED)
 
     def _compare(self, comparison: ast.Compare, node: ast.AST, value: _Value) -> None:
         others = [each for each in (comparison.left, *comparison.comparators) if each is not node]
@@ -261,30 +240,30 @@ class _Walk:
     def _pass(self, call: ast.Call, argument: ast.AST, value: _Value) -> None:
         callee, name = dotted(call.func), last_name(call.func)
         keyword = argument.arg or "" if isinstance(argument, ast.keyword) else ""
-        if _SHOWS.fullmatch(callee):
+        if vocabulary.SHOWS.fullmatch(callee):
             return
-        if _REACHES_OUT.search(callee) or _REACHES_OUT.search(keyword):
+        if vocabulary.REACHES_OUT.search(callee) or vocabulary.REACHES_OUT.search(keyword):
             self.uses.sent = True
-        if _STRICT_ABOUT_CLASSES.search(callee) and (value.form is Form.RAW or value.holds_raw):
+        if vocabulary.STRICT_ABOUT_CLASSES.search(callee) and (value.form is Form.RAW or value.holds_raw):
             self.uses.fits_two_values = False
         receivers = list(flow.parameters(self.syntax, call, argument))
         for receiver in receivers:
             self._assign(receiver, value)
-        if _TAKES_PATH.fullmatch(callee):
+        if vocabulary.TAKES_PATH.fullmatch(callee):
             self._name("path", value)
         elif name == "format" and isinstance(call.func, ast.Attribute):
             self.go([call], self._compose(call, value))
-        elif _SPELLS.fullmatch(name):
+        elif vocabulary.SPELLS.fullmatch(name):
             self.go([call], value.turned(Form.TEXT))
-        elif _SCRAMBLES.fullmatch(name):
+        elif vocabulary.SCRAMBLES.fullmatch(name):
             self.go([call], value.turned(Form.SCRAMBLED))
-        elif name in _PARSES and value.form is Form.TEXT:
+        elif name in vocabulary.PARSES and value.form is Form.TEXT:
             self.go([call], replace(value, form=Form.NUMBER))
-        elif _CONVERTS.fullmatch(name):
+        elif vocabulary.CONVERTS.fullmatch(name):
             self.go([call], value.turned(Form.NUMBER))
-        elif name in _PASSES_ON or (name in _HAVE_DEFAULTS and argument in call.args[1:]):
+        elif name in vocabulary.PASSES_ON or (name in vocabulary.HAVE_DEFAULTS and argument in call.args[1:]):
             self.go([call], value)
-        elif name in _COLLECTS and isinstance(call.func, ast.Attribute):
+        elif name in vocabulary.COLLECTS and isinstance(call.func, ast.Attribute):
             self._assign(call.func.value, value)
         elif keyword == "default" and name in ("add_argument", "option"):
             self._keep(_option(call), value)
@@ -293,10 +272,10 @@ class _Walk:
 
     def _give(self, call: ast.Call, keyword: str, value: _Value) -> None:
         """The value goes into a library."""
-        if _SEEDS.search(keyword or last_name(call.func)) or dotted(call.func).endswith("random.key"):
+        if vocabulary.SEEDS.search(keyword or last_name(call.func)) or dotted(call.func).endswith("random.key"):
             self._name("seed", value)
             self.uses.fits_two_values &= value.form is not Form.RAW  # Generators are strict about a seed's class.
-        elif _NAMES_PATH.search(keyword):
+        elif vocabulary.NAMES_PATH.search(keyword):
             self._name("path", value)
         elif value.form is not Form.HELD:
             self._keep(keyword, value)

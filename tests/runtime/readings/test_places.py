@@ -53,6 +53,9 @@ def places(folder, code, **modules):
 
 
 REPEATED = [
+    "offset = time.time() % 1",
+    "args.seed = time.time_ns()",
+    "seed = secrets.randbits(32); lib.set_up(seed)",
     "np.random.seed(int(time.time()))",
     "random.seed(time.time())",
     "np.random.default_rng(time.time_ns())",
