@@ -100,7 +100,7 @@ def _other_holder(loop: Loop, wanted: Any) -> Node | None:
         for key, part in _parts(kinds, holder.get()).items() if holder.parent else loop.roots.items():
             if id(part) not in seen and (kind := kinds.of(part)):
                 child = Node(part, kind, holder, key)
-                if not (holder.parent and holder.is_scope() and (isinstance(key, int) or _is_scratch(loop, child))):
+                if not (holder.parent and holder.is_scope() and (not isinstance(key, str) or _is_scratch(loop, child))):
                     seen[id(part)] = child
                     yield child
 
@@ -116,4 +116,4 @@ def _describe(loop: Loop, node: Node) -> str:
     file, scope = variables.scope_of(project, variable.parent and variable.parent.get())
     line = variables.line_of(scope, str(variable.key))
     place = f"{project.relative(file)}:{line}" if line else f"{loop.file}:{loop.line}"
-    return f"`{node.path().replace(ITERATOR, 'iterator')}` at {place}"
+    return f"`{node.path().removeprefix('@')}` at {place}"

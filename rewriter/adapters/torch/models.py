@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from rewriter.runtime.state.code import imported
+from rewriter.runtime.state.constants import CONSTANT
 from rewriter.runtime.state.instances import Instance
 from rewriter.runtime.state.kind import Kind, Parts, Weight
 from rewriter.runtime.state.opaque import Remade
@@ -16,17 +17,21 @@ if TYPE_CHECKING:
 
 _MACHINERY = (
     "torch._C torch._dynamo torch._functorch torch._inductor torch._ops torch.autograd.profiler torch.cuda.graphs "
-    "torch.cuda.streams torch.distributed.device_mesh torch.distributed.distributed_c10d torch.fx.graph torch.jit "
+    "torch.distributed.device_mesh torch.distributed.distributed_c10d torch.fx.graph torch.jit "
     "torch.nn.attention torch.profiler torch.utils.tensorboard"
 )
+"""Compiled code and its caches, profilers, and descriptions of this launch. The next step makes any of them again."""
 
 
 def install(process: Process) -> None:
     process.kinds.register_handles(*_MACHINERY.split())
+    process.kinds.register_named("torch.nn.attention.flex_attention", None)  # A block mask is made of tensors.
     process.kinds.register(torch.nn.Module, Module(process))
-    process.kinds.register(torch.jit.ScriptModule, Scripted())
     process.kinds.register(torch.optim.Optimizer, Optimizer())
-    process.kinds.register(torch.ScriptFunction, Kind())
+    # TorchScript is being removed from PyTorch.
+    for name, kind in {"ScriptModule": Scripted(), "ScriptFunction": Kind(), "ScriptObject": CONSTANT}.items():
+        if cls := getattr(getattr(torch, "jit", None), name, None) or getattr(torch, name, None):
+            process.kinds.register(cls, kind)
     for limits in (torch.finfo, torch.iinfo):
         process.kinds.register(limits, Remade(lambda obj: (type(obj), (getattr(torch, obj.dtype),))))
     # An operator's class is private, and its text is its path under `torch.ops`.

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 import xxhash
 
-from rewriter.adapters.torch import graphs
+from rewriter.adapters.torch import device_memory, graphs
 from rewriter.runtime.patcher import require
 from rewriter.runtime.state.instances import refill
-from rewriter.runtime.state.kind import Kind, Memory, Parts, Recipe, Weight, window
+from rewriter.runtime.state.kind import Kind, Leftover, Memory, Parts, Recipe, Weight, window
 from rewriter.runtime.state.opaque import PICKLED
 from rewriter.runtime.state.registry import HANDLE
 
@@ -36,7 +36,10 @@ _CODES = {
 
 
 def install(process: Process) -> None:
-    require(torch.Tensor, *_HOOKS)
+    with process.feature("saving the hooks of tensors"):
+        require(torch.Tensor, *_HOOKS)
+    with process.feature("waiting for accelerators"):
+        device_memory.install(process)
     process.kinds.register_plain(torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format)
     dense, wrapper = Dense(graphs.Graphs(process)), Wrapper()
 
@@ -69,11 +72,11 @@ class Dense(Kind):
     def read(self, obj: Any) -> Parts:
         with _raw(obj):
             layout = (obj.storage_offset(), *obj.size(), *obj.stride())
-            parts = {"@": obj.untyped_storage(), "@layout": layout, "@dtype": obj.dtype, "@class": type(obj)}
+            parts = {"@": device_memory.storage_of(obj), "@layout": layout, "@dtype": obj.dtype, "@class": type(obj)}
             if obj.grad_fn is None:
                 parts["requires_grad"], parts["grad"] = obj.requires_grad, obj.grad
                 for name in _HOOKS:
-                    if (hooks := getattr(obj, name)) is not None:
+                    if (hooks := getattr(obj, name, None)) is not None:
                         parts[name] = hooks
         parts.update(obj.__dict__)
         return parts
@@ -115,10 +118,11 @@ class Dense(Kind):
         return tensor, (type(obj), parts["@"], obj.dtype, parts["@layout"], in_graph)
 
     def layout(self, obj: Any) -> Weight | None:
-        with _raw(obj):
+        with _raw(obj), contextlib.suppress(Leftover):
             offset = obj.storage_offset() * obj.element_size()
             code = _CODES.get(obj.dtype)
-            return (obj.untyped_storage(), code, tuple(obj.size()), offset, obj.stride()) if code else None
+            return (device_memory.storage_of(obj), code, tuple(obj.size()), offset, obj.stride()) if code else None
+        return None
 
     def shown(self, parts: Parts) -> tuple[int, int] | None:
         if "@layout" not in parts:
@@ -225,7 +229,7 @@ class DeviceStorage(HostStorage):
         return False
 
     def allocator(self, obj: Any) -> Callable[[int], memoryview] | None:
-        return _pinned if obj.device.type == "cuda" else None
+        return device_memory.pinned if obj.device.type == "cuda" else None
 
     def fetch(self, obj: Any, into: memoryview) -> None:
         if not into:
@@ -247,10 +251,6 @@ class DeviceStorage(HostStorage):
     def put(self, obj: Any, data: memoryview) -> None:
         source = torch.frombuffer(bytearray(data) if data.readonly else data, dtype=torch.uint8)
         _over(obj, torch.uint8, (0, len(data), 1)).copy_(source)
-
-
-def _pinned(size: int) -> memoryview:
-    return memoryview(torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True).numpy())
 
 
 HOST, DEVICE = HostStorage(), DeviceStorage()

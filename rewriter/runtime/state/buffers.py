@@ -18,7 +18,7 @@ _MAPPED_FROM = 1 << 17
 _PIECE = 8 << 20
 
 
-def _allocate(size: int) -> memoryview:
+def allocate(size: int) -> memoryview:
     if size < _MAPPED_FROM or not hasattr(mmap, "MAP_PRIVATE"):
         return memoryview(bytearray(size))
     mapped = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
@@ -66,7 +66,7 @@ class Copying:
         self._held: object = None
         pieces: list[Piece] = []
         for kind, obj in likely:
-            if (address := kind.address(obj)) and (spare := free[_allocate, kind.size(obj)]):
+            if (address := kind.address(obj)) and (spare := free[allocate, kind.size(obj)]):
                 self._early[id(obj)] = (obj, buffer := spare.pop())
                 pieces += _pieces(buffer, address)
         self._crew = Crew(ctypes.memmove, pieces, sum(piece[2] for piece in pieces))
@@ -75,7 +75,7 @@ class Copying:
 
     def copy(self, sources: list[Source]) -> Lent:
         """Return a buffer for each object's bytes, which `finish` fills. Buffers that this did not need are let go."""
-        wanted = [(kind.allocator(obj) or _allocate, size) for kind, obj, size in sources]
+        wanted = [(kind.allocator(obj) or allocate, size) for kind, obj, size in sources]
         early = [self._early.get(id(obj), (None, None))[1] for _, obj, _ in sources]
         found = [
             done or (self._free[key].pop() if self._free[key] else None)

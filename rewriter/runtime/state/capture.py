@@ -23,6 +23,7 @@ import pickle
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from types import FunctionType
 from typing import Any
 
 from rewriter.runtime.state import bulk
@@ -100,13 +101,18 @@ class Differ:
         return self.result
 
     def _is_users(self, node: Node) -> bool:
-        """Tell whether a variable holds the object, or a public attribute of a project's class, containers aside."""
+        """Tell whether a variable holds the object, or an attribute of a project's class, containers aside."""
         while node.parent and node.parent.cls in bulk.CLASSES and not node.parent.is_scope():
             node = node.parent
         if node.parent is None or node.parent.is_scope():
             return True
-        is_public = isinstance(node.key, str) and not node.key.startswith(("_", "@"))
-        return is_public and self.baseline.process.project.owns_class(node.parent.cls)
+        owns, cls = self.baseline.process.project.owns_class, node.parent.cls
+        if not isinstance(node.key, str) or node.key.startswith("@") or not owns(cls):
+            return False
+        # A private attribute may be that of a library's base class, unless the project's own methods name it.
+        methods = (method for base in filter(owns, cls.__mro__) for method in vars(base).values())
+        names = (method.__code__.co_names for method in methods if type(method) is FunctionType)
+        return not node.key.startswith("_") or any(node.key in each for each in names)
 
     def record(self, node: Node) -> Record:
         return self.result.records[self.number(node)]

@@ -257,7 +257,8 @@ class Frame(Scope):
                 continue
             if type(value) is types.CellType and names[index] in code.co_cellvars + code.co_freevars:
                 parts.update((names[index], content) for content in CELL.read(value).values())
-                parts[index] = value
+                parts["cell", names[index]] = value  # First, so that its path is its name: an edit moves the slots.
+                parts[index] = value  # State 1 names it so.
             else:
                 parts[names[index]] = value
         return parts

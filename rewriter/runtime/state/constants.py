@@ -53,7 +53,10 @@ def read_only(mapping: Any) -> Any:
 
 
 class ReadOnly(Handle):
-    """Not walked, since most are the dictionaries of classes."""
+    """A read-only view of a mapping. A class's own dictionary is not walked."""
+
+    def read(self, obj: Any) -> Parts:
+        return {} if "__doc__" in obj else {"@": gc.get_referents(obj)[0]}
 
     def recipe(self, obj: Any) -> Recipe:
         return read_only, (gc.get_referents(obj)[0],)

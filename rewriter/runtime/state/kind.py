@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 from collections.abc import Callable
 from typing import Any
@@ -137,6 +138,22 @@ class Handle(Kind):
         if callable(obj):  # Whatever it is, it may compute something.
             return super().recipe(obj)
         raise Leftover
+
+    def unreadable(self, obj: Any) -> str | None:
+        """One that the script draws items from, such as a pipe, has a position."""
+        if not hasattr(type(obj), "__next__"):
+            return None
+        with contextlib.suppress(AttributeError, OSError, ValueError):
+            if obj.closed or not obj.readable() or obj.isatty():
+                return None
+        return f"the position of a {type(obj).__name__} cannot be read"
+
+
+class Untouched(Handle):
+    """What the user has excluded, or an adapter knows to hold nothing."""
+
+    def unreadable(self, obj: Any) -> str | None:
+        return None
 
 
 class Hidden(Kind):

@@ -18,29 +18,19 @@ from collections.abc import Callable
 from typing import Any
 
 from rewriter.runtime.project import Project
-from rewriter.runtime.state import code, constants, containers, iterators, opaque, shared
+from rewriter.runtime.state import code, constants, containers, handles, iterators, opaque, shared
 from rewriter.runtime.state.instances import INSTANCE, attributes, is_transparent
-from rewriter.runtime.state.kind import Handle, Kind, Unsavable
+from rewriter.runtime.state.kind import Handle, Kind, Unsavable, Untouched
+from rewriter.runtime.state.pickling import Finalized, OwnPickle, has_own_pickle
 
 Chooser = Callable[[Any], "Kind | None"]
-HANDLE = Handle()
+HANDLE = Untouched()
+_FINALIZED = Finalized()
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, type(...), type(NotImplemented))
 _PLAIN_MODULES = ("datetime", "decimal", "fractions", "pathlib", "uuid", "zoneinfo")
 # Their objects do not change, iterators aside, and some are far too large to be compared at each save.
 _CONSTANT_MODULES = ("pyarrow", "sentencepiece", "tiktoken", "tokenizers", "typing", "typing_extensions")
-_HANDLE_MODULES = (
-    # The standard library's links to the world, and its machinery.
-    "__future__ _abc _asyncio _contextvars _frozen_importlib _frozen_importlib_external _io _lsprof _multiprocessing "
-    "_socket _ssl _thread _weakrefset asyncio cProfile concurrent http importlib logging multiprocessing select "
-    "selectors socket ssl subprocess tempfile threading urllib warnings weakref "
-    # We ourselves, reached through the closure of something that we patched.
-    "rewriter.runtime.identity rewriter.runtime.loops rewriter.runtime.process rewriter.runtime.session "
-    "rewriter.runtime.inputs rewriter.runtime.signals rewriter.runtime.state.baseline "
-    # Logging, plotting and experiment tracking.
-    "absl.logging aim alive_progress clearml comet_ml loguru matplotlib mlflow neptune progressbar psutil pygame "
-    "requests rich sacred structlog tensorboard tensorboardX urllib3 visdom wandb"
-)
 _HANDLE_TYPES = (
     types.CodeType,
     types.FrameType,
@@ -65,8 +55,10 @@ class Kinds:
         """Objects that are state although only a library holds them, by names that start with `@`."""
         self.devices: list[Callable[[], None]] = []
         """Each waits until an accelerator has done what the script asked of it."""
+        self.before_capture: list[Callable[[], None]] = []
         self._plain_bases: tuple[type, ...] = ()
-        self._handles = set(_HANDLE_MODULES.split())
+        self._named: dict[str, Kind | Chooser | None] = {**handles.by_name(project.owns_class)}
+        self._own_pickle = OwnPickle(self.of)
         self._by_class: dict[type, Kind | Chooser] = {}
         self._function, self._class = code.Function(), code.Class()
         self._modules = (code.LibraryModule(), code.ProjectModule(self.excluded_names))
@@ -102,8 +94,6 @@ class Kinds:
             queue.Queue: opaque.Queue(),
             random.SystemRandom: opaque.Remade(lambda generator: (type(generator), ())),
             struct.Struct: opaque.Remade(lambda layout: (struct.Struct, (layout.format,))),
-            threading.Event: opaque.Remade(lambda event: (opaque.new_event, (event.is_set(),))),
-            logging.Logger: opaque.Remade(lambda logger: (logging.getLogger, (logger.name,))),
             type(threading.Lock()): opaque.Remade(lambda _: (opaque.new_lock, ("Lock",))),
             type(threading.RLock()): opaque.Remade(lambda _: (opaque.new_lock, ("RLock",))),
         }
@@ -118,7 +108,13 @@ class Kinds:
         self._by_class.clear()
 
     def register_handles(self, *modules: str) -> None:
-        self._handles.update(modules)
+        """Leave the objects of these modules as set-up made them. They must hold nothing that training needs."""
+        for module in modules:
+            self.register_named(module, Handle())
+
+    def register_named(self, name: str, kind: Kind | Chooser | None) -> None:
+        """Give a kind to all the classes of a module, or to one by its full name. None makes them ordinary again."""
+        self._named[name] = kind
         self._by_class.clear()
 
     def wait_for_devices(self) -> None:
@@ -151,15 +147,15 @@ class Kinds:
         if module == "multiprocessing.sharedctypes":
             return shared.LOCKED
         is_bound_enum = hasattr(cls, "__members__") and not is_transparent(cls)  # As pybind11 makes them.
-        if is_bound_enum or (module.split(".")[0] in _CONSTANT_MODULES and not hasattr(cls, "__next__")):
+        if is_bound_enum:
             return constants.CONSTANT
-        if any(map(self._is_handle, cls.__mro__)):
-            # What a project's own logging handler keeps in its attributes is still state, but a thread's is its own.
-            is_users = self._project.owns_class(cls) and not issubclass(cls, threading.Thread)
-            return INSTANCE if is_users and is_transparent(cls) else HANDLE
+        if named := self._by_name(cls):
+            return named
+        if module.split(".")[0] in _CONSTANT_MODULES and not hasattr(cls, "__next__"):
+            return constants.CONSTANT
         has_state_dict = hasattr(cls, "state_dict") and hasattr(cls, "load_state_dict")
         if is_transparent(cls) and cls is not object:
-            return self._of_stateful if has_state_dict else INSTANCE
+            return self._of_stateful if has_state_dict else self._of_instances(cls)
         if cls is object:
             return opaque.Remade(lambda _: (object, ()))
         if module in ("_hashlib", "_blake2"):
@@ -168,12 +164,22 @@ class Kinds:
             return lambda obj: opaque.DECORATED if "__wrapped__" in getattr(obj, "__dict__", ()) else opaque.PICKLED
         return iterators.kind_for(cls) or (opaque.STATE_DICT if has_state_dict else opaque.PICKLED)
 
-    def _is_handle(self, cls: type) -> bool:
-        if cls.__name__ in ("StringIO", "BytesIO") or self._project.owns_class(cls):
-            return False
-        parts = str(cls.__module__).split(".")
-        prefixes = (".".join(parts[: end + 1]) for end in range(len(parts)))
-        return cls.__name__ in _HANDLE_NAMES or not self._handles.isdisjoint(prefixes)
+    def _by_name(self, cls: type) -> Kind | Chooser | None:
+        """Find a kind by the name of a base class, or else by the most exact name of a module that holds one."""
+        bases = [base for base in cls.__mro__ if not self._project.owns_class(base)]
+        names = [f"{base.__module__}.{base.__qualname__}" for base in bases]
+        for base in bases:
+            parts = str(base.__module__).split(".")
+            names += (".".join(parts[:end]) for end in range(len(parts), 0, -1))
+        found = next((self._named[name] for name in names if name in self._named), None)
+        if found is None and any(base.__name__ in _HANDLE_NAMES for base in bases):
+            found = HANDLE
+        # What a project's own logging handler keeps in its attributes is still state.
+        is_own = isinstance(found, Handle) and self._project.owns_class(cls) and is_transparent(cls)
+        return INSTANCE if is_own and not issubclass(cls, (logging.Logger, threading.Event)) else found
+
+    def _of_instances(self, cls: type) -> Kind:
+        return self._own_pickle if has_own_pickle(cls) else _FINALIZED if hasattr(cls, "__del__") else INSTANCE
 
     def _of_stateful(self, obj: Any) -> Kind:
         """Use an object's `state_dict` only where its attributes do not tell the whole story."""

@@ -181,6 +181,10 @@ class Restoration:
                 kind.wind(obj, parts)
                 kind.write(obj, parts)
                 self._wound[number] = obj
+        if self._wound:  # What was wound may hold new tensors out of our sight, as DDP's reducer does.
+            self._wound |= {number: obj for number, obj, kind, _ in writes if kind.weak}
+            kind_of = self.process.kinds.of
+            self._wound |= {number: obj for number, obj in enumerate(self._objects) if isinstance(kind_of(obj), Memory)}
 
     def reset(self) -> None:
         """Undo what the script's code did meanwhile to objects that the link has no word on."""

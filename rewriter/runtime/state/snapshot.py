@@ -35,6 +35,8 @@ def capture(baseline: Baseline, buffers: Buffers | None = None, spell_out: int =
     """Save what differs from the baseline, and the process-wide state such as the global generators."""
     process = baseline.process
     process.kinds.wait_for_devices()
+    for prepare in process.kinds.before_capture:
+        prepare()
     ambient = process.read_ambient()
     if not process.child:
         baseline.roots.update(process.kinds.roots)  # The loop may have imported their library.

@@ -4,6 +4,10 @@ import operator
 import pytest
 from worlds import bare_process, carried, difference, stored_bytes
 
+from rewriter.runtime.state.baseline import Baseline
+from rewriter.runtime.state.kind import Inexact
+from rewriter.runtime.state.restore import restore
+
 pytestmark = pytest.mark.slow
 
 
@@ -17,7 +21,9 @@ def process(torch):
     from rewriter.adapters.numpy import arrays
     from rewriter.adapters.torch import models, tensors
 
-    return bare_process(arrays, tensors, models)
+    process = bare_process(arrays, tensors, models)
+    yield process
+    process.patcher.undo()
 
 
 def model_world(torch, make):
@@ -92,6 +98,9 @@ def test_a_parametrization_added_in_the_loop(torch, process):
 
 
 def test_a_scripted_module(torch, process):
+    if not hasattr(getattr(torch, "jit", None), "script"):
+        pytest.skip("this release has no TorchScript")
+
     def change(world):
         world["model"](torch.randn(4, 3))
         world["model"].eval()
@@ -153,3 +162,47 @@ def test_device_memory_goes_through_fetch_and_put(torch, process):
     set_up = model_world(torch, lambda: torch.nn.Linear(2, 2))
     first, second = carried(process, set_up, lambda world: world["model"].weight.data.add_(1))
     assert_same_weights(torch, first["model"], second["model"])
+
+
+def test_an_optimizer_over_a_set_gives_each_parameter_its_own_state(torch, process):
+    orders = iter([slice(None), slice(None, None, -1)])
+
+    def set_up():
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(
+            *(layer for _ in range(3) for layer in (torch.nn.Linear(3, 3), torch.nn.LayerNorm(3)))
+        )
+        body = list(model.parameters())[next(orders)]
+        averages = [each.detach().clone() for each in body]
+        return {"p": body[-1], "body": body, "averages": averages, "optimizer": torch.optim.Adam(body), "model": model}
+
+    def step(world):
+        world["model"](torch.arange(3.0))[0].backward()
+        world["optimizer"].step()
+        for average, parameter in zip(world["averages"], world["body"], strict=True):
+            average.lerp_(parameter.detach(), 0.5)
+
+    first, second = carried(process, set_up, step)
+    for world in (first, second):
+        step(world)
+        averages = dict(zip(world["body"], world["averages"], strict=True))
+        world["in order"] = [averages[each] for each in world["model"].parameters()]
+    assert_same_weights(torch, first["model"], second["model"])
+    torch.testing.assert_close(second["in order"], first["in order"], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "show",
+    [lambda t: t[1, 2], lambda t: t[:, 1:3], lambda t: t[1].expand(9, 4), lambda t: t[1].unfold(0, 2, 1)],
+    ids=["scalar", "columns", "expanded", "windows"],
+)
+def test_a_tensor_is_compared_by_the_elements_that_it_shows(torch, process, show):
+    def set_up(hidden, shown):
+        whole = torch.full((4, 4), hidden)
+        whole.view(-1)[show(torch.arange(16).view(4, 4))] = shown
+        return {"floor": show(whole)}
+
+    saved = difference(process, set_up(hidden=1.0, shown=5.0), lambda world: None)
+    restore(Baseline(process, set_up(hidden=2.0, shown=5.0)), saved.objects, saved.tensors)
+    with pytest.raises(Inexact, match="`floor` is not what it was"):
+        restore(Baseline(process, set_up(hidden=1.0, shown=6.0)), saved.objects, saved.tensors)

@@ -1,0 +1,114 @@
+"""What an accelerator adds to saving tensors: work that is still under way, pinned buffers, and captured graphs."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from rewriter.runtime.state.buffers import address_of, allocate
+from rewriter.runtime.state.kind import Kind, Leftover, NotNow, Recipe, Unsavable
+from rewriter.runtime.state.opaque import Remade
+
+if TYPE_CHECKING:
+    from rewriter.runtime.process import Process
+
+_CAPTURES = "_detrain_captures"
+_REGISTERED_FROM = 1 << 20
+_PORTABLE = 1
+"""`cudaHostRegisterPortable`: the memory counts as pinned for every device."""
+
+
+def install(process: Process) -> None:
+    def wait() -> None:
+        if not (process.child and process.session is None):  # A forked worker may not touch a device.
+            synchronize()
+
+    process.kinds.devices.append(wait)
+    process.kinds.register(torch.cuda.Stream, Remade(lambda stream: (new_stream, (stream.device, stream.priority))))
+    process.kinds.register(torch.cuda.Event, Remade(lambda _: (recorded_event, ())))
+    with process.feature("the warning of CUDA graphs that cannot be saved"):
+        process.patcher.wrap(torch.cuda.CUDAGraph, "capture_end", _count_capture)
+        process.kinds.register(torch.cuda.CUDAGraph, Graph())
+
+
+def synchronize() -> None:
+    """Wait for the devices that the script uses, and start no other."""
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        raise NotNow("a CUDA graph is being captured")
+    for backend in (torch.cuda, getattr(torch, "xpu", None)):
+        if backend and backend.is_initialized():
+            for index in range(backend.device_count()):
+                if backend.memory_reserved(index) or _has_context(backend, index):
+                    backend.synchronize(index)
+    if torch.backends.mps.is_available() and torch.mps.current_allocated_memory():
+        torch.mps.synchronize()
+
+
+def _has_context(backend: Any, index: int) -> bool:
+    """With an allocator of the script's own, nothing public tells that a device is in use."""
+    ask = getattr(torch._C, "_cuda_hasPrimaryContext", None)
+    return backend is torch.cuda and ask is not None and ask(index)
+
+
+def new_stream(device: torch.device, priority: int) -> Any:
+    return torch.cuda.Stream(device, priority)
+
+
+def recorded_event() -> Any:
+    """Whatever the old one marked is over. Its time is of no use in another process."""
+    event = torch.cuda.Event(enable_timing=True)
+    event.record()
+    return event
+
+
+def _count_capture(original: Callable[..., Any], graph: Any, *args: Any, **kwargs: Any) -> Any:
+    vars(graph)[_CAPTURES] = vars(graph).get(_CAPTURES, 0) + 1
+    return original(graph, *args, **kwargs)
+
+
+class Graph(Kind):
+    """A graph is kernels and addresses. One that set-up captured stays valid, since tensors are written in place."""
+
+    def fixed(self, obj: Any) -> object:
+        return vars(obj).get(_CAPTURES, 0)
+
+    def recipe(self, obj: Any) -> Recipe:
+        if not self.fixed(obj):
+            return type(obj), ()
+        raise Unsavable("a CUDA graph that was captured inside the loop cannot be captured again; capture it in set-up")
+
+
+def storage_of(tensor: Any) -> Any:
+    """Return a tensor's storage, unless the script cannot read it either.
+
+    Under `torch.compile(mode="reduce-overhead")` each run takes back the memory of the outputs of the run before.
+    """
+    try:
+        storage = tensor.untyped_storage()
+        storage.data_ptr()
+    except RuntimeError as error:
+        if "CUDAGraph" in str(error):
+            raise Leftover from error
+        raise
+    return storage
+
+
+def pinned(size: int) -> memoryview:
+    """Return page-locked memory. torch's own would be rounded up to a power of two, and never given back."""
+    if size < _REGISTERED_FROM:
+        return memoryview(torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True).numpy())
+    buffer, runtime = allocate(size), torch.cuda.cudart()
+    address = address_of(buffer)
+    if int(runtime.cudaHostRegister(address, size, _PORTABLE)):
+        # Ordinary memory only makes the copy slower. But CUDA keeps the error for the next kernel, so that is ours.
+        with contextlib.suppress(Exception):
+            torch.ones(1, device="cuda")
+    else:
+        # The pages must be unlocked before they are unmapped, so the finalizer holds them.
+        pages, buffer = buffer.obj, memoryview(buffer)
+        weakref.finalize(buffer, lambda: (runtime.cudaHostUnregister(address), pages)).atexit = False
+    return buffer
