@@ -47,12 +47,17 @@ def _is_spent(root: Any) -> bool:
         node = waiting.pop()
         try:
             for name in dir(node):
-                if name.startswith("_raw_saved_"):
-                    getattr(node, name.removeprefix("_raw"))
+                if name.startswith("_raw_saved_") and not _has_hook(getattr(node, name)):
+                    getattr(node, name.removeprefix("_raw"), None)  # A Python function's node has only the raw one.
         except RuntimeError:
             return True
         waiting += (following for following, _ in node.next_functions if following is not None)
     return False
+
+
+def _has_hook(saved: Any) -> bool:
+    """Reading such a tensor would run the script's code, or under `checkpoint` the forward pass. It is not freed."""
+    return any(getattr(each, "unpack_hook", None) for each in (saved if isinstance(saved, tuple) else (saved,)))
 
 
 class _Severed(torch.autograd.Function):

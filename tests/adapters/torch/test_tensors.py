@@ -206,3 +206,31 @@ def test_a_tensor_is_compared_by_the_elements_that_it_shows(torch, process, show
     restore(Baseline(process, set_up(hidden=2.0, shown=5.0)), saved.objects, saved.tensors)
     with pytest.raises(Inexact, match="`floor` is not what it was"):
         restore(Baseline(process, set_up(hidden=1.0, shown=6.0)), saved.objects, saved.tensors)
+
+
+@pytest.mark.parametrize("through", ["operator", "function", "checkpoint"])
+def test_a_graph_is_spent_once_it_has_been_run_backward(torch, through):
+    from torch.utils.checkpoint import checkpoint
+
+    from rewriter.adapters.torch.graphs import _is_spent
+
+    class Square(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            context.save_for_backward(x)
+            return x * x
+
+        @staticmethod
+        def backward(context, grad):
+            return 2 * grad * context.saved_tensors[0]
+
+    x, passes = torch.ones((), requires_grad=True), []
+    loss = {
+        "operator": torch.square,
+        "function": Square.apply,
+        "checkpoint": lambda x: checkpoint(lambda x: passes.append(1) or x.square(), x, use_reentrant=False),
+    }[through](x)
+    assert not _is_spent(loss.grad_fn)
+    assert len(passes) <= 1 or not hasattr(torch._C._autograd.SavedTensor, "unpack_hook")
+    loss.backward()
+    assert _is_spent(loss.grad_fn)
