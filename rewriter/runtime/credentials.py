@@ -30,6 +30,11 @@ _IN_TEXT = re.compile(
     r"|(?<![\w-])(hf_[A-Za-z0-9]{30,}|gh[pousr]_[A-Za-z0-9]{30,}|github_pat_\w{30,}|glpat-[\w-]{20,}"
     r"|sk-(?=[\w-]*[A-Z])[\w-]{30,}|xox[abp]-[\w-]{20,}|A[KS]IA[A-Z0-9]{16}|eyJ[\w-]{10,}\.[\w-]{10,}\.[\w-]+)"
 )
+_HINTS = re.compile(r"pass(wd|word|phrase)|key|secret|token")
+_ASSIGNED_TEXT = re.compile(
+    r"""(?P<lead>\b(?P<name>login\((key|token)|\w+)(["']\]?)?[ \t]*[:=][ \t]*)"""
+    r"""(?P<quote>["'])(?P<value>[^"'\\\s{}]+)(?P=quote)"""
+)
 
 
 def is_credential(name: str, value: str) -> bool:
@@ -51,6 +56,19 @@ def may_be_secret(name: str, value: str) -> bool:
 def without_keys(text: str) -> str:
     """Hide the credentials that can be told by their shape alone."""
     return _IN_TEXT.sub(lambda found: (found["lead"] or found["query"] or "") + HIDDEN, text)
+
+
+def without_keys_in_source(source: bytes) -> bytes:
+    """Hide the credentials that are written into code or a settings file, as in `api_key = "..."`."""
+
+    def hide(found: re.Match[str]) -> str:
+        is_secret = found["name"].startswith("login(") or is_credential(found["name"], found["value"])
+        return f"{found['lead']}{found['quote']}{HIDDEN}{found['quote']}" if is_secret else found[0]
+
+    text = source.decode("latin-1")
+    if _HINTS.search(text.lower()):
+        text = _ASSIGNED_TEXT.sub(hide, text)
+    return without_keys(text).encode("latin-1")
 
 
 def to_show(arguments: Sequence[str], environment: Mapping[str, str]) -> list[str]:

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import ast
 import os
 import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from rewriter.runtime import credentials
+from rewriter.runtime.patcher import Patcher
+from rewriter.runtime.project import Project
 
 if TYPE_CHECKING:
     from rewriter.runtime.process import Process
@@ -36,13 +39,81 @@ _SHAPED = re.compile(
 
 
 def comparable(name: str, environment: Mapping[str, str]) -> str | None:
-    """Return the part of a variable's value that may tell experiments apart, or None if it is unset or has none."""
+    """Return the part of a variable's value that may tell experiments apart, or None if it is unset or has none.
+
+    A name that ends in `*` stands for all variables with that prefix.
+    """
+    if name.endswith("*"):
+        found = (
+            (each, comparable(each, environment))
+            for each in environment
+            if each.startswith(name[:-1]) and "*" not in each
+        )
+        return repr(sorted(pair for pair in found if pair[1] is not None))
     value = environment.get(name)
     if value is None or _OF_THE_LAUNCH.fullmatch(name) or _BESIDE.get(name, "") in environment:
         return None
     if _SHAPED.fullmatch(f"{name}={value}") or credentials.is_credential(name, value):
         return None
     return credentials.without_keys(value)
+
+
+class Consulted:
+    """The variables that the project's own code looks at, between `watch` and `stop`."""
+
+    def __init__(self, project: Project, environment: Mapping[str, str]) -> None:
+        self._project, self._present = project, environment.keys()
+        self._by_site: dict[object, set[str]] = {None: {"PYTHONHASHSEED"}}
+        self._is_copied = False
+        self._patcher = Patcher()
+
+    def watch(self) -> None:
+        self._patcher.wrap(type(os.environ), "__getitem__", self._getitem)
+        self._patcher.wrap(type(os.environ), "__iter__", self._iter)
+
+    def stop(self) -> None:
+        self._patcher.undo()
+        self._by_site, self._is_copied = {None: self.names()}, False
+
+    def adopt(self, names: Iterable[str]) -> None:
+        self._by_site[None].update(names)
+
+    def names(self) -> set[str]:
+        """A copy of the whole environment reads every variable. Of those, only the ones that the source names count."""
+        most = max(10, 0.9 * len(self._present))
+        single = (names for site, names in self._by_site.items() if site is None or len(names & self._present) <= most)
+        trees = filter(None, map(self._project.tree, list(self._project.sources) if self._is_copied else ()))
+        return {name for names in (*single, *map(_keys_in, trees)) for name in names}
+
+    def _getitem(self, original: Callable[..., Any], environment: Any, name: Any) -> Any:
+        if isinstance(name, str) and (frame := self._caller("get", "getenv", "pop", "expandvars", "__contains__")):
+            self._by_site.setdefault((frame.f_code, frame.f_lasti), set()).add(name)
+        return original(environment, name)
+
+    def _iter(self, original: Callable[..., Any], environment: Any) -> Any:
+        self._is_copied |= self._caller("copy", "__iter__", "__or__", "__ror__") is not None
+        return original(environment)
+
+    def _caller(self, *relays: str) -> FrameType | None:
+        """Return the project's frame that asks, directly or through the standard library's functions of these names."""
+        frame: FrameType | None = sys._getframe(3)
+        while frame and not self._project.owns_frame(frame):
+            frame = frame.f_back if frame.f_code.co_name in relays else None
+        return frame
+
+
+def _keys_in(tree: ast.Module) -> Iterator[str]:
+    """Find the keys like `LR` that are looked up in anything but the environment itself, and prefixes like `APP_`."""
+    for node in ast.walk(tree):
+        match node:
+            case ast.Call(ast.Attribute(_, "startswith"), [ast.Constant(str(key))]) if key.isupper():
+                yield f"{key}*"
+            case (
+                ast.Subscript(holder, ast.Constant(str(key)), ast.Load())
+                | ast.Call(ast.Attribute(holder, "get" | "pop"), [ast.Constant(str(key)), *_])
+                | ast.Compare(ast.Constant(str(key)), [ast.In() | ast.NotIn()], [holder])
+            ) if key.isupper() and key.isidentifier() and getattr(holder, "attr", "") != "environ":
+                yield key
 
 
 def follow(process: Process) -> None:

@@ -2,22 +2,16 @@
 
 from __future__ import annotations
 
-import ast
 import json
-import os
 import shlex
-import sys
-from collections.abc import Callable, Collection
-from importlib.machinery import SourceFileLoader
-from types import FrameType
+from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
 import xxhash
 
 from rewriter.runtime import credentials, environment
+from rewriter.runtime.edits import Code
 from rewriter.runtime.inputs import Inputs
-from rewriter.runtime.patcher import Patcher
-from rewriter.runtime.project import read_bytes
 
 if TYPE_CHECKING:
     from rewriter.runtime.process import Process
@@ -56,60 +50,34 @@ class Identity:
             "asked_seed": settings.seed,
             "array_index": next(filter(None, map(launch.environment.get, _ARRAY_INDEX)), None),
         }
-        self._variables = {"PYTHONHASHSEED"}
+        self._variables = environment.Consulted(process.project, launch.environment)
         self.inputs = Inputs(process)
-        self._code: dict[str, list[str | None]] = {}
-        self._patcher = Patcher()
+        self._code = Code(process, self.hashes)
 
     def watch(self) -> None:
         """Note what the project's code reads until the first loop, and its modules for as long as it runs."""
-        self._project.note_source(self._project.script)
-        self._process.patcher.wrap(SourceFileLoader, "get_code", self._get_code)
-        self._patcher.wrap(type(os.environ), "__getitem__", self._getitem)
+        self._code.watch()
+        self._variables.watch()
         self.inputs.watch()
 
     def read_so_far(self) -> dict[str, Any]:
-        return {"variables": sorted(self._variables), **self.inputs.so_far()}
+        return {"variables": sorted(self._variables.names()), **self.inputs.so_far()}
 
     def adopt(self, read: dict[str, Any]) -> None:
         """Count what the parent process read before it started this rank."""
-        self._variables.update(read["variables"])
+        self._variables.adopt(read["variables"])
         self.inputs.adopt(read)
 
     def end_set_up(self) -> None:
-        self._patcher.undo()
+        self._variables.stop()
         self.inputs.end_set_up()
-
-    def _get_code(self, original: Callable[..., Any], loader: SourceFileLoader, name: str) -> Any:
-        if self._project.owns(loader.path):
-            self._project.note_source(loader.path)
-        return original(loader, name)
-
-    def _getitem(self, original: Callable[..., Any], environment: Any, name: Any) -> Any:
-        frame: FrameType | None = sys._getframe(2)
-        while (
-            frame and frame.f_code.co_name in ("get", "getenv", "__contains__") and not self._project.owns_frame(frame)
-        ):
-            frame = frame.f_back
-        if frame and isinstance(name, str) and self._project.owns_frame(frame):
-            self._variables.add(name)
-        return original(environment, name)
 
     def details(self, before: dict[str, Any]) -> dict[str, Any]:
         """Add what was read so far to what earlier starts recorded. Values from the environment are only hashed."""
-        for module in self._project.modules().values():
-            self._project.note_source(vars(module).get("__file__") or "")
-        for filename, source in list(self._project.sources.items()):
-            name = self._project.relative(filename)
-            if name not in self._code:
-                self._code[name] = [digest(source), syntax_digest(source)]
-        present, read = self._launch.environment.keys(), set(self._variables)
-        if len(present & read) > max(10, 0.9 * len(present)):  # It was copied whole, not consulted.
-            read = {"PYTHONHASHSEED"}
-        read = {*read, *before.get("environment", ())}.difference(self._process.settings.ignore)
+        read = {*self._variables.names(), *before.get("environment", ())}.difference(self._process.settings.ignore)
         variables = {name: self._hash_of(name) for name in sorted(read)}
         return {
-            "code": self._code | before.get("code", {}),
+            "code": self._code.files(before),
             "environment": variables,
             "folder": self._project.relative(self._launch.folder),
             **self.inputs.details(before),
@@ -117,11 +85,13 @@ class Identity:
 
     def at_checkpoint(self, resumed: dict[str, Any] | None, forced: bool) -> dict[str, Any]:
         """Return the identity of a run that is about to save, given that of the checkpoint that it went on from."""
-        return self.details({} if forced or resumed is None else resumed)
+        executed = self._code.executed(resumed, forced)
+        details = self.details({} if forced or resumed is None else resumed)
+        return details | {"code": self._code.files(resumed or {}), "executed": executed}
 
     def edited(self, record: dict[str, Any]) -> list[str]:
-        """Name the modules whose code differs from the record's."""
-        return []
+        """Name the modules whose code differs from the record's, harmlessly or not."""
+        return self._code.edited(recorded(record))
 
     def _hash_of(self, name: str) -> str | None:
         value = environment.comparable(name, self._launch.environment)
@@ -159,10 +129,8 @@ class Identity:
             return f"the seed changed from {record.get('seed')} to {self.given['asked_seed']}"
         if variable := self.changed_variable(record):
             return f"the variable {variable} changed"
-        for name, (whole, syntax) in recorded(record).get("code", {}).items():
-            source = self._read(name)
-            if source is None or (digest(source) != whole and syntax_digest(source) != syntax):
-                return f"the code of {name} changed"
+        if module := self._code.changed(recorded(record)):
+            return f"the code of {module} changed"
         return None
 
     def changed_variable(self, record: dict[str, Any]) -> str | None:
@@ -187,52 +155,3 @@ class Identity:
         begun = recorded(record)
         here = self._project.relative(self._launch.folder)
         return begun.get("folder", here) == here and self.inputs.are_on_disk(begun.get("files", {}), but=written)
-
-    def _read(self, name: str) -> bytes | None:
-        try:
-            return read_bytes(os.path.join(self._process.root, name))
-        except (FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError):
-            return None
-
-
-def syntax_digest(source: bytes) -> str | None:
-    """Hash what a module says, apart from comments, layout, docstrings and our own calls."""
-    try:
-        waiting: list[Any] = [ast.parse(source)]
-    except (SyntaxError, ValueError, RecursionError):
-        return digest(source)
-    words = []
-    while waiting:
-        node = waiting.pop()
-        while isinstance(node, ast.Call) and _is_ours(node.func) and node.args:
-            node = node.args[0]
-        if isinstance(node, ast.AST):
-            words.append(type(node).__name__)
-            # Empty fields are left out because releases of Python add new ones.
-            fields = [
-                (name, value) for name, value in ast.iter_fields(node) if value not in (None, []) and name != "kind"
-            ]
-            words += (name for name, _ in fields)
-            waiting += (value for _, value in fields)
-        elif isinstance(node, list):
-            kept = [item for item in node if not _says_nothing(item)]
-            words.append(str(len(kept)))
-            waiting += kept
-        else:
-            words.append(ascii(node))
-    return digest(" ".join(words))
-
-
-def _is_ours(function: ast.expr) -> bool:
-    return (
-        isinstance(function, ast.Attribute) and isinstance(function.value, ast.Name) and function.value.id == "_detrain"
-    )
-
-
-def _says_nothing(statement: object) -> bool:
-    if isinstance(statement, ast.Import):
-        return [alias.asname for alias in statement.names] == ["_detrain"]
-    value = statement.value if isinstance(statement, ast.Expr) else None
-    return isinstance(value, ast.Constant) or (
-        isinstance(value, ast.Call) and ast.unparse(value.func) == "_detrain.start"
-    )

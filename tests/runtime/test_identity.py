@@ -162,7 +162,7 @@ def test_a_finished_run_can_be_gone_on_from_more_than_once(tmp_path):
 
 
 def test_the_remedy_leads_to_the_old_run_after_the_new_one_has_saved(stopped, whole):
-    edit(stopped / "train.py", "report.result(w)", "print('mended')\nreport.result(w)")
+    edit(stopped / "train.py", "w - x", "(w - x) * 1")
     mistake = train(stopped, stop_at=whole.steps[1], how="term")
     (remedy,) = re.findall(r"DETRAIN_RESUME=(\S+)", mistake.stderr)
     assert train(stopped, DETRAIN_RESUME=remedy).steps == whole.steps[7:]

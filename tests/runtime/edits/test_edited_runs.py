@@ -1,0 +1,105 @@
+"""An edited script that resumes by itself ends as the edited script would have, had it run from the start."""
+
+import json
+
+import pytest
+from harness import project, runs, train
+
+from rewriter import store
+
+SCRIPT = """
+import numpy as np
+import report
+
+def batches(rng):
+    served = 0
+    while True:
+        for size in (1, 2, 3):
+            served += size
+            yield rng.normal(size=size).sum() + served
+
+def rare(w):
+    w *= 0.5
+
+def validate(w):
+    return w.sum()
+
+def main():
+    w, low, high = np.zeros(2), 0.0, 0.0
+    def widen():
+        nonlocal low, high
+        low, high = low - 1, high + 2
+    stream = batches(np.random.default_rng(0))
+    for epoch in range(3):
+        scale = lambda x: x * (epoch + 1)
+        for step in range(5):
+            grad = w - scale(next(stream))
+            w -= 0.1 * grad
+            widen()
+            if (epoch, step) == (0, 1):
+                rare(w)
+            print("step", step)
+            report.step(w, low, high)
+        if epoch == 2:
+            w += validate(w)
+    report.result(w, low, high)
+
+main()
+"""
+EDITS = [
+    ('print("step", step)', 'print(f"epoch {epoch}, step {step}: {w.mean():.3f}")'),
+    ("            served += size\n", "            served += size\n            print('served', served)\n"),
+    ("    report.result(w, low, high)", "    extra = [w[i] for i in range(2)]\n    report.result(extra, low, high)"),
+    ("return w.sum()", "total = w.max()\n    return total"),
+]
+
+
+def edit(folder, *pairs):
+    text = (folder / "train.py").read_text()
+    for old, new in pairs:
+        assert old in text
+        text = text.replace(old, new)
+    (folder / "train.py").write_text(text)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory):
+    return train(edit(project(tmp_path_factory.mktemp("whole"), SCRIPT), *EDITS))
+
+
+@pytest.fixture
+def stopped(tmp_path, whole):
+    assert train(project(tmp_path, SCRIPT), stop_at=whole.steps[6], how="term").status == -15
+    return tmp_path
+
+
+def test_harmless_edits_resume_one_after_another(stopped, whole):
+    first = train(edit(stopped, *EDITS[:3]), stop_at=whole.steps[8], how="term")
+    second = train(edit(stopped, EDITS[3]))
+    assert (first.steps + second.steps, second.result) == (whole.steps[7:], whole.result)
+    assert not first.warnings + second.warnings
+    assert "the edits to train.py cannot have changed the steps so far" in second.stderr
+
+
+def test_what_only_the_skipped_steps_called_still_counts(stopped, whole):
+    assert train(edit(stopped, EDITS[0]), stop_at=whole.steps[8], how="term").resumed
+    run = train(edit(stopped, ("w *= 0.5", "w *= 0.25")))
+    assert len(run.steps) == 15 and "the code of train.py changed" in run.stderr
+
+
+def test_a_record_with_only_whole_digests_resumes_as_it_did(stopped, whole):
+    run = store.open_run(runs(stopped)[0])
+    run.update(identity={key: value for key, value in run.record["identity"].items() if key != "executed"})
+    assert not train(edit(stopped, EDITS[0])).resumed
+    assert train(edit(stopped, EDITS[0][::-1]), stop_at=whole.steps[8], how="term").resumed
+    # Nothing says what its first steps called, so whatever they might have counts.
+    assert not train(edit(stopped, ("w *= 0.5", "w *= 0.25"))).resumed
+    assert train(edit(stopped, ("w *= 0.25", "w *= 0.5"), EDITS[0], EDITS[2])).steps[0] == whole.steps[9]
+
+
+def test_the_record_holds_no_source(stopped):
+    executed = json.loads((runs(stopped)[0] / "run.json").read_text())["record"]["identity"]["executed"]
+    assert executed["ran"] == [f"train.py:{name}" for name in ("batches", "main", "main.widen", "rare")]
+    assert list(executed["stack"]) == ["train.py:", "train.py:main"]
+    assert [len(digest) for digest in executed["digests"].values()] == [16]
