@@ -22,9 +22,10 @@ class Project:
         self._prefix = os.path.join(root, "")
         self._library = os.path.join(os.path.dirname(os.__file__), "")
         self._owned = {script: True}
-        self._modules: dict[str, tuple[object, bool]] = {}
-        self._loaded: list[ModuleType] = []
-        self._own: dict[str, ModuleType] = {}
+        # By ids and names: holding a module would change the order in which Python clears them at exit.
+        self._modules: dict[str, tuple[int, bool]] = {}
+        self._loaded: list[int] = []
+        self._own: list[str] = []
         self._trees: dict[str, ast.Module | None] = {}
 
     def owns(self, filename: str) -> bool:
@@ -56,15 +57,16 @@ class Project:
     def modules(self) -> dict[str, ModuleType]:
         """Return the project's loaded modules by name, the script first."""
         # A framework brings thousands of modules, and this is asked at each save.
-        loaded = list(sys.modules.values())
+        modules = sys.modules.copy()
+        loaded = list(map(id, modules.values()))
         if loaded != self._loaded:
             self._loaded = loaded
-            for name, module in list(sys.modules.items()):
-                if self._modules.get(name, (self,))[0] is not module:
-                    self._modules[name] = (module, name != "__mp_main__" and self.owns_module(module))
-            names = [name for name, (_, owned) in self._modules.items() if owned and name in sys.modules]
-            self._own = {name: sys.modules[name] for name in sorted(names, key=lambda name: (name != "__main__", name))}
-        return self._own
+            for name, module in modules.items():
+                if self._modules.get(name, (0,))[0] != id(module):
+                    self._modules[name] = (id(module), name != "__mp_main__" and self.owns_module(module))
+            names = [name for name in modules if self._modules[name][1]]
+            self._own = sorted(names, key=lambda name: (name != "__main__", name))
+        return {name: modules[name] for name in self._own if name in modules}
 
     def relative(self, filename: str) -> str:
         path = os.path.abspath(filename)
