@@ -35,6 +35,8 @@ class Opening:
         self.checkpoint: Checkpoint | None = None
         self.links: list[Link] = []
         self.forced = False
+        self.saves = True
+        """False for a script that has no wrapped loop."""
         asked = process.settings.seed
         self.seed = int.from_bytes(os.urandom(4), "little") if asked == "random" else asked
         self._passed_over = os.environ.pop(_PASSED_OVER, "").split()
@@ -254,7 +256,8 @@ class Opening:
     def _announce(self, note: PassedOver | None) -> None:
         if self.process.rank == 0:
             opening = f"resuming from step {self.links[-1].meta['step']}" if self.links else "new run"
-            messages.say(f"{opening}, seed {self.seed}, saving to {_short(self.run.folder)}")
+            where = f"saving to {_short(self.run.folder)}" if self.saves else "saving nothing"
+            messages.say(f"{opening}, seed {self.seed}, {where}")
             if note and self.links:
                 messages.say(note.reason)
             elif note:

@@ -17,7 +17,7 @@ from rewriter.store.survey import Group, Survey, survey
 JOURNAL = "journal"
 # What the script itself put in the run's folder. These go only when they are asked for by name.
 USERS_FOLDERS = ("logs", "models")
-_RECORDS = ("sources", "events.jsonl")
+_RECORDS = ("sources", "events.jsonl", "readings", "checks")
 _LEFTOVER = re.compile(r"(run\.json|run\.spare\.json|journal)\.[0-9a-f]{12}\.tmp")
 
 

@@ -25,4 +25,5 @@ def install(process: Process) -> None:
     if outputs.is_following(process):
         process.patcher.wrap(torch.serialization, "save", save)
         process.patcher.set(torch, "save", torch.serialization.save)
-        process.patcher.wrap(torch.jit, "save", save_script)
+        if hasattr(torch.jit, "save"):
+            process.patcher.wrap(torch.jit, "save", save_script)
