@@ -61,6 +61,8 @@ def project(folder, script, *flags, instrument=True):
         shutil.copytree(ROOT / script, folder, dirs_exist_ok=True)
     else:
         shutil.copyfile(ROOT / script, folder / "train.py")
+    if "--seed-only" in flags:  # As a user would who has chosen to save nothing.
+        (folder / "pyproject.toml").write_text('[tool.detrain-rewrite]\nsilence = ["not-saved"]\n')
     if instrument:
         assert main(["instrument", str(folder / "train.py"), *flags]) == 0
     return folder

@@ -72,7 +72,7 @@ def main(args: argparse.Namespace) -> int:
     for root in roots:
         load_settings(root, seed=args.seed, every=args.every)
     seed = None if args.seed is None else parse_seed(args.seed)
-    start = start_call(seed, args.every and "".join(args.every.split()).lower())
+    start = start_call(seed, args.every and "".join(args.every.split()).lower(), saves=not args.seed_only)
 
     folders = [] if args.hook else [one for root in roots for one in (checkpoint_folder(root), *folders_above(root))]
     with opened(folders, lock=not args.diff) as manifests:
@@ -145,6 +145,8 @@ def _hook_replacements(wishes: dict[Path, _Wish], start: str, *, keep_start: boo
     for path, wish in wishes.items():
         before = read_bytes(path, shown(path))
         sites, old_start = existing_calls(before, shown(path))
+        if old_start and any(each.sites for each in wishes.values()):
+            old_start = old_start.replace(", saves=False", "")
         new_start = start if path in wish.scripts and not (old_start and keep_start) else old_start
         replacements.append(Replacement(path, before, _rewritten(path, before, wish.sites | sites, new_start)))
     return replacements

@@ -1,5 +1,6 @@
 """What `status` and `restore` say of runs. They read JSON only, and never unpickle."""
 
+import os
 import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -23,8 +24,11 @@ def is_finished(run: "Run") -> bool:
 
 
 def title(run: "Run") -> str:
+    from rewriter.runtime import credentials  # Records of earlier releases hold the arguments as given.
+
     arguments = run.record.get("args")
-    command = [run.record.get("script", "?"), *(arguments if isinstance(arguments, list) else [])]
+    arguments = credentials.to_show(list(map(str, arguments)), os.environ) if isinstance(arguments, list) else []
+    command = [run.record.get("script", "?"), *arguments]
     return f"{run.record.get('name') or run.folder.name} ({shlex.join(map(str, command))})"
 
 

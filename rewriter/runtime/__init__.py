@@ -8,12 +8,12 @@ from rewriter.runtime.header import start
 if TYPE_CHECKING:
     from rewriter.runtime.extending import exclude, register
     from rewriter.runtime.record import log_folder, model_folder, tensorboard_writer
-    from rewriter.runtime.wrappers import fit, loop, loop_while
+    from rewriter.runtime.wrappers import fit, loop, loop_exit, loop_while
 
 _HOMES = {
     **dict.fromkeys(("exclude", "register"), "extending"),
     **dict.fromkeys(("log_folder", "model_folder", "tensorboard_writer"), "record"),
-    **dict.fromkeys(("fit", "loop", "loop_while"), "wrappers"),
+    **dict.fromkeys(("fit", "loop", "loop_exit", "loop_while"), "wrappers"),
 }
 
 __all__ = [
@@ -21,6 +21,7 @@ __all__ = [
     "fit",
     "log_folder",
     "loop",
+    "loop_exit",
     "loop_while",
     "model_folder",
     "register",

@@ -15,30 +15,47 @@ class Entry:
     """One entry into a loop. With no link it stands for the loop's first iteration, which set-up reaches by itself."""
 
     mark: dict[str, Any]
-    """How to know the loop again: `ordinal` among the loops of its parent's iteration, `site`, `extent`, `settings`."""
+    """How to know the loop again: `ordinal` among the loops of its parent's iteration, `site`, `extent`, `settings`.
+
+    A loop that was taken up late has, as its ordinal, the step at which that was done, negated.
+    """
     link: Link | None = None
     lent: Lent = field(default_factory=list)
     children: list[Entry] = field(default_factory=list)
     """The loops that were entered in the iteration that follows the link."""
+    exit: Entry | None = None
+    """The state after a `break` or a `return`. The link before stays, for a change that lets the loop run longer."""
+
+    @property
+    def late_step(self) -> int | None:
+        return -self.mark["ordinal"] if self.mark["ordinal"] < 0 else None
 
     def family(self) -> Iterator[Entry]:
         yield self
         for child in self.children:
             yield from child.family()
+        if self.exit:
+            yield self.exit
 
     def links(self) -> list[Link]:
         """Return the links in the order in which a resume meets them."""
         return [entry.link for entry in self.family() if entry.link]
 
 
-def unfold(links: list[Link]) -> Entry:
-    """Rebuild the entries from a checkpoint's links, each of which has the marks of the loops around it."""
-    top = Entry({})
-    for link in links:
+def unfold(links: list[Link], undo_exits: bool = False) -> Entry:
+    """Rebuild the entries from a checkpoint's links, each of which has the marks of the loops around it.
+
+    With `undo_exits`, the last loops go on from before the `break` or `return` that left them.
+    """
+    top, kept = Entry({}), len(links)
+    while undo_exits and kept and links[kept - 1].meta.get("exit"):
+        kept -= 1
+    for index, link in enumerate(links):
         entry = top
         for mark in link.meta["marks"]:
             if not entry.children or entry.children[-1].mark["ordinal"] != mark["ordinal"]:
                 entry.children.append(Entry(mark))
             entry = entry.children[-1]
-        entry.link = link
+        if index < kept:
+            entry.link, entry.children = link, []
     return top

@@ -47,7 +47,8 @@ def install(session: Session, main: FrameType | None) -> None:
         if session.process.session is not session:
             return  # A forked child.
         signals = session.signals
-        normal = ended_normally() and not (signals.stopped or signals.noticed or session.top.pending)
+        session.exited_cleanly = ended_normally() and not (signals.stopped or signals.noticed)
+        normal = session.exited_cleanly and not session.top.pending
         session.active.clear()
         if signals.pending:
             signals.deliver(main)

@@ -14,8 +14,11 @@ from rewriter.workspace.project import find_root
 from rewriter.workspace.settings import load_settings
 
 
-def start(name: str, *, seed: int | str | None = None, every: str | None = None) -> None:
-    """Seed the process and open its run, if `name` is that of the main script."""
+def start(name: str, *, seed: int | str | None = None, every: str | None = None, saves: bool = True) -> None:
+    """Seed the process and open its run, if `name` is that of the main script.
+
+    `saves=False` says that none of the script's loops is wrapped, so that the run can say so before it trains.
+    """
     frame = sys._getframe(1)
     if name == "__main__" and "rewriter.runtime.startup" not in sys.modules:
         with contextlib.suppress(DetrainError):  # `start_in` meets it again, and reports it.
@@ -24,7 +27,7 @@ def start(name: str, *, seed: int | str | None = None, every: str | None = None)
                 fix_hash_seed(Launch(frame), settings.seed)
     from rewriter.runtime.startup import start_in
 
-    start_in(frame, name, seed=seed, every=every)
+    start_in(frame, name, seed=seed, every=every, saves=saves)
 
 
 def script_of(frame: FrameType) -> str:

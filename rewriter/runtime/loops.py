@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Callable
 from time import monotonic
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from rewriter.runtime import honesty, messages, resuming
 from rewriter.runtime.chain import Entry
 from rewriter.runtime.messages import told
+from rewriter.runtime.schedule import FEW_SECONDS, LONG_SECONDS
 from rewriter.runtime.state.baseline import Baseline
 from rewriter.runtime.state.kind import NotNow
 from rewriter.runtime.state.restore import Restoration
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
     from rewriter.runtime.session import Session
 
 _ALWAYS_KEPT_ENDS = 20
+_PATIENCE_SECONDS = 2.0
 
 
 class Level:
@@ -37,6 +40,8 @@ class Level:
         self.baseline: Baseline | None = None
         self.cost = 0.0
         """The seconds that a snapshot at this level, with the baselines inside, last took."""
+        self.inner_ended = math.inf
+        """When the last loop inside this iteration ended."""
 
     def wants_end_of(self, loop: Loop) -> bool:
         schedule = loop.session.schedule
@@ -44,13 +49,22 @@ class Level:
 
 
 class Loop(Level):
-    def __init__(self, session: Session, parent: Level, frame: FrameType, roots: dict[str, Any], extent: Any) -> None:
-        self.session, self.parent, self.frame, self.roots = session, parent, frame, roots
+    """A loop inside an iteration that has no snapshot cannot be saved as it is. If it runs for long, the rest of it
+    is entered as a `late` loop, under the last link that there is. A resume runs on from that link to the same step.
+    """
+
+    def __init__(
+        self, session: Session, parent: Level, frame: FrameType, roots: dict[str, Any], extent: Any, late: bool = False
+    ) -> None:
+        self.session, self._around, self.frame, self.roots = session, parent, frame, roots
         self.file, self.line = session.process.project.relative(frame.f_code.co_filename), frame.f_lineno
-        mark = {"ordinal": parent.entered, "site": f"{self.file}:{frame.f_code.co_name}", "extent": extent}
+        self.parent = (session.innermost_saved() if late else None) or parent
+        """The level whose link comes before this loop's in the chain."""
+        ordinal = -session.step if late else parent.entered
+        mark = {"ordinal": ordinal, "site": f"{self.file}:{frame.f_code.co_name}", "extent": extent}
         super().__init__(Entry(mark), [])
         parent.entered += 1
-        self.marks = [*parent.marks, mark]
+        self.marks = [*self.parent.marks, mark]
         self.count = 0
         """Iterations done."""
         self.began = self._iteration_began = monotonic()
@@ -59,15 +73,16 @@ class Loop(Level):
         self.offsets: set[int] = set()
         self.target: Entry | None = None
         """The saved entry that this one goes on from."""
-        self.covered = parent.covered
-        self._armed = parent.covered
+        self.covered = self._armed = parent.covered or late
+        self.late_from = math.inf if self._armed else session.late_from()
+        """From this time on, ask whether to enter the rest of the loop as a late one."""
         self._step_before = session.step
         self._longest = (0.0, 0)
         self._most_entered = 0
-        self._first, self._ended = True, False
+        self._first, self._ended, self._long_tail = True, False, False
         self._restoration: Restoration | None = None
         if self._armed:
-            parent.entry.children.append(self.entry)
+            self.parent.entry.children.append(self.entry)
             self.target = resuming.claim(self)
 
     @property
@@ -78,7 +93,32 @@ class Loop(Level):
 
     @property
     def saved_end(self) -> bool:
-        return bool(self.target and self.target.link and self.target.link.meta["ended"])
+        return self.saved_exit or bool(self.target and self.target.link and self.target.link.meta["ended"])
+
+    @property
+    def saved_exit(self) -> bool:
+        """The loop was left by `break` or `return`, with its iterator part of the way through."""
+        return bool(self.target and self.target.link and self.target.link.meta.get("exit"))
+
+    @property
+    def is_in_step(self) -> bool:
+        """A safe point at which to save comes at the end of the present step."""
+        return self._armed and not (self.entered or self._most_entered)
+
+    @property
+    def patience(self) -> float:
+        """The seconds for which an iteration may be expected to end soon."""
+        return min(max(_PATIENCE_SECONDS, 2 * self._longest[0]), LONG_SECONDS)
+
+    @property
+    def awaited_step(self) -> int | None:
+        """The step at which a late loop of the checkpoint begins, while the resumed script is on its way there."""
+        step = self.pending[0].late_step if self.pending else None
+        return step if step is not None and step >= self.session.step else None
+
+    def is_outgrown(self) -> bool:
+        """Tell whether the rest of this loop, which is not being saved, is to be entered as a late one."""
+        return monotonic() >= self.late_from and self.session.takes_up_late()
 
     def begin(self) -> None:
         """Take the baseline. Afterwards `saved` is final: a link that does not fit is dropped here."""
@@ -116,6 +156,7 @@ class Loop(Level):
         """Save neither this loop nor any inside it."""
         self._armed = self.covered = False
         self.baseline = self.target = None
+        self.session.has_lost_loop = True
 
     def restore(self, replay: Callable[[int], None] | None = None, own_place: bool = False) -> None:
         """Write the saved state. `replay(count)` moves the loop's iterator where writing it cannot.
@@ -157,7 +198,7 @@ class Loop(Level):
         """The safe point of a loop that has had others inside it."""
         session = self.session
         session.leave_down_to(self)
-        if self.pending:
+        if self.pending and self.awaited_step is None:
             resuming.agrees(session, "the script did not come back to a loop that the checkpoint has")
         stepped = not self.entered
         session.step += stepped
@@ -165,7 +206,8 @@ class Loop(Level):
             session.check.look()
         now = monotonic()
         seconds, steps = now - self._iteration_began, session.step - self._step_before
-        self._longest = (seconds, max(steps, self._longest[1]))
+        self._longest = (max(seconds, self._longest[0] / 2), max(steps, self._longest[1]))
+        self._long_tail, self.inner_ended = now - self.inner_ended > FEW_SECONDS, math.inf
         self._most_entered = max(self._most_entered, self.entered)
         self.entered, self.covered, self._first = 0, False, False
         self._consider(place, stepped)
@@ -188,7 +230,8 @@ class Loop(Level):
         session = self.session
         session.leave_down_to(self)
         self.covered = False
-        if self._armed and self.baseline and not (self.entry.link and self.entry.link.meta["ended"]):
+        link = self.entry.link
+        if self._armed and self.baseline and not (link and (link.meta["ended"] or link.meta.get("exit"))):
             stopping = session.schedule.is_wanted(ended=True) if session.process.team else session.signals.pending
             if stopping or (self.parent is session.top and self.parent.wants_end_of(self)):
                 session.save(self, place, ended=True)
@@ -200,9 +243,34 @@ class Loop(Level):
         self._ended = True
         self.leave()
 
+    def wants_exit(self) -> bool:
+        """Tell whether to keep the state at a `break` or a `return`. Not if a signal may have led the script there."""
+        session = self.session
+        if not (self._armed and self.baseline and session.may_save()) or session.signals.has_reached_script:
+            return False
+        return bool(session.signals.pending) or self.parent.wants_end_of(self)
+
+    def exit(self, place: Any, leaves_all: bool = False) -> None:
+        """The loop is being left by `break` or `return`. With `leaves_all`, so are those around it."""
+        session = self.session
+        session.leave_down_to(self)
+        self.lines = None  # It is still training, as far as a signal is concerned.
+        self.count += 1
+        session.step += not self.entered
+        self._ended, self.covered = True, False
+        leaves_all = self.parent is session.top or (leaves_all and not session.process.team)
+        if self.wants_exit() or (leaves_all and isinstance(self.parent, Loop) and session.active[0].wants_exit()):
+            self.entry.exit = Entry(self.entry.mark)
+            if leaves_all or (session.signals.pending and not session.process.team):
+                session.save(self, place, ended=True)
+            else:
+                self.snapshot(place)
+                session.schedule.spend(self.cost)
+        self.leave()
+
     def wants_end_of(self, loop: Loop) -> bool:
-        # Unless another loop follows in this iteration, the next link of this level says all that its end would.
-        followed = self._first or self._most_entered > self.entered
+        # Unless a loop or other long work follows in this iteration, the next link of this level says all as soon.
+        followed = self._first or self._most_entered > self.entered or self._long_tail
         return followed and loop.session.schedule.wants_end(loop.cost, monotonic() - loop.began)
 
     def leave(self) -> None:
@@ -214,6 +282,7 @@ class Loop(Level):
             self.session.step += not (self._ended or self.entered)  # The iteration that broke out was a step too.
             if self._armed and not self.entry.links() and self.entry in self.parent.entry.children[-1:]:
                 self.parent.entry.children.pop()
+            self._around.inner_ended = monotonic()
             self.baseline, self._armed = None, False
             self.roots.clear()
 
@@ -229,7 +298,7 @@ class Loop(Level):
 
     def snapshot(self, place: Any, ended: bool = False) -> bool:
         """Make the present state this loop's link. A failure is reported, and training goes on."""
-        session, process, entry = self.session, self.session.process, self.entry
+        session, process, entry = self.session, self.session.process, self.entry.exit or self.entry
         if self.baseline is None:
             return False
         session.reclaim(entry)
@@ -250,6 +319,10 @@ class Loop(Level):
             process.warn("capture", f"the loop at {self.file}:{self.line} was not saved: {told(error)}")
             return False
         meta = {"loop": f"{self.file}:{self.line}", "count": self.count, "ended": ended, "step": session.step}
+        if entry is not self.entry:
+            if place and taken.problems:  # The statement that a resume jumps to may need what could not be saved.
+                return False
+            meta |= {"ended": False, "exit": True}
         meta |= {"place": place() if callable(place) else place, "marks": self.marks, "replay": replay}
         meta |= {"variables": taken.variables, "models": taken.models}
         entry.link = Link(os.urandom(8).hex(), meta, taken.objects, taken.tensors)

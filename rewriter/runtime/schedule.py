@@ -11,11 +11,14 @@ from rewriter.workspace.settings import Interval
 DEFAULT_SECONDS = 300.0
 MOST_FOR_SAVES = 0.005
 MOST_FOR_PARENTS = 0.003
-"""Shares of the run's time. Together they stay below 1%."""
+"""Shares of the run's time."""
 
 _GRACE_SECONDS = 0.04
-_LONG_SECONDS = 10.0
+_FIRST_PARENTS = 8
+"""A process knows little of its epochs at first, so it prepares for saves inside this many, whatever they cost."""
+LONG_SECONDS = 10.0
 """A scheduler kills about 30 s after its SIGTERM, so a longer iteration had better have a safe point inside."""
+FEW_SECONDS = 5.0
 
 
 class Schedule:
@@ -26,6 +29,7 @@ class Schedule:
         self._steps = every.steps if every else None
         self._began = monotonic()
         self._spent = 0.0
+        self._parents, self._last_parent = 0, self._began
         self._requested = False
         self._due_step, self._due_time = sys.maxsize, math.inf
         self.watched = False
@@ -60,10 +64,21 @@ class Schedule:
         return self._spent + cost <= _GRACE_SECONDS + MOST_FOR_PARENTS * (monotonic() - self._began)
 
     def wants_parent(self, step: int, cost: float, seconds: float, steps: int) -> bool:
-        """Tell whether to prepare for saves inside an iteration that may last as long as the longest so far."""
-        if self._steps and self._due_step - step <= 4 * steps:
-            return True
-        return self.affords(cost) or seconds > max(_LONG_SECONDS, 100 * cost)
+        """Tell whether to prepare for saves inside an iteration that may last as long as recent ones.
+
+        If it does not, and the iteration turns out long, a resume redoes the work since the last one that did.
+        """
+        now = monotonic()
+        wanted = (
+            (self._steps is not None and self._due_step - step <= 4 * steps)
+            or self._parents < _FIRST_PARENTS
+            or self.affords(cost)
+            or seconds > LONG_SECONDS
+            or now + seconds - self._last_parent > max(FEW_SECONDS, 100 * cost)
+        )
+        if wanted:
+            self._parents, self._last_parent = self._parents + 1, now
+        return wanted
 
     def wants_end(self, cost: float, seconds: float) -> bool:
         """Tell whether to keep the end of a loop, so that a resume need not go through it again."""

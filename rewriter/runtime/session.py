@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from time import monotonic
 from types import FrameType
@@ -31,7 +32,7 @@ class Session:
         self.step = 0
         self.changed = opening.forced and _has_changed(opening)
         """The checkpoint is forced on a script that has other code, arguments or inputs."""
-        self.top = Level(chain.Entry({}), chain.unfold(opening.links).children)
+        self.top = Level(chain.Entry({}), chain.unfold(opening.links, undo_exits=self.changed).children)
         self.active: list[Loop] = []
         self.schedule = Schedule(process.settings.every)
         self.signals = Signals(self)
@@ -44,11 +45,19 @@ class Session:
         self.reviewed: set[object] = set()
         """The unsavable objects that were looked into already."""
         self.left_by_error = False
+        self.exited_cleanly = False
+        """The script ended with no error and no signal, whether or not it came to the checkpoint's loop."""
+        self.has_lost_loop = False
+        """Some loop's state could not be read, and trying again would only cost time."""
         self._writer: Writer | None = None
         self._number = self._postponed = 0
         self._failures: list[Exception] = []
         self._wary_until = 0.0
         self._started = self._closed = False
+        if self.changed and opening.links and opening.links[-1].meta.get("exit") and process.rank == 0:
+            earlier = chain.Entry({}, children=self.top.pending).links()
+            step = earlier[-1].meta["step"] if earlier else 0
+            messages.say(f"going back to step {step}, since the change may put off the end of the loop")
         opening.links = []
 
     @property
@@ -60,14 +69,16 @@ class Session:
         """The user has vouched for resuming, although things changed."""
         return self.opening.forced
 
-    def enter(self, roots: dict[str, Any], extent: str | None = None, frame: FrameType | None = None) -> Loop:
+    def enter(
+        self, roots: dict[str, Any], extent: str | None = None, frame: FrameType | None = None, late: bool = False
+    ) -> Loop:
         """Open a loop, by default at the user's innermost frame."""
         here = sys._getframe(1)
         self._leave_stale(here)
         if not self._started:
             self._start()
         frame = frame or next(iter(self._users_frames(here)), here)
-        loop = Loop(self, self.active[-1] if self.active else self.top, frame, roots, extent)
+        loop = Loop(self, self.active[-1] if self.active else self.top, frame, roots, extent, late)
         self.active.append(loop)
         self.left_by_error = False
         return loop
@@ -128,6 +139,20 @@ class Session:
         while loop in self.active and self.active[-1] is not loop:
             self.active[-1].leave()
 
+    def innermost_saved(self) -> Loop | None:
+        return next((loop for loop in reversed(self.active) if loop.baseline), None)
+
+    def late_from(self) -> float:
+        """Return the time from which a loop that begins now, and cannot be saved as it is, may be taken up late."""
+        holder = self.innermost_saved()
+        if holder is None or self.process.team or self.has_lost_loop:  # Ranks would each choose another step.
+            return math.inf
+        return 0.0 if holder.pending else monotonic() + holder.patience
+
+    def takes_up_late(self) -> bool:
+        holder = self.innermost_saved()
+        return holder is not None and (holder.awaited_step == self.step or self.may_save())
+
     def is_training(self, frame: FrameType | None) -> bool:
         return bool(self._live(frame)) and not self._closed
 
@@ -161,6 +186,9 @@ class Session:
                 self.wait()
                 if not self._failures:
                     self.process.say(f"saved at step {self.step} on a signal to stop; the same command resumes")
+                    if late := next((each for each in self.active if each.entry.late_step), None):
+                        since = late.parent.entry.link.meta["step"] if late.parent.entry.link else 0
+                        self.process.say(f"it will do steps {since + 1} to {late.entry.late_step} again on its way")
         elif postponed < self._postponed < _MOST_POSTPONED:
             return
         elif self._wary_until == float("inf") and not ended and not stopping:
@@ -171,6 +199,23 @@ class Session:
             self.signals.deliver(loop.frame)
         elif self.signals.pending:
             self.schedule.request()
+
+    def save_what_there_is(self) -> bool:
+        """No safe point has come in time after a signal. Return whether to stop now, rather than wait for one."""
+        links = self.top.entry.links()
+        if links and not links[-1].stored and self.may_save() and not self.process.team:
+            self.wait()
+            if not links[-1].stored:
+                self._submit(monotonic(), links[-1].meta["step"])
+        if self.active and self.active[-1].is_in_step and not self._postponed:
+            return False
+        self.wait()
+        steps = [link.meta["step"] for link in links if link.stored]
+        self.process.say(
+            f"stopping at step {self.step}, where nothing can be saved; "
+            + (f"the same command resumes from step {steps[-1]}" if steps else "the last checkpoint, if any, stands")
+        )
+        return True
 
     def save_part(self, loop: Loop, place: Any, ended: bool, number: int, durable: bool) -> str:
         """Write one rank's part of a checkpoint, and say how it went: saved, postponed or failed."""
@@ -192,14 +237,14 @@ class Session:
             self._postponed = 0
             self.process.warn("postponed", complaint)
 
-    def _submit(self, began: float) -> None:
-        process = self.process
+    def _submit(self, began: float, step: int | None = None) -> None:
+        process, step = self.process, self.step if step is None else step
         self.opening.record_identity()
         position = ", ".join(f"{loop.file}:{loop.line} after {loop.count}" for loop in self.active)
         writer = self.writer()
-        writer.submit(self._number, self.top.entry.links(), {"step": self.step, "position": position})
+        writer.submit(self._number, self.top.entry.links(), {"step": step, "position": position})
         for observer in process.observers:
-            observer.saved(self._number, self.step, monotonic() - began)
+            observer.saved(self._number, step, monotonic() - began)
         self._number += 1
 
     def writer(self) -> Writer:

@@ -9,6 +9,7 @@ import os
 import signal
 import threading
 from collections.abc import Callable
+from time import monotonic
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +20,10 @@ if TYPE_CHECKING:
 
 # Schedulers give notice by these, so a script that handles one is about to stop or to requeue itself.
 _NOTICES = tuple(getattr(signal, name) for name in ("SIGUSR1", "SIGUSR2") if hasattr(signal, name))
+_BUSY_IN = ("rewriter.runtime.loops", "rewriter.runtime.session", __name__)
 _NUDGE_SECONDS = 0.2
+_DEADLINE_SECONDS = 15.0
+"""How long a signal waits for a safe point. Schedulers kill about 30 s after it, and a write may be needed first."""
 
 
 class Signals:
@@ -34,6 +38,9 @@ class Signals:
         self.stopped = False
         """SIGTERM or Ctrl-C came while training, so the run is not finished however the script ends."""
         self.noticed = False
+        self.has_reached_script = False
+        """A signal to stop was passed on to the script, whose course is from then on not that of an unbroken run."""
+        self._deadline = 0.0
 
     def install(self) -> None:
         if threading.current_thread() is not threading.main_thread():
@@ -73,18 +80,23 @@ class Signals:
         training = self._session.is_training(frame)
         if number == signal.SIGINT:
             self.stopped |= training
+            self.has_reached_script |= training
             if training and self._theirs[number] is not signal.default_int_handler:
                 self._session.distrust(self._theirs[number])
             self._theirs[number](number, frame)
             return
         self.note(number, training)
-        if not training:
+        is_overdue = training and monotonic() > self._deadline and not _is_ours(frame)
+        if is_overdue:
+            self._deadline = monotonic() + _DEADLINE_SECONDS
+        if not training or (is_overdue and self._session.save_what_there_is()):
             self.deliver(frame)
 
     def note(self, number: int, training: bool = True) -> None:
         """Take note of a signal, which may also have come to another rank."""
         if number not in self.pending:
             self.pending.append(number)
+            self._deadline = monotonic() + _DEADLINE_SECONDS
         if training:
             self.stopped |= number == signal.SIGTERM
             self.noticed = True
@@ -95,7 +107,7 @@ class Signals:
                 self._nudger.start()
 
     def _nudge(self, number: int) -> None:
-        """A loop that is left by `break` has no next safe point, so the handler must look again now and then."""
+        """A loop may be left, or may have no safe point for long, so the handler must look again now and then."""
         while not self._calm.wait(_NUDGE_SECONDS):
             signal.pthread_kill(threading.main_thread().ident or 0, number)
 
@@ -110,6 +122,7 @@ class Signals:
             number = self.pending.pop(0)
             handler = self._theirs.get(number, signal.SIG_DFL)
             if callable(handler):
+                self.has_reached_script |= self.noticed
                 self._session.distrust(handler)
                 handler(number, frame)
             elif handler != signal.SIG_IGN:
@@ -123,3 +136,10 @@ class Signals:
         self._set(number, signal.SIG_DFL)
         os.kill(os.getpid(), number)
         os._exit(128 + number)  # The first process of a container is not ended by a signal that it does not handle.
+
+
+def _is_ours(frame: FrameType | None) -> bool:
+    """Tell whether a signal has interrupted a save or a restore, which must be left to finish."""
+    while frame is not None and frame.f_globals.get("__name__") not in _BUSY_IN:
+        frame = frame.f_back
+    return frame is not None

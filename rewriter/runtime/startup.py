@@ -20,7 +20,9 @@ from rewriter.workspace.project import find_root
 from rewriter.workspace.settings import load_settings
 
 
-def start_in(frame: FrameType, name: str, *, seed: int | str | None = None, every: str | None = None) -> None:
+def start_in(
+    frame: FrameType, name: str, *, seed: int | str | None = None, every: str | None = None, saves: bool = True
+) -> None:
     if Current.process or Current.disabled:
         return
     script = script_of(frame)
@@ -49,7 +51,7 @@ def start_in(frame: FrameType, name: str, *, seed: int | str | None = None, ever
                     "the order of sets will differ between runs; start Python with PYTHONHASHSEED=0 to fix it",
                 )
             if joining.at_start(process):
-                _open(process, launch, frame)
+                _open(process, launch, frame, saves)
             else:
                 seeding.install(
                     process, int.from_bytes(os.urandom(4), "little") if settings.seed == "random" else settings.seed
@@ -60,8 +62,9 @@ def start_in(frame: FrameType, name: str, *, seed: int | str | None = None, ever
     Current.process = process
 
 
-def _open(process: Process, launch: Launch, frame: FrameType) -> None:
+def _open(process: Process, launch: Launch, frame: FrameType, saves: bool) -> None:
     opening = Opening(process, launch)
+    opening.saves = saves
     opening.open()
     session = process.session = Session(process, opening)
     Current.process = process
@@ -71,6 +74,12 @@ def _open(process: Process, launch: Launch, frame: FrameType) -> None:
     process.observers.append(spawned.Parent(process))
     ending.install(session, frame)
     _begin(process, session)
+    if not saves and process.rank == 0:
+        process.warn(
+            "not-saved",
+            "no loop of this script is wrapped, so it is seeded but would start again from zero after a kill; "
+            "name its training loop with `--loop FILE:LINE`",
+        )
 
 
 def start_rank(process: Process, seat: Seat) -> bool:

@@ -7,10 +7,11 @@ import inspect
 import sys
 import threading
 from collections.abc import Iterator
+from time import monotonic
 from types import FrameType
 from typing import Any, TypeVar
 
-from rewriter.runtime import ending, messages
+from rewriter.runtime import ending, exits, messages
 from rewriter.runtime.honesty import ITERATOR
 from rewriter.runtime.loops import Loop
 from rewriter.runtime.process import Current
@@ -27,7 +28,7 @@ def loop(iterable: T) -> T:
     frame = sys._getframe(1)
     session = Current.process and Current.process.session
     if session and session.active and _needs_only_counting(session, frame):
-        return _count(session, iterable)  # type: ignore[return-value]
+        return _count(session, frame, iterable)  # type: ignore[return-value]
     session = _session_for(frame)
     return iterable if session is None else _iterate(session, frame, iterable)  # type: ignore[return-value]
 
@@ -48,6 +49,15 @@ def loop_while(test: object) -> object:
             known.offsets.add(frame.f_lasti)
             return _turn(known, test)
     return _enter_while(session, frame, bool(test))
+
+
+def loop_exit() -> None:
+    """Stand before a `break` or a `return` that leaves a training loop."""
+    session = Current.process and Current.process.session
+    if session and session.active and session.active[-1].baseline:
+        frame = sys._getframe(1)
+        if current := next((each for each in reversed(session.active) if each.frame is frame), None):
+            exits.before_exit(current)
 
 
 def fit(method: T) -> T:
@@ -122,9 +132,11 @@ def _needs_only_counting(session: Session, frame: FrameType) -> bool:
     )
 
 
-def _count(session: Session, iterable: Any) -> Iterator[Any]:
+def _count(session: Session, frame: FrameType, iterable: Any) -> Iterator[Any]:
     outer, check, first = session.active[-1], session.check, True
-    for item in iterable:
+    iterator, late_from = iter(iterable), session.late_from()
+    del iterable
+    while (item := next(iterator, _NOTHING)) is not _NOTHING:
         outer.entered += first
         entered, first = outer.entered, False
         try:
@@ -133,24 +145,36 @@ def _count(session: Session, iterable: Any) -> Iterator[Any]:
             session.step += entered == outer.entered
         if session.step >= check.next_step and entered == outer.entered:
             check.look()
+        if monotonic() >= late_from and session.takes_up_late():
+            del item
+            yield from _iterate(session, frame, iterator, late=True)
+            return
 
 
-def _iterate(session: Session, frame: FrameType, iterable: Any) -> Iterator[Any]:
-    extent = _extent(iterable)
-    roots = {ITERATOR: iter(iterable)}
+def _iterate(session: Session, frame: FrameType, iterable: Any, late: bool = False) -> Iterator[Any]:
+    """With `late`, `iterable` is the iterator of a loop that has run unsaved so far."""
+    extent = None if late else _extent(iterable)
+    roots = {ITERATOR: iterable if late else iter(iterable)}
     del iterable
     # The baseline is taken with the first item in hand. By then a sampler has drawn its order and a generator has
     # started, so what they made is named, and need not be saved.
     held = [next(roots[ITERATOR], _NOTHING)]
     if held[0] is _NOTHING:
         return
-    current = session.enter(roots, extent, frame)
+    current, is_leaving_later = session.enter(roots, extent, frame, late), False
+
+    def replay(count: int) -> None:
+        _replay(roots[ITERATOR], count)
+
     try:
         current.begin()
-        if current.saved is not None:
+        if current.saved_exit and current.saved:
+            exits.jump_out(current, lambda: current.restore(replay))
+            yield held.pop()
+        elif current.saved is not None:
             ended = current.saved_end
-            longer = session.forced and ended and _may_be_longer(current, extent)
-            current.restore(lambda count: _replay(roots[ITERATOR], count), own_place=longer)
+            longer = session.forced and ended and not current.saved_exit and _may_be_longer(current, extent)
+            current.restore(replay, own_place=longer)
             if longer:
                 current.snapshot(None)  # The place before the next item, should there be one.
             held = [_NOTHING if ended and not longer else next(roots[ITERATOR], _NOTHING)]
@@ -159,19 +183,27 @@ def _iterate(session: Session, frame: FrameType, iterable: Any) -> Iterator[Any]
         else:
             current.restore()
         tick = current.tick
-        if held[0] is not _NOTHING:
+        if held and held[0] is not _NOTHING:
             yield held.pop()  # The first batch must not stay alive for the whole loop.
             tick()
-            iterator = roots[ITERATOR]
-            while (item := next(iterator, _NOTHING)) is not _NOTHING:  # `for` would call `__iter__` a second time.
+            iterator, may_be_late = roots[ITERATOR], current.baseline is None
+            while not (may_be_late and current.is_outgrown()):
+                if (item := next(iterator, _NOTHING)) is _NOTHING:  # `for` would call `__iter__` a second time.
+                    break
                 yield item
                 tick()
+            else:
+                current.end()
+                yield from _iterate(session, frame, iterator, late=True)
+                return
         current.end()
     except GeneratorExit:
         session.left_by_error = not ending.is_leaving(frame)
+        is_leaving_later = not session.left_by_error and current.baseline is not None and exits.after_break(current)
         raise
     finally:
-        current.leave()
+        if not is_leaving_later:
+            current.leave()
 
 
 def _may_be_longer(current: Loop, extent: str | None) -> bool:
@@ -200,19 +232,22 @@ def _extent(iterable: Any) -> str | None:
     return None
 
 
-def _enter_while(session: Session, frame: FrameType, going: bool) -> bool:
+def _enter_while(session: Session, frame: FrameType, going: bool, late: bool = False) -> bool:
     if not going:
         return False
-    current = session.enter({}, None, frame)
+    current = session.enter({}, None, frame, late)
     statement = session.process.project.while_at(frame.f_code.co_filename, frame.f_lineno)
     current.lines = (
         range(statement.lineno, (statement.body[-1].end_lineno or 0) + 1) if statement else range(sys.maxsize)
     )
     current.offsets.add(frame.f_lasti)
     current.begin()
-    ended = current.saved_end
+    if current.saved_exit and current.saved:
+        exits.jump_out(current, current.restore)
+        return True
+    ended, may_be_longer = current.saved_end, session.forced and not current.saved_exit
     current.restore()
-    if ended and session.forced and statement and _test_again(statement, frame):
+    if ended and may_be_longer and statement and _test_again(statement, frame):
         session.reopen(current)
     elif ended:
         current.end()
@@ -232,6 +267,9 @@ def _test_again(statement: ast.While, frame: FrameType) -> bool:
 def _turn(current: Loop, test: object) -> bool:
     if test:
         current.tick()
+        if current.baseline is None and current.is_outgrown():
+            current.end()
+            return _enter_while(current.session, current.frame, True, late=True)
         return True
     current.count += 1
     current.session.step += not current.entered

@@ -14,6 +14,7 @@ Kind = Literal["for", "while", "call"]
 Wrappable = ast.For | ast.AsyncFor | ast.While | ast.Call
 
 WRAPPERS: dict[Kind, str] = {"for": "loop", "while": "loop_while", "call": "fit"}
+EXIT = f"{ALIAS}.loop_exit()"
 _FIELDS: dict[Kind, str] = {"for": "iter", "while": "test", "call": "func"}
 
 
@@ -74,8 +75,35 @@ def is_import(node: ast.AST) -> bool:
     return False
 
 
+def is_exit(node: ast.AST) -> bool:
+    return isinstance(node, ast.Expr) and _called(node.value) == "loop_exit"
+
+
 def is_header(node: ast.AST) -> bool:
-    return is_start(node) or (isinstance(node, ast.Import | ast.ImportFrom) and is_import(node))
+    """Tell whether a whole statement is ours."""
+    return is_start(node) or is_exit(node) or (isinstance(node, ast.Import | ast.ImportFrom) and is_import(node))
+
+
+def exits_of(node: Wrappable) -> list[tuple[list[ast.stmt], ast.stmt]]:
+    """Return the statements that leave a loop unseen by its wrapper, each with the block that holds it.
+
+    A `for` loop's wrapper hears of a `break`, but could not keep a resumed script out of the loop's `else`.
+    """
+    if not isinstance(node, ast.For | ast.While):
+        return []
+    wanted = (ast.Return, ast.Break) if isinstance(node, ast.While) or node.orelse else (ast.Return,)
+    found: list[tuple[list[ast.stmt], ast.stmt]] = []
+    blocks = [node.body]
+    for block in blocks:
+        for statement in block:
+            if isinstance(statement, wanted):
+                found.append((block, statement))
+            elif isinstance(statement, ast.For | ast.AsyncFor | ast.While):
+                blocks.append(statement.orelse)
+            elif not isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+                parts = [statement, *getattr(statement, "handlers", ()), *getattr(statement, "cases", ())]
+                blocks += (getattr(part, field, []) for part in parts for field in ("body", "orelse", "finalbody"))
+    return found
 
 
 def users_nodes(tree: ast.AST) -> Iterator[ast.AST]:
@@ -138,6 +166,12 @@ def wrap_node(node: Wrappable) -> None:
         name = ast.copy_location(ast.Name(ALIAS, ast.Load()), subject)
         callee = ast.copy_location(ast.Attribute(name, WRAPPERS[kind], ast.Load()), subject)
         setattr(node, _FIELDS[kind], ast.copy_location(ast.Call(callee, [subject], []), subject))
+    for block, statement in exits_of(node):
+        index = block.index(statement)
+        if not (index and is_exit(block[index - 1])):
+            block.insert(index, call := ast.parse(EXIT).body[0])
+            for part in walk(call):
+                ast.copy_location(part, statement)
 
 
 def unwrap_tree(tree: ast.Module) -> ast.Module:

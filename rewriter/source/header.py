@@ -11,8 +11,8 @@ KEEP_PLACE = "# isort: skip"
 ALLOW_LATE_IMPORTS = "# ruff: noqa: E402 - detrain-rewrite seeds before the imports run"
 
 
-def start_call(seed: int | str | None = None, every: str | None = None) -> str:
-    given = {"seed": seed, "every": every}
+def start_call(seed: int | str | None = None, every: str | None = None, saves: bool = True) -> str:
+    given = {"seed": seed, "every": every, "saves": None if saves else False}
     options = [f", {name}={value!r}".replace("'", '"') for name, value in given.items() if value is not None]
     return f"{ALIAS}.start(__name__{''.join(options)})"
 

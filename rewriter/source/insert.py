@@ -30,6 +30,7 @@ def instrument(data: bytes, sites: Sequence[Site], *, start: str | None, name: s
     everything = calls.wrappables(source.tree) if sites else []
     nodes = [everything[index] for index in sorted({site.index for site in sites})]
     edits = [header_edit(source, start), *(edit for node in nodes for edit in _wrap(source, node))]
+    edits += [_before_exit(source, statement) for node in nodes for _, statement in calls.exits_of(node)]
 
     # The same change, made to the tree, is what the new text must parse to.
     wanted = source.tree
@@ -82,6 +83,15 @@ def _wrap(source: Source, node: calls.Wrappable) -> list[Edit]:
     )
     opening, closing = cst.Module([]).code_for_node(call).split(_HOLE)
     return [Edit(start, start, space + opening), Edit(end, end, closing)]
+
+
+def _before_exit(source: Source, statement: ast.stmt) -> Edit:
+    """Give the call a line of its own, if the statement has one."""
+    start, line_start = source.span(statement)[0], source.line_starts[statement.lineno - 1]
+    indent, above = source.text[line_start:start], source.line(statement.lineno - 2)
+    if indent.strip() or above.rstrip("\r\n").endswith("\\"):
+        return Edit(start, start, f"{calls.EXIT}; ")
+    return Edit(line_start, line_start, indent + calls.EXIT + above[len(above.rstrip("\r\n")) :])
 
 
 def _stands_as_argument(text: str) -> bool:

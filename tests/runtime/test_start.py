@@ -85,3 +85,20 @@ def test_a_name_switches_us_on_in_a_script_that_a_launcher_imports(tmp_path):
 def test_a_timed_interval_saves(tmp_path):
     slow = TRAINING.replace("report.step(w)", "report.step(w); __import__('time').sleep(0.05)")
     assert_resumes(tmp_path, slow, (11,), every="0.05s", redo=9)
+
+
+@pytest.mark.parametrize("in_memory", [False, True])
+def test_a_run_that_saves_nothing_says_so_before_it_trains(tmp_path, in_memory):
+    folder = project(tmp_path, TRAINING, "--seed-only", instrument=not in_memory)
+    (folder / "pyproject.toml").unlink()
+    command = (sys.executable, *(("-m", "rewriter", "run", "--seed-only") if in_memory else ()), "train.py")
+    run = reference(folder, command=command, warns=True)
+    assert "saving to" not in run.stderr and [line[-11:] for line in run.warnings] == ["[not-saved]"]
+    strict = train(folder, command=command, DETRAIN_STRICT=1)
+    assert (strict.status, strict.steps) == (2, [])
+
+
+def test_a_script_that_reaches_no_wrapped_loop_says_so(tmp_path):
+    folder = project(tmp_path, TRAINING.replace("    main()", "    sys.argv[1:] or main()"))
+    run = train(folder, "evaluate", DETRAIN_STRICT=1)
+    assert run.status == 0 and "reached none of its wrapped loops" in run.stderr

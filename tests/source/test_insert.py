@@ -43,6 +43,14 @@ def test_pairs(before):
         ("for x in(1),2: pass", "for x in _detrain.loop( (((1),2))): pass"),
         ("for x in (y for y in z): pass", "for x in _detrain.loop((y for y in z)): pass"),
         ("while(x): pass", "while(_detrain.loop_while(x)): pass"),
+        ("while a: break", "while _detrain.loop_while(a): _detrain.loop_exit(); break"),
+        ("while a:\n\tb; break", "while _detrain.loop_while(a):\n\tb; _detrain.loop_exit(); break"),
+        ("while a:\n  break  # c", "while _detrain.loop_while(a):\n  _detrain.loop_exit()\n  break  # c"),
+        ("while a: \\\n  break", "while _detrain.loop_while(a): \\\n  _detrain.loop_exit(); break"),
+        ("for x in a: break", "for x in _detrain.loop(a): break"),
+        ("for x in a: break\nelse: b", "for x in _detrain.loop(a): _detrain.loop_exit(); break\nelse: b"),
+        ("def f():\n for x in a: return", "def f():\n for x in _detrain.loop(a): _detrain.loop_exit(); return"),
+        ("while a:\n def f(): return", "while _detrain.loop_while(a):\n def f(): return"),
         ("while x := y: pass", "while _detrain.loop_while(x := y): pass"),
         ("while (a  # why\n  and b): pass", "while (_detrain.loop_while(a  # why\n  and b)): pass"),
         ("while (\n  a\n  and b\n): pass", "while (\n  _detrain.loop_while(a\n  and b)\n): pass"),
@@ -109,6 +117,7 @@ def test_the_header_uses_the_files_line_ending(ending):
 
 
 LINES = ["", "  ", "\x0c", "# note", "'doc'", "import a", "a; b", "for x in 1, 2: f(x)", "while(a): b", "m.fit()  # é"]
+LINES += ["while a:\n if b:\r\n  # why\r  break", "while a: b; break ;"]
 
 
 @settings(derandomize=True, deadline=None, max_examples=300, database=None)

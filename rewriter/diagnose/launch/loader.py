@@ -89,7 +89,8 @@ class Loader:
             starts = [node for node in tree.body if calls.is_start(node)]
             given = {word.arg: getattr(word.value, "value", None) for node in starts for word in _keywords(node)}
             seed = given.get("seed") if order.seed is None else order.seed
-            header += [start_call(seed, order.every or given.get("every")), *[_WITNESS] * bool(order.witness)]
+            saves = bool(calls.wrapped_sites(tree)) or any(sites for _, sites in order.files.values())
+            header += [start_call(seed, order.every or given.get("every"), saves), *[_WITNESS] * bool(order.witness)]
             if starts:
                 place = tree.body.index(starts[0])
                 del tree.body[place]

@@ -32,4 +32,4 @@ def others_have_left(run: Run) -> bool:
 
 
 def _place(meta: dict[str, Any]) -> object:
-    return [mark["ordinal"] for mark in meta["marks"]], "end" if meta["ended"] else meta["count"]
+    return [mark["ordinal"] for mark in meta["marks"]], "end" if meta["ended"] or meta.get("exit") else meta["count"]

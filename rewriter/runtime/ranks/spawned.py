@@ -51,10 +51,15 @@ class Parent(Observer):
 
     def closed(self, finished: bool) -> None:
         session, multiprocessing = self._process.session, sys.modules.get("multiprocessing")
-        if session is None or multiprocessing is None or self._process.team:
+        if session is None or self._process.team:
             return
-        runs = [run for run in store.list_runs(session.opening.folder) if run.record.get("parent") == self._name]
-        if any(run.is_live() for run in runs):  # We are being stopped, and torch's ranks die with their parent.
+        listed = store.list_runs(session.opening.folder) if multiprocessing else []
+        runs = [run for run in listed if run.record.get("parent") == self._name]
+        if finished and session.opening.saves and not (runs or session.top.entered):
+            self._process.say("the script reached none of its wrapped loops, so nothing was saved")
+        if multiprocessing and any(
+            run.is_live() for run in runs
+        ):  # We are being stopped, and torch's ranks die with their parent.
             children, deadline = multiprocessing.active_children(), time.monotonic() + _STOP_SECONDS
             for child in children:
                 child.terminate()

@@ -12,6 +12,7 @@ import tokenize
 from pathlib import Path
 
 from rewriter.errors import DetrainError
+from rewriter.runtime import credentials
 from rewriter.runtime.project import Project, read_bytes
 from rewriter.store import disk
 from rewriter.workspace.project import checkpoint_folder
@@ -21,13 +22,14 @@ _ALIAS = "_detrain"
 _HEADER = re.compile(
     rb"(?<![^\r\n])(?:import rewriter\.runtime as _detrain\b[^\r\n;]*(?:\r\n|\r|\n|\Z)"
     rb"|(?:\r\n|\r|\n)?(?:# ruff: noqa: E402 - detrain-rewrite[^\r\n]*(?:\r\n|\r|\n))?"
-    rb"_detrain\.start\([^()]*\)[ \t]*(?:\r\n|\r|\n|\Z))"
+    rb"_detrain\.start\([^()]*\)[ \t]*(?:\r\n|\r|\n|\Z)"
+    rb"|[ \t\f]*_detrain\.loop_exit\(\)(?:\r\n|\r|\n))|_detrain\.loop_exit\(\); "
 )
 
 
 def keep(project: Project, filename: str, run_folder: Path) -> tuple[str, str]:
     """Copy one file. Return its name and the copy's, which has a number added if the run has another version of it."""
-    data, name = original(project, filename), project.relative(filename)
+    data, name = credentials.without_keys_in_source(original(project, filename)), project.relative(filename)
     inside = Path(name) if not os.path.isabs(name) else Path("_outside", *Path(name).parts[1:])
     first = run_folder / FOLDER / inside
     first.parent.mkdir(disk.FOLDER_MODE, parents=True, exist_ok=True)

@@ -79,7 +79,7 @@ class _Sampler:
         for name, ambient in list(self._process.ambient.items()):
             state = ambient.read() if ambient.reseed else None
             for part, value in state.items() if isinstance(state, dict) else [("", state)]:
-                pieces = value if type(value) is list else [value]
+                pieces: list[Any] = value if type(value) is list else [value]
                 if pieces and all(type(piece) is bytes for piece in pieces):
                     self._add("global rng", f"rng {part}", "", name, b"".join(pieces))
         return self._samples
@@ -108,7 +108,7 @@ class _Sampler:
         """Go level by level, and take a level whole or not at all, so that the order within one has no bearing."""
         level, seen = [(name, value, is_users, True)], set()
         for _ in range(_DEEPEST):
-            following = []
+            following: list[tuple[str, Any, bool, bool]] = []
             for path, obj, is_users, counts in level:
                 if isinstance(obj, float):
                     self._add("number", owner, scope, path, obj.hex().encode() if is_users and counts else None)
@@ -133,7 +133,7 @@ class _Sampler:
                 )
         elif layout := kind.layout(obj):
             self._arrays += [(owner, scope, path, layout)] * counts
-        elif _is_rng(type(obj)) and type(state := kind.read(obj).get("@")) is bytes:
+        elif _is_rng(obj.__class__) and type(state := kind.read(obj).get("@")) is bytes:
             baseline = self._session.active[0].baseline if self._session.active else None
             node = baseline and baseline.node_of(obj)
             if counts and not (node and node.parts.get("@") == state):  # One that is never drawn from does no harm.
@@ -149,7 +149,7 @@ class _Sampler:
                 return
         else:
             is_users = self._process.project.owns_class(type(obj)) or (is_users and _is_namespace(obj))
-            counts = is_users or not _reads_clock(type(obj))
+            counts = is_users or not _reads_clock(obj.__class__)
         for key, part in kind.read(obj).items():
             if (is_users and isinstance(part, float)) or type(part) not in self._process.kinds.plain:
                 key = key.decode() if type(key) is bytes else key

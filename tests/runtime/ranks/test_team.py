@@ -243,9 +243,9 @@ UNPREPARED = """
         pass
     rewriter.runtime.register(Heavy, lambda _: time.sleep(0.1 * RANK), lambda *_: None)
     heavy, weight = Heavy(), 0.0
-    for epoch in range(3):
+    for epoch in range(11):  # Every rank prepares the first few.
         total(0)
-        if epoch == 1 and RANK == 0:
+        if epoch == 9 and RANK == 0:
             os.kill(os.getpid(), signal.SIGTERM)
         time.sleep(0.1)
         for batch in range(5):
@@ -257,5 +257,5 @@ UNPREPARED = """
 def test_an_epoch_that_one_rank_found_too_short_to_prepare_is_saved_by_all_at_its_end(folder):
     home = with_peers(folder, UNPREPARED, line=15)
     outcome = train(home, command=ranks(2), every=None)
-    assert not outcome.warnings and len(outcome.steps) == 10, outcome.stderr
-    assert saved_steps(runs(home)[0].checkpoints()[0]) == [10, 10]
+    assert not outcome.warnings and len(outcome.steps) == 50, outcome.stderr
+    assert saved_steps(runs(home)[0].checkpoints()[0]) == [50, 50]
