@@ -16,6 +16,7 @@ from typing import Any
 
 from rewriter.errors import DetrainError
 from rewriter.runtime.messages import told
+from rewriter.runtime.state.kind import Kind, Parts
 
 REMEDY = "upgrade detrain-rewrite, or use an older release"
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -28,6 +29,16 @@ Table = dict[Any, Any] | list[Any]
 
 class Moved(DetrainError):
     """A library no longer has a part that an adapter relies on."""
+
+
+class Refused(Kind):
+    """For an object that only a feature which is off could restore. Reading one fails, so its loop is not saved."""
+
+    def __init__(self, purpose: str) -> None:
+        self._purpose = purpose
+
+    def read(self, obj: Any) -> Parts:
+        raise DetrainError(f"{self._purpose} is off")
 
 
 def is_misfit(error: BaseException) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import threading
 from collections.abc import Callable
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from rewriter.runtime import messages
 from rewriter.runtime.entropy import Entropy
-from rewriter.runtime.features import Feature, Table, installing, is_misfit
+from rewriter.runtime.features import Feature, Refused, Table, installing, is_misfit
 from rewriter.runtime.imports import Callback, ImportWatcher
 from rewriter.runtime.observer import Observer
 from rewriter.runtime.patcher import Patcher
@@ -78,13 +79,15 @@ class Process:
 
         self._imports.watch(name, guarded)
 
-    def feature(self, purpose: str) -> AbstractContextManager[Feature]:
+    def feature(self, purpose: str, sole_saver_of: tuple[type, ...] = ()) -> AbstractContextManager[Feature]:
         """Install one part of an adapter in a `with` block, imports of the library's private modules included.
 
         `purpose` fits the sentence "... is off", which the user reads if this release of the library does not fit it.
+        `sole_saver_of` names public classes that a general restore would damage: with the feature off, a loop that can
+        reach one is not saved.
         """
         outer = installing.get()
-        return self._feature(outer.library if outer else "a library", purpose)
+        return self._feature(outer.library if outer else "a library", purpose, sole_saver_of)
 
     def install_features(self, package: str, **purposes: str) -> None:
         """Import each named module of an adapter's package, and call its `install`, as a feature of its own."""
@@ -92,11 +95,12 @@ class Process:
             with self.feature(purpose):
                 importlib.import_module(f"{package}.{module}").install(self)
 
-    def _feature(self, library: str, purpose: str) -> AbstractContextManager[Feature]:
+    def _feature(self, library: str, purpose: str, refused: tuple[type, ...] = ()) -> AbstractContextManager[Feature]:
         tables: list[Table] = [self.kinds._registered, self.ambient, self.library_objects]
         tables += (self.trainers, self.tracing, self.observers)
         feature = Feature(library, purpose, self.warn, tables)
         feature.undo.append(self.kinds._by_class.clear)
+        feature.undo += (functools.partial(self.kinds.register, cls, Refused(purpose)) for cls in refused)
         return feature.installed()
 
     def add_ambient(

@@ -33,12 +33,17 @@ def install(process: Process) -> None:
         process.patcher.set(autograph, "CONVERSION_RULES", rules)
     with process.feature("moving a `tf.data` iterator by replay"):
         process.kinds.register(tf.data.Iterator, Hidden("this release's `tf.data` iterators cannot be read"))
+    with process.feature("saving variables and tensors", sole_saver_of=(tf.Variable, tf.Tensor)):
+        from rewriter.adapters.tensorflow import tensors
+
+        tensors.install(process)
+    tracked = tf.Module.__mro__[-2]  # The base of all that a `tf.train.Checkpoint` can hold.
+    with process.feature("saving modules, functions and checkpoints", sole_saver_of=(tracked,)):
+        from rewriter.adapters.tensorflow import objects
+
+        objects.install(process)
     process.install_features(
-        __name__,
-        threads="keeping the number of threads",
-        tensors="saving variables and tensors",
-        objects="saving modules, functions, checkpoints and tables",
-        files="keeping the files that TensorFlow writes",
+        __name__, threads="keeping the number of threads", files="keeping the files that TensorFlow writes"
     )
     _install_randomness(process)
 

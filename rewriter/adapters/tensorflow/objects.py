@@ -7,13 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 from tensorflow.python.checkpoint import checkpoint, restore
-from tensorflow.python.client import session
-from tensorflow.python.distribute import distribute_lib
 from tensorflow.python.eager.polymorphic_function import concrete_function, polymorphic_function
-from tensorflow.python.ops import lookup_ops
 from tensorflow.python.trackable import data_structures, layer_utils
 
 from rewriter.adapters.tensorflow.tensors import weight_of
+from rewriter.runtime.patcher import require
 from rewriter.runtime.state.instances import Instance
 from rewriter.runtime.state.kind import Hidden, Kind, Leftover, Parts, Recipe, Unsavable, Weight
 from rewriter.runtime.state.opaque import Remade
@@ -50,12 +48,17 @@ def install(process: Process) -> None:
     register(data_structures._DictWrapper, Wrapper())
     register(data_structures._TupleWrapper, Wrapper())
     register(layer_utils.AttributeSentinel, Remade(lambda obj: (type(obj), (obj.always_propagate,))))
-    register(lookup_ops.StaticHashTable, StaticTable())
-    register(lookup_ops.MutableHashTable, MutableTable())
-    register(lookup_ops.DenseHashTable, MutableTable())
+    register(tf.lookup.StaticHashTable, StaticTable())
+    register(tf.lookup.experimental.MutableHashTable, MutableTable())
+    register(tf.lookup.experimental.DenseHashTable, MutableTable())
     register(tf.queue.QueueBase, Hidden("the contents of a TensorFlow queue cannot be read"))
-    register(distribute_lib.StrategyBase, Strategy())
-    register(session.BaseSession, Session())
+    for cls in (tf.compat.v1.Session, tf.compat.v1.InteractiveSession):
+        register(cls, Session())
+    with process.feature("saving strategies", sole_saver_of=(tf.distribute.Strategy,)):
+        from tensorflow.python.distribute import distribute_lib
+
+        require(distribute_lib, "_get_default_strategy")
+        register(distribute_lib.StrategyBase, Strategy())
 
 
 class Module(Instance):
@@ -162,18 +165,18 @@ class MutableTable(Kind):
         tf.raw_ops.LookupTableImportV2(table_handle=obj.resource_handle, keys=keys, values=values)
 
     def recipe(self, obj: Any) -> Recipe:
-        if type(obj) is not lookup_ops.MutableHashTable:
+        if type(obj) is not tf.lookup.experimental.MutableHashTable:
             return super().recipe(obj)
         return mutable_table, (obj.key_dtype, obj.value_dtype, pickle.dumps(obj._default_value.numpy()))
 
 
 def mutable_table(key: Any, value: Any, default: bytes) -> Any:
-    return lookup_ops.MutableHashTable(key, value, pickle.loads(default))
+    return tf.lookup.experimental.MutableHashTable(key, value, pickle.loads(default))
 
 
 class Strategy(Kind):
     def recipe(self, obj: Any) -> Recipe:
-        if isinstance(obj, distribute_lib._DefaultDistributionStrategy):
+        if obj is default_strategy():
             return default_strategy, ()
         if type(obj) is not tf.distribute.MirroredStrategy:
             return super().recipe(obj)
@@ -186,6 +189,8 @@ class Strategy(Kind):
 
 
 def default_strategy() -> Any:
+    from tensorflow.python.distribute import distribute_lib
+
     return distribute_lib._get_default_strategy()
 
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+import torch
+
 if TYPE_CHECKING:
     from rewriter.runtime.process import Process
 
@@ -17,11 +19,18 @@ def install(process: Process) -> None:
         attention="deterministic attention",
         alerts="naming operations that have no deterministic form",
         recurrent="saving the dropout state of cuDNN's recurrent layers",
-        tensors="saving tensors in place",
+    )
+    with process.feature("saving tensors", sole_saver_of=(torch.Tensor,)):
+        from rewriter.adapters.torch import tensors
+
+        tensors.install(process)
+    process.install_features(
+        __name__,
         models="saving modules and optimizers",
         replay="moving a DataLoader by replay",
         loaders="saving a DataLoader's workers",
         files="keeping the files of `torch.save`",
+        uninitialised="zeroing what `torch.empty` makes",
         pools="giving a pool's tasks their own RNGs",
         distributed="torch.distributed",
     )

@@ -24,12 +24,17 @@ def install(process: Process) -> None:
         return
     with process.feature("finding the ranks that no launcher announced"):
         _follow_groups(process)
-    process.install_features(__package__, distributed_ddp="saving DistributedDataParallel")
-    process.install_features(__package__, distributed_shards="saving `fully_shard`")
-    process.on_import(
-        "torch.distributed.fsdp",
-        lambda _: process.install_features(__package__, distributed_flat="saving FullyShardedDataParallel"),
+    process.install_features(
+        __package__, distributed_ddp="saving DistributedDataParallel", distributed_shards="saving `fully_shard`"
     )
+
+    def install_flat(fsdp: Any) -> None:
+        with process.feature("saving FullyShardedDataParallel", sole_saver_of=(fsdp.FullyShardedDataParallel,)):
+            from rewriter.adapters.torch import distributed_flat
+
+            distributed_flat.install(process)
+
+    process.on_import("torch.distributed.fsdp", install_flat)
 
 
 def _follow_groups(process: Process) -> None:

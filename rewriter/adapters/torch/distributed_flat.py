@@ -31,9 +31,11 @@ def install(process: Process) -> None:
             return flat
         return HANDLE if type(tensor) is torch.Tensor and _is_flat(tensor._base) else ordinary(tensor)
 
-    def wrap(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    def wrap(original: Callable[..., None], wrapper: Any, *args: Any, **kwargs: Any) -> None:
         kinds.register(torch.Tensor, choose)  # Only now, so that scripts without it do not pay for the test.
-        original(*args, **kwargs)
+        original(wrapper, *args, **kwargs)
+        if wrapper._handle:
+            require(wrapper._handle.flat_param, "_is_flat_param")
 
     process.patcher.wrap(FullyShardedDataParallel, "__init__", wrap)
     kinds.register(FullyShardedDataParallel, Wrapper())

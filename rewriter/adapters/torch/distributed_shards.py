@@ -32,7 +32,8 @@ def install(process: Process) -> None:
         package = module.FSDPModule.reshard.__module__.rpartition(".")[0]  # The class claims the public module.
         if package not in packages:
             packages.add(package)
-            _install(process, package)
+            with process.feature("saving `fully_shard`", sole_saver_of=(module.FSDPModule,)):
+                _install(process, package)
 
     for module in ("torch.distributed.fsdp", "torch.distributed._composable.fsdp"):
         process.on_import(module, found)

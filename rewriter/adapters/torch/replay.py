@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import DataLoader
 
-from rewriter.runtime.state.instances import INSTANCE
+from rewriter.runtime.state.instances import Instance
 from rewriter.runtime.state.kind import Hidden
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ def install(process: Process) -> None:
     def iterate(original: Callable[..., Any], loader: Any) -> Any:
         iterator = original(loader)
         is_stock = type(iterator).__module__ == DataLoader.__module__
-        if loader.num_workers and is_stock and process.kinds.of(iterator) is INSTANCE:
+        if loader.num_workers and is_stock and isinstance(process.kinds.of(iterator), Instance):
             process.kinds.register(type(iterator), hidden)
         return iterator
 

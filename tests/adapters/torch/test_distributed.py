@@ -23,6 +23,8 @@ def test_ddp_at_three_ranks_heals_under_torchrun_with_its_buckets_as_they_were(t
 
 @pytest.mark.parametrize("script", ["fsdp.py", "fsdp_flat.py"])
 def test_fsdp_waits_for_its_gradients_to_be_reduced_and_resumes(tmp_path, script):
+    if script == "fsdp.py" and not hasattr(pytest.importorskip("torch.distributed.fsdp"), "fully_shard"):
+        pytest.skip("this release's FSDP2 needs a GPU")
     assert_resumes(
         tmp_path, f"{ENGINES}/{script}", kills=(9,), how="term-all", every=None, command=ranks(2, "torch._dynamo")
     )
@@ -31,6 +33,24 @@ def test_fsdp_waits_for_its_gradients_to_be_reduced_and_resumes(tmp_path, script
 def test_ranks_that_the_script_spawns_resume_and_a_finished_group_is_not_trained_again(tmp_path):
     assert_resumes(tmp_path, f"{ENGINES}/spawn.py", kills=(10,), how="term-all")
     assert [run.record["state"] for run in store.list_runs(tmp_path / "broken" / ".detrain")] == ["finished"] * 3
+
+
+MADE_LATE = """
+    import torch, report
+    torch.distributed.init_process_group("gloo")
+    model = None
+    for step in range(6):
+        model = model or torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 2))
+        model(torch.randn(2, 4)).sum().backward()
+        model.module.weight.data -= 0.1 * model.module.weight.grad
+        report.step(model)
+    report.result(model)
+    torch.distributed.destroy_process_group()
+"""
+
+
+def test_ddp_that_is_made_inside_the_loop_goes_on_averaging(tmp_path):
+    assert_resumes(tmp_path, MADE_LATE, kills=(3,), how="term-all", every=None, command=ranks(2, "torch._dynamo"))
 
 
 BY_HAND = """
