@@ -2,14 +2,21 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Of the benchmarks' state, in MB. The larger needs about 20 GB of memory.
 SIZES ?= 400 4000
+DEVICE ?= cuda
 
-.PHONY: demo test quick lint bench soak fuzz compiled clean
+.PHONY: demo test test-versions test-gpu quick lint bench soak fuzz compiled clean
 
 demo: .venv-demo/ready  ## Instrument a script, kill it, resume it and restore it
 	.venv-demo/bin/python examples/demo.py
 
 test: compiled  ## Every test
 	$(BIN)/pytest -q -n 2 --dist worksteal --durations 15
+
+test-versions: compiled  ## The adapters' tests on other releases, and with each private name moved. ONLY=torch-2.4
+	$(BIN)/python tests/versions.py $(ONLY)
+
+test-gpu:  ## Kill and resume on a GPU, with this machine's own Python and PyTorch. ONLY=attention
+	$(PYTHON) tests/gpu.py --device $(DEVICE) $(ONLY)
 
 quick: compiled  ## The tests that start no framework
 	$(BIN)/pytest -q -n 2 -m "not slow"
@@ -35,7 +42,7 @@ compiled: .venv/ready
 	$(BIN)/python -m compileall -q rewriter
 
 clean:
-	rm -rf .venv .venv-demo build dist *.egg-info
+	rm -rf .venv .venv-demo .venv-versions build dist *.egg-info
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
