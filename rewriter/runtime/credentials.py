@@ -17,12 +17,13 @@ _MAYBE_NAME = re.compile(
     r"(?i)(.*[-_.])?(token|secret|pass(wd|word|phrase)|credentials?|auth|(api|access|secret|private)[-_]?key)"
 )
 _CERTAIN_NAME = re.compile(
-    r"(?i)(.*[-_.])?(pass(wd|word|phrase)|(api|access)[-_]?key([-_]id)?|(api|client)[-_]secret"
+    r"(?i)(?!-*(use|no|with|ask)[-_])(.*[-_.])?"  # After a switch such as `--use-auth-token` comes another argument.
+    r"(pass(wd|word|phrase)|(api|access)[-_]?key([-_]id)?|(api|client)[-_]secret"
     r"|(api|access|auth|bot|session|hf|hub|github|gitlab|tracking)[-_]token)|pgpassword"
 )
 _TOKEN_NAME = re.compile(r"(?i)(.*[-_.])?token")
-_RANDOM_TEXT = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w+/=.-]{20,}")
-_SETTING = re.compile(r"(?i)[-+]?[\d.]*(e[-+]?\d+)?|true|false|yes|no|on|off|none|null")
+_RANDOM_TEXT = re.compile(r"(?=.*\d)(?=.*[A-Za-z])(?=.*[A-Za-z\d]{20})[\w+/=.-]+")
+_SETTING = re.compile(r"(?i)[-+]?[\d.]*(e[-+]?\d+)?|true|false|yes|no|on|off|none|null|<.*>|\[.*\]")
 # A password in an address, the signature of a signed one, and keys that their issuers mark with a prefix.
 _IN_TEXT = re.compile(
     r"(?P<lead>://[^/:@\s]*:)[^/@\s{}]+(?=@)"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import os
 import sys
 from collections.abc import Callable, Mapping
@@ -19,6 +20,7 @@ from rewriter.runtime.edits.position import path_to
 from rewriter.runtime.edits.program import Program, Unit
 from rewriter.runtime.edits.reach import Progress, Reach, Unseen
 from rewriter.runtime.project import read_bytes
+from rewriter.runtime.state.baseline import without_collections
 
 if TYPE_CHECKING:
     from rewriter.runtime.process import Process
@@ -46,7 +48,7 @@ class Code:
         self._read: dict[str, bytes | None] = {}
         self._whole: dict[tuple[str, bytes], list[str]] = {}
         self._program: tuple[dict[str, bytes], Program | None] = ({}, None)
-        self._described: tuple[object, dict[str, Any] | None] = (None, None)
+        self._described: dict[object, dict[str, Any] | None] = {}
 
     def watch(self) -> None:
         self._project.note_source(self._project.script)
@@ -154,15 +156,13 @@ class Code:
         if resumed is not None:  # What the skipped steps called is known only from their record.
             is_known = earlier.get("version") == VERSION and not forced
             unseen = max(unseen, Unseen(earlier["unseen"])) if is_known else Unseen.ANYWHERE
-        inputs = (sources, len(codes), calls, unseen, self._is_first_loop())
-        if inputs != self._described[0]:
-            try:
-                program = self._parsed(sources)
-                description = program and self._describe(program, codes, calls, unseen, earlier.get("ran", []))
-            except RecursionError:
-                description = None
-            self._described = inputs, description
-        return self._described[1]
+        key = (len(sources), len(codes), tuple(calls), unseen, self._is_first_loop())
+        if key not in self._described:
+            self._described[key] = None
+            with contextlib.suppress(RecursionError), without_collections():
+                if program := self._parsed(sources):
+                    self._described[key] = self._describe(program, codes, calls, unseen, earlier.get("ran", []))
+        return self._described[key]
 
     def _describe(
         self, program: Program, codes: list[CodeType], calls: list[_Call], unseen: Unseen, ran_before: list[str]
@@ -215,7 +215,7 @@ class Code:
             own = [loop for loop in active if loop.frame is frame]
             first = tuple(loop.line for loop in own if not loop.count and loop is not active[-1])
             # A loop that `break` has left is saved from the line after it, before that line runs.
-            is_left = active and own[-1:] == active[-1:] and getattr(own[-1].entry, "exit", None)
+            is_left = active and own[-1:] == active[-1:] and own[-1].entry.exit
             line = own[-1].line if is_left else frame.f_lineno
             calls.append(_Call(self._place(frame.f_code), line or 0, len(own), first))
         return calls

@@ -10,6 +10,8 @@ import ctypes
 import sys
 from types import CodeType
 
+_TOOL = "detrain-rewrite"
+
 
 class Coverage:
     def __init__(self) -> None:
@@ -49,7 +51,8 @@ class Coverage:
             # The other numbers are reserved for debuggers, profilers and the like.
             for tool in (4, 3) if self._tool is None else ():
                 if sys.monitoring.get_tool(tool) is None:
-                    sys.monitoring.use_tool_id(tool, "detrain-rewrite")
+                    sys.monitoring.use_tool_id(tool, _TOOL)
+                if sys.monitoring.get_tool(tool) == _TOOL:
                     sys.monitoring.register_callback(tool, sys.monitoring.events.PY_START, self._started)
                     self._tool = tool
                     break

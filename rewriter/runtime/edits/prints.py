@@ -8,17 +8,18 @@ from __future__ import annotations
 
 import ast
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 
 from rewriter.runtime.edits.reads import Reads
 from rewriter.runtime.edits.syntax import last_name, says_nothing
 
-_PRINTERS = {"print", "pprint.pprint", "rich.print", "sys.stdout.write", "sys.stderr.write", "sys.stdout.flush"}
-_PRINTERS |= {"tqdm.tqdm.write", "tqdm.auto.tqdm.write"}
+_PRINTERS = {"print", "pprint.pprint", "rich.print", "tqdm.tqdm.write", "tqdm.auto.tqdm.write", "wandb.log"}
 _LEVELS = {"debug", "info", "warning", "warn", "error", "exception", "critical"}
-_BAR_TEXTS = {"set_description", "set_description_str", "set_postfix", "set_postfix_str"}
+_DISPLAYS = {"set_description", "set_description_str", "set_postfix", "set_postfix_str", "add_scalar", "add_scalars"}
+"""Methods of progress bars and of TensorBoard's writer."""
 _LOGGERS = re.compile(r"(absl\.)?logging|loguru\.logger")
+_LOG_FILE = re.compile(r".*\.log|(.*[/_])?logs?\.txt")
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
 
@@ -35,9 +36,12 @@ class _Stripper:
         self._is_heard = False
         """The project captures what is printed or logged, so its words may be data."""
         self._dropped: set[str] = set()
+        self._texts: Counter[str] = Counter()
         functions, catching = defaultdict(list), list[ast.AST]()
         for node in (node for tree in trees.values() for node in ast.walk(tree)):
-            if isinstance(node, _FUNCTIONS):
+            if isinstance(node, ast.Constant) and isinstance(node.value, str):
+                self._texts[node.value] += 1
+            elif isinstance(node, _FUNCTIONS):
                 functions[node.name].append(node)
             elif isinstance(node, ast.ClassDef):
                 self._is_heard |= any(re.search("(Handler|Filter|Logger)$", self._reads.origin(b)) for b in node.bases)
@@ -94,14 +98,30 @@ class _Stripper:
     def _says(self, call: ast.Call) -> bool:
         """Tell whether a call does nothing with its arguments but show them."""
         reads, function = self._reads, call.func
-        streams = [reads.origin(keyword.value) for keyword in call.keywords if keyword.arg in ("file", "stream", None)]
-        if self._is_heard or any(stream not in ("sys.stdout", "sys.stderr") for stream in streams):
-            return False  # A file is a result, or even an input.
+        streams = [keyword.value for keyword in call.keywords if keyword.arg in ("file", "stream", None)]
+        if self._is_heard or not all(map(self._is_log_stream, streams)):
+            return False
         if (origin := reads.origin(function)) in _PRINTERS:
             return origin.endswith(".print") or origin == "print" or len(call.args) < 2
         if not isinstance(function, ast.Attribute) or reads.is_defined(function.attr):
             return False
-        return function.attr in _BAR_TEXTS or (function.attr in _LEVELS and self._is_logger(function.value))
+        if function.attr in ("write", "flush"):
+            return self._is_log_stream(function.value)
+        return function.attr in _DISPLAYS or (function.attr in _LEVELS and self._is_logger(function.value))
+
+    def _is_log_stream(self, node: ast.expr) -> bool:
+        """Tell a standard stream, or a log file that nothing else names. Any other file is a result, or an input."""
+
+        def opens_log(value: object) -> bool:
+            match value:
+                case ast.Call(opener, [path, ast.Constant("w" | "a"), *_]) if self._reads.origin(opener) == "open":
+                    names = [part.value for part in ast.walk(path) if isinstance(part, ast.Constant)]
+                    return any(_LOG_FILE.fullmatch(str(name)) and self._texts[str(name)] == 1 for name in names)
+            return False
+
+        if self._reads.origin(node) in ("sys.stdout", "sys.stderr"):
+            return True
+        return isinstance(node, (ast.Name, ast.Attribute)) and all(map(opens_log, self._reads.values(node)))
 
     def _is_logger(self, node: ast.expr | str | None, depth: int = 3) -> bool:
         if isinstance(node, ast.Call):

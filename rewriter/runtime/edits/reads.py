@@ -18,9 +18,11 @@ _AGGREGATES = {"list", "max", "min", "sorted", "sum"}
 """These use up an iterator."""
 _METHODS = {
     *("abs", "all", "any", "argmax", "argmin", "max", "mean", "min", "norm", "round", "std", "sum", "var"),
-    *("cpu", "detach", "dim", "double", "float", "item", "numel", "numpy", "size", "tolist", "get_last_lr"),
+    *("detach", "dim", "item", "numel", "numpy", "size", "tolist", "get_last_lr"),
     *("center", "ljust", "lower", "rjust", "strip", "upper"),
 }
+_CONVERSIONS = {"cpu", "double", "float"}
+"""These change a module in place. One of the methods above after them shows that it is a tensor."""
 _ATTRIBUTES = {"T", "__class__", "__name__", "device", "dtype", "grad", "ndim", "param_groups", "shape", "size"}
 _ATTRIBUTES |= {"bias", "weight"}
 _MATHS = re.compile(
@@ -70,7 +72,7 @@ class Reads:
                         if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple):
                             is_even = not any(isinstance(each, ast.Starred) for each in (*target.elts, *value.elts))
                             assigned.update(zip(target.elts, value.elts, strict=False) if is_even else ())
-                case ast.AnnAssign(target, _, value):
+                case ast.AnnAssign(target, _, value) | ast.withitem(value, ast.expr() as target):
                     assigned[target] = value
                 case ast.AugAssign(target):
                     assigned[target] = target
@@ -149,6 +151,11 @@ class Reads:
         match node:
             case ast.Compare(ops=tests) if any(isinstance(test, (ast.In, ast.NotIn)) for test in tests):
                 return None
+            case ast.BinOp(ast.Constant(str(text)), ast.Mod()) if "%(" in text:
+                return None
+            case ast.Dict(keys, values):
+                pairs = zip(keys, values, strict=True)
+                return None if None in keys else [part for pair in pairs for part in pair if part]
             case ast.Constant() | ast.Name() | ast.JoinedStr() | ast.FormattedValue() | ast.Tuple() | ast.List():
                 pass
             case ast.BinOp() | ast.UnaryOp() | ast.BoolOp() | ast.Compare() | ast.IfExp() | ast.Slice():
@@ -176,13 +183,21 @@ class Reads:
             is_pair = origin in ("min", "max") and len(call.args) > 1
             return given if is_pair or (given and self._is_container(given[0], set())) else None
         if _MATHS.fullmatch(origin):
+            may_iterate = origin == "numpy.sum" or (origin.startswith("numpy") and self.is_defined("__getitem__"))
+            if may_iterate and not (given and self._is_container(given[0], set())):
+                return None
             return given if _are_literal(given[1:]) else None  # Another array may be the `out`.
         if not isinstance(function, ast.Attribute):
             return None
         if function.attr == "format" and isinstance(function.value, ast.Constant):
             return None if re.search(r"\{\w*[.\[]", str(function.value.value)) else given
         if function.attr in _METHODS and not self.is_defined(function.attr) and _are_literal(given):
-            return [function.value]
+            receiver = function.value
+            while isinstance(receiver, ast.Call) and isinstance(receiver.func, ast.Attribute) and not receiver.args:
+                if receiver.func.attr not in _CONVERSIONS or self.is_defined(receiver.func.attr):
+                    break
+                receiver = receiver.func.value
+            return [receiver]
         return None
 
     def _is_container(self, node: ast.expr | str | None, assumed: set[str]) -> bool:

@@ -55,6 +55,7 @@ def resumes(tmp_path, monkeypatch):
             return Code(process, credentials.SlowHashes())
 
         session, identity, patcher = SimpleNamespace(top=SimpleNamespace(entered=0), active=[]), {}, Patcher()
+        monkeypatch.chdir(tmp_path)
         monkeypatch.syspath_prepend(tmp_path)
         monkeypatch.setattr(sys, "dont_write_bytecode", True)
         monkeypatch.setattr("rewriter.runtime.edits.code._WORKER_STARTERS", ["sys"] * workers)
@@ -80,6 +81,7 @@ STEP = """
     log = logging.getLogger("train")
     it, counts, losses = itertools.count(), collections.defaultdict(int), [1.0]
     w = np.zeros(2)
+    notes, table = open("train.log", "w"), open("table.csv", "w")
     class Model:
         def __init__(self):
             self.calls = 0
@@ -100,6 +102,7 @@ STEP = """
 """
 READS = [
     'print("step", step)',
+    'print(step, file=notes)\nnotes.write(f"{step}")\nnotes.flush()',
     'print(f"step {step + 1:>4} of many: {w[0]:.3f} {losses[-1]} {w.shape[0]}", file=sys.stderr, flush=True)',
     'print("%d %s" % (step, w.mean().item()), "{:.2f}".format(np.linalg.norm(w)), model.calls)',
     "print(sum(losses) / len(losses), round(float(w.sum()), 3), max(step, 1), time.time())",
@@ -114,6 +117,10 @@ EFFECTS = [
     "print(model.std())",
     "print(counts[step])",
     "print(*it)",
+    "print(np.sum(it))",
+    "print(model.double())",
+    "print('%(a)s' % counts)",
+    "print(step, file=table)",
     "print(sum(it))",
     "print(7 in it)",
     "print([x for x in it])",
