@@ -48,6 +48,26 @@ def note_commits() -> None:
     process.observers.append(Commits())
 
 
+def save_next_and_time_the_self_check() -> None:
+    """Have the first safe point save, and note the CPU time of each of the self-check's looks as `look`."""
+    from rewriter.runtime.observer import Observer
+    from rewriter.runtime.process import current
+
+    class Saver(Observer):
+        def entered(self, loop: Any) -> None:
+            loop.session.schedule.request()
+
+    def timed(look: Callable[[], None]) -> None:
+        started = time.thread_time()
+        look()
+        samples["look"].append(time.thread_time() - started)
+
+    process = current()
+    assert process is not None and process.session is not None, "the script is not instrumented"
+    process.observers.append(Saver())
+    process.patcher.wrap(process.session.check, "look", timed)
+
+
 def await_writer() -> None:
     """Let a save and its pruning end, so that they do not weigh on whatever is measured next."""
     for thread in threading.enumerate():
