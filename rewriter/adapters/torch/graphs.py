@@ -23,7 +23,7 @@ class Graphs:
     def follow(self, tensor: Any) -> None:
         """Called for a saved tensor that has a graph: learn whether the script later runs that graph backward."""
         node = tensor.grad_fn
-        if isinstance(node, _Severed._backward_cls) or _is_spent(node):
+        if type(node).__name__ == "_SeveredBackward" or _is_spent(node):
             return
         if self._carried:
             raise NotNow("it belongs to an autograd graph that has yet to be run backward")

@@ -21,6 +21,7 @@ _MACHINERY = (
     "torch.nn.attention torch.profiler torch.utils.tensorboard"
 )
 """Compiled code and its caches, profilers, and descriptions of this launch. The next step makes any of them again."""
+_TABLES = {"_parameters", "_buffers", "_non_persistent_buffers_set", "_modules"}
 
 
 def install(process: Process) -> None:
@@ -49,6 +50,8 @@ class Module(Instance):
         waiting = [("", obj)]
         for prefix, module in waiting:
             own = vars(module)
+            if not own.keys() >= _TABLES:  # Only `export` is the worse for it.
+                return None
             buffers = {name: b for name, b in own["_buffers"].items() if name not in own["_non_persistent_buffers_set"]}
             for name, tensor in (*own["_parameters"].items(), *buffers.items()):
                 kind = self._kinds.of(tensor)
@@ -80,8 +83,30 @@ class Optimizer(Instance):
     def settings(self, obj: Any) -> str | None:
         groups = vars(obj).get("param_groups", ())
         shown = [{name: value for name, value in group.items() if _is_setting(value)} for group in groups]
-        words = "; ".join(", ".join(f"{name}={value!r}" for name, value in group.items()) for group in shown[:8])
-        return f"{type(obj).__name__}({words})"
+        words = [", ".join(f"{name}={value!r}" for name, value in group.items()) for group in shown]
+        in_order, in_any_order = (f"{type(obj).__name__}({'; '.join(each[:8])})" for each in (words, sorted(words)))
+        # A group for each parameter may have come from a set.
+        is_spread = len(groups) > 2 and all(len(group.get("params", ())) == 1 for group in groups)
+        return _Settings(in_any_order, in_order) if is_spread else in_order
+
+
+class _Settings(str):
+    """A text that also equals the one which runs of state 1 recorded."""
+
+    earlier: str
+
+    def __new__(cls, text: str, earlier: str = "") -> _Settings:
+        made = super().__new__(cls, text)
+        made.earlier = earlier
+        return made
+
+    def __eq__(self, other: object) -> bool:
+        return other in (str(self), self.earlier)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = str.__hash__
 
 
 def _is_setting(value: object) -> bool:

@@ -29,6 +29,7 @@ from typing import Any
 from rewriter.runtime.state import bulk
 from rewriter.runtime.state.baseline import CHANGING, EMPTY_WHEN_FALSE, UNNAMED, Baseline, Node, is_address, read
 from rewriter.runtime.state.crew import digest_all
+from rewriter.runtime.state.handles import Link
 from rewriter.runtime.state.kind import Kind, Leftover, Memory, Parts, Unsavable
 
 Record = dict[str, Any]
@@ -105,7 +106,9 @@ class Differ:
         while node.parent and node.parent.cls in bulk.CLASSES and not node.parent.is_scope():
             node = node.parent
         if node.parent is None or node.parent.is_scope():
-            return True
+            # Importing a module again makes its handles again.
+            is_imported = node.parent in self.result.numbers and "make" in self.record(node.parent or node)
+            return not (is_imported and isinstance(node.kind, Link))
         owns, cls = self.baseline.process.project.owns_class, node.parent.cls
         if not isinstance(node.key, str) or node.key.startswith("@") or not owns(cls):
             return False

@@ -209,6 +209,11 @@ def finished_thread(cls: type) -> Any:
     return thread
 
 
+def _semaphore(obj: Any) -> Recipe:
+    """Its count has no public name. A bounded one is made free, since the threads that held it are gone."""
+    return type(obj), (getattr(obj, "_initial_value", getattr(obj, "_value", 1)),)
+
+
 class Vocabulary(Constant):
     """A tokenizer is too large to compare at each save. All that training adds to one is tokens."""
 
@@ -232,6 +237,9 @@ def by_name(is_users: Callable[[type], bool]) -> dict[str, Kind | None]:
         "subprocess.Popen": Program(),
         "tempfile._TemporaryFileWrapper": temporary,
         "tempfile.SpooledTemporaryFile": temporary,
+        "threading.Barrier": opaque.Remade(lambda barrier: (threading.Barrier, (barrier.parties,))),
+        "threading.Condition": opaque.Remade(lambda each: (threading.Condition, (getattr(each, "_lock", None),))),
+        "threading.Semaphore": opaque.Remade(_semaphore),
         "threading.Event": Flag(opaque.new_event),
         "threading.Thread": Thread(is_users),
         "tokenizers.Tokenizer": Vocabulary(),

@@ -90,7 +90,9 @@ def refill(own: dict[Any, Any], parts: Parts) -> None:
     for name in own.keys() - parts.keys():
         own.pop(name, None)
     own.update(parts)
-    if list(own) != list(parts):
+    pairs = zip(list(own), parts, strict=False)
+    # Not by `==`, which for tensors as keys gives a tensor.
+    if not all(a is b or (type(a) in (str, int) and type(a) is type(b) and a == b) for a, b in pairs):
         own.clear()
         own.update(parts)
 

@@ -22,7 +22,7 @@ import xxhash
 from rewriter.runtime.state.baseline import Baseline, Node, is_address
 from rewriter.runtime.state.code import Cell, Class, Function, Scope
 from rewriter.runtime.state.instances import attributes, blank
-from rewriter.runtime.state.kind import Memory, Parts
+from rewriter.runtime.state.kind import Inexact, Memory, Parts
 
 Description = dict[str, dict[int, Any]]
 """Tables by name: `members` of lists, `variables`, and `companions`, the containers that may follow a list's order."""
@@ -62,10 +62,13 @@ class Matching:
 
     def fit(self, saved: Description) -> list[Node]:
         """Edit the baseline's nodes to fit, and return them. The objects themselves are left for `rearrange`."""
-        edited = _Fitting(self, saved).run()
-        if edited:
-            self.baseline.rename()
-        return edited
+        fitting = _Fitting(self, saved)
+        try:
+            fitting.run()
+        finally:
+            if fitting.edited:
+                self.baseline.rename()
+        return fitting.edited
 
     def rearrange(self, edited: list[Node]) -> None:
         """Write the edits into the objects. A tuple is replaced wherever it is held."""
@@ -233,10 +236,12 @@ class _Survey:
 
     def signatures(self, node: Node, detail: int) -> list[int]:
         sign = _Signer(self, detail, self.names).sign
+        classes = [member.cls for member in self._members(node)]
+        depth = 1 if len(set(classes)) == len(self.lists[node]) == len(classes) else _DEPTH
         # A dictionary's value adds nothing to a key that has a name.
         members = ([node.parts[key] for key in slot] for slot in self.lists[node])
         return [
-            hash(tuple(sign(part, _DEPTH) for part in (each[:1] if _is_among(each[0], self.names) else each)))
+            hash(tuple(sign(part, depth) for part in (each[:1] if _is_among(each[0], self.names) else each)))
             for each in members
         ]
 
@@ -330,7 +335,9 @@ class _Fitting(_Survey):
     def __init__(self, matching: Matching, saved: Description) -> None:
         super().__init__(matching)
         self._saved = saved
-        self._edited: list[Node] = []
+        self.edited: list[Node] = []
+        self._of_arrays: list[Node] = []
+        """The edited lists of arrays that nothing else holds."""
 
     def wants(self, node: Node) -> bool:
         return self.names[node] in self._saved["members"]
@@ -354,15 +361,22 @@ class _Fitting(_Survey):
                 if before != now:
                     moved = {key: node.parts[old] for move in moves for key, old in zip(*move, strict=True)}
                     self._edit(node, {**node.parts, **moved})
+                    if all(member.kind.weak and member not in self.names for member in self._members(node)):
+                        self._of_arrays.append(node)
                 return
 
     def _edit(self, node: Node, parts: Parts) -> None:
         node.parts = parts
-        self._edited.append(node)
+        self.edited.append(node)
 
-    def run(self) -> list[Node]:
+    def run(self) -> None:
         self.walk()
-        if lengths := {len(self.lists[node]) for node in self._edited}:
+        explained = {len(self.lists[node]) for node in self.edited if node not in self._of_arrays}
+        for node in self._of_arrays:
+            # Its arrays belong to the members of a set that no list stands for, and a set's order cannot be put back.
+            if len(self.lists[node]) not in explained and (0, 0) not in node.parts:
+                raise Inexact(f"`{node.path()}` was built in the order of a set, which is another in each process")
+        if lengths := {len(self.lists[node]) for node in self.edited}:
             for node, name in self.names.items():
                 if name in self._saved["companions"] and _is_companion(self, node, lengths):
                     self._fit_companion(node, *self._saved["companions"][name])
@@ -374,7 +388,6 @@ class _Fitting(_Survey):
                 # It may be the owner's attribute that varies, and then the contents show it.
                 if held is not meant and (self.contents(meant) == contents or self.contents(held) != contents):
                     self._edit(scope, {**scope.parts, key: meant})
-        return self._edited
 
     def _fit_companion(self, node: Node, ranks: list[int], numbers: list[Any] | None) -> None:
         if len(ranks) != len(node.parts):

@@ -274,7 +274,7 @@ class Restoration:
             found = self._make(self._ids[value]) if type(value) is int and value in self._ids else _LOST
             return value if found is _LOST else id(found)
 
-        keys = {name: list(map(new, record[name])) for name in ("drop", "order") if name in record}
+        keys: Record = {name: list(map(new, record[name])) for name in ("drop", "order") if name in record}
         name = "set" if "set" in record else "all"
         return {**keys, name: {new(key): new(value) for key, value in record[name].items()}}
 

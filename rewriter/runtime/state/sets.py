@@ -38,8 +38,8 @@ def _members_and_table(obj: Any) -> tuple[list[Any], Any]:
     header = [_header(obj)]
     lengths = map((1).__add__, map(attrgetter("mask"), header))
     copies = map(_bytes_at, map(attrgetter("table"), header), map((2 * _WORD).__mul__, lengths))
-    members, table = list(chain(map(list, map(set.__iter__, [obj])), copies))
-    return members, memoryview(table).cast(_SIGNED)
+    both: list[Any] = list(chain(map(list, map(set.__iter__, [obj])), copies))
+    return both[0], memoryview(both[1]).cast(_SIGNED)
 
 
 def _lay_out(obj: Any, members: list[Any], finger: int, taken: bytes, packed: bytes) -> bool:

@@ -30,6 +30,8 @@ def process():
         (lambda: types.MappingProxyType({1: 2}), dict, {1: 2}),
         (lambda: struct.Struct("<h"), lambda layout: layout.pack(1), b"\1\0"),
         (threading.Event, lambda event: event.is_set(), False),
+        (threading.Condition, lambda condition: condition.acquire(), True),
+        (lambda: threading.Semaphore(1), lambda free: [free.acquire(False) for _ in range(2)], [True, False]),
         (lambda: multiprocessing.Value("i", 3), lambda shared: shared.value, 3),
         (lambda: multiprocessing.Array("d", [1, 2]), list, [1, 2]),
         (lambda: ctypes.c_float(0.5), lambda number: number.value, 0.5),

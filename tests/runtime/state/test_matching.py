@@ -9,6 +9,7 @@ from worlds import bare_process, difference
 
 from rewriter.adapters.numpy import arrays
 from rewriter.runtime.state.baseline import Baseline
+from rewriter.runtime.state.kind import Inexact
 from rewriter.runtime.state.restore import restore
 from rewriter.runtime.state.snapshot import capture
 
@@ -126,6 +127,15 @@ def test_what_was_built_beside_a_list_goes_on_matching_it(count):
         place = world["body"].index(weight)
         assert world["velocity"][place].tolist() == [3 * number] * len(weight.data)
         assert (world["names"][place], world["places"][f"w{number}"]) == (f"w{number}", place)
+
+
+def test_arrays_that_follow_a_set_itself_are_refused():
+    def set_up(seed):
+        model = model_of([Weight(fill=n) for n in range(6)])
+        return {"model": model, "first": [each.data.copy() for each in shuffled(weights_of(model), seed)]}
+
+    with pytest.raises(Inexact, match="`first` was built in the order of a set"):
+        resumed(set_up, lambda world: None)
 
 
 def test_a_list_that_an_edit_changed_is_left_as_set_up_made_it():

@@ -1,0 +1,29 @@
+"""LightGBM: a `Dataset` builds its bins again when it is next used. The columns that a loop may set are saved."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import lightgbm
+
+from rewriter.runtime.state.kind import Kind, Parts
+
+if TYPE_CHECKING:
+    from rewriter.runtime.process import Process
+
+_COLUMNS = ("label", "weight", "init_score", "group")
+
+
+def install(process: Process) -> None:
+    process.kinds.register(lightgbm.Dataset, Dataset())
+
+
+class Dataset(Kind):
+    phase = 4  # After the columns, which the library copies.
+
+    def read(self, obj: Any) -> Parts:
+        return {name: getattr(obj, name) for name in ("data", *_COLUMNS)}
+
+    def write(self, obj: Any, parts: Parts) -> None:
+        for name in _COLUMNS:
+            getattr(obj, f"set_{name}")(parts[name])
