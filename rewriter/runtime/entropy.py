@@ -6,7 +6,7 @@ import contextlib
 import os
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 
 import xxhash
@@ -32,6 +32,8 @@ class Entropy:
         self._labels: tuple[object, ...] = (seed,)
         self._counts: dict[str, int] = {}
         self._thread = threading.local()
+        self.in_each_child: list[Callable[[int], None]] = []
+        """Seeders of the RNGs that their library would seed from the system again in a forked child."""
 
     def draw(self) -> int:
         module, function = _caller()
@@ -55,6 +57,8 @@ class Entropy:
         """Start a child process's own stream."""
         self._labels, self._counts = (*self._labels[:1], *labels), {}
         self._thread.stream = None
+        for seed in self.in_each_child:
+            seed(derive(self._labels))
 
     def read(self) -> tuple[tuple[object, ...], dict[str, int]]:
         return self._labels, dict(self._counts)

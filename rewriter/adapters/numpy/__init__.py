@@ -18,7 +18,9 @@ def install(process: Process) -> None:
 
 
 def _install_random(process: Process) -> None:
-    from rewriter.adapters.numpy import generators, pools
-
-    generators.install(process)
-    pools.install(process)
+    process.install_features(
+        __name__,
+        generators="seeding and saving its generators",
+        unseeded="seeding the generators that are made with no seed",
+        pools="giving each task in a pool a generator of its own",
+    )

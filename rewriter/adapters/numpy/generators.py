@@ -6,9 +6,7 @@ import pickle
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.random import bit_generator
 
-from rewriter.runtime.patcher import require
 from rewriter.runtime.state.kind import Kind, Parts, Recipe
 
 if TYPE_CHECKING:
@@ -16,9 +14,6 @@ if TYPE_CHECKING:
 
 
 def install(process: Process) -> None:
-    # Every unseeded generator, old style or new, gets its entropy from this one private name.
-    require(bit_generator, "randbits")
-    process.patcher.set(bit_generator, "randbits", lambda bits: process.entropy.draw() % 2**bits)
     shared = np.random.get_state.__self__  # type: ignore[attr-defined]
     shared.seed(process.seed)
     process.add_ambient(

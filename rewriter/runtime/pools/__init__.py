@@ -6,13 +6,13 @@ import os
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from rewriter.runtime.pools.streams import Library, Streams, streams_of
+from rewriter.runtime.pools.streams import Library, PerThread, Streams, streams_of
 
 if TYPE_CHECKING:
     from rewriter.runtime.pools.submitting import Submitting
     from rewriter.runtime.process import Process
 
-__all__ = ["Library", "Streams", "install", "streams_of"]
+__all__ = ["Library", "PerThread", "Streams", "install", "streams_of"]
 
 
 def install(process: Process) -> None:

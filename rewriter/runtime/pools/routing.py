@@ -54,8 +54,13 @@ def route(routes: Iterable[tuple[ModuleType, str, str | None]], generator: Calla
         if method is not None:
             stand_ins[id(vars(module)[name])] = by_module[module][name]
     for module, descriptors in by_module.items():
-        module.__class__ = type("module", (type(module),), dict(descriptors))
+        module.__class__ = type("module", (type(module),), {**descriptors, "__reduce__": _reduce_module})
     return stand_ins
+
+
+def _reduce_module(module: ModuleType) -> tuple[Any, ...]:
+    """cloudpickle, which Numba, joblib and Ray send functions with, knows a module by its exact class."""
+    return importlib.import_module, (module.__name__,)
 
 
 def rebind(modules: Iterable[ModuleType], stand_ins: dict[int, Routed]) -> None:

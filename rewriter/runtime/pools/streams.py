@@ -74,6 +74,24 @@ class Python(Library):
         return ((random, name, name) for name in random.__all__ if hasattr(random.Random, name))
 
 
+class PerThread(Library):
+    """A library that keeps an RNG for each thread, so a task need only seed that of the thread that runs it."""
+
+    def __init__(self, name: str, seed: Callable[[int], None]) -> None:
+        self.name, self._seed = name, seed
+
+    def fingerprint(self) -> object:
+        return None
+
+    def reseed(self, seed: int) -> None:
+        self._seed(seed)
+
+    def surround(self, streams: Streams) -> contextlib.AbstractContextManager[object]:
+        if stream := streams.thread.stream:
+            self._seed(stream.seed)
+        return contextlib.nullcontext()
+
+
 class _Thread(threading.local):
     stream: Stream | None = None
     handed_out = 0
@@ -89,6 +107,8 @@ class Streams(Observer):
         """Modules with a global generator that their library loads on first use."""
         self.outstanding = Outstanding(process)
         self.thread = _Thread()
+        self.runs_tasks = False
+        """This process is a pool's worker, and `process.seed` is that of its present task."""
         self._handed_out = 0
         self._fingerprints: dict[str, object] = {}
         self._routed: dict[int, routing.Routed] | None = None
@@ -98,6 +118,8 @@ class Streams(Observer):
         self.libraries.append(library)
         if self._routed is not None:
             self._route(library)
+        if isinstance(library, PerThread):
+            library.surround(self)  # A task may be the first to import it.
 
     def read(self) -> tuple[int, list[tuple[str, object]]]:
         self.outstanding.wait()
@@ -165,6 +187,7 @@ class Streams(Observer):
 
     def run_in_process(self, seed: int, call: Callable[[], Any]) -> Any:
         process = self.process
+        self.runs_tasks = True
         process.seed = seed % 2**32  # For a library that the task itself imports.
         process.write_ambient({"entropy": (("task", seed), {}), "pools": (0, [])})
         reseeds = {name: ambient.reseed for name, ambient in process.ambient.items()}

@@ -1,0 +1,37 @@
+"""imgaug: its augmenters share a global RNG, which it makes at the first need with a draw from NumPy's."""
+
+from __future__ import annotations
+
+import pickle
+from typing import TYPE_CHECKING
+
+from imgaug import random
+
+from rewriter.runtime.entropy import derive
+from rewriter.runtime.patcher import require
+from rewriter.runtime.pools import streams_of
+
+if TYPE_CHECKING:
+    from rewriter.runtime.process import Process
+
+
+def install(process: Process) -> None:
+    require(random, "GLOBAL_RNG")  # The public `get_global_rng` would make it, and so move NumPy's RNG.
+
+    def read() -> bytes | None:
+        return None if random.GLOBAL_RNG is None else pickle.dumps(random.GLOBAL_RNG.state)
+
+    def write(saved: bytes | None) -> None:
+        if saved is None:
+            random.GLOBAL_RNG = None
+            return
+        if random.GLOBAL_RNG is None:
+            random.GLOBAL_RNG = random.RNG(0)
+        random.GLOBAL_RNG.state = pickle.loads(saved)
+
+    def seed(value: int) -> None:
+        write(pickle.dumps(random.RNG(derive(value, "imgaug") % 2**31).state))
+
+    if streams_of(process).runs_tasks:
+        seed(process.seed)
+    process.add_ambient("imgaug", read, write, seed)

@@ -1,0 +1,33 @@
+"""MLX: calls with no `key` split a global one, which it seeds from the clock."""
+
+from __future__ import annotations
+
+import os
+import struct
+from typing import TYPE_CHECKING
+
+from mlx.core import random
+
+from rewriter.runtime.entropy import derive
+
+if TYPE_CHECKING:
+    from rewriter.runtime.process import Process
+
+
+def install(process: Process) -> None:
+    owner = os.getpid()
+
+    def read() -> bytes | None:
+        if os.getpid() != owner:  # Reading evaluates the key, on threads that a forked child lacks.
+            return None
+        return struct.pack(">II", *random.state[0].tolist())
+
+    def write(key: bytes | None) -> None:
+        if key is not None:
+            random.seed(int.from_bytes(key, "big"))  # A key is its seed, cut in two.
+
+    def seed(value: int) -> None:
+        random.seed(derive(value, "mlx") % 2**64)
+
+    seed(process.seed)
+    process.add_ambient("mlx", read, write, seed)

@@ -1,0 +1,26 @@
+"""MONAI: a random transform that was given no RNG draws from one that they all share, an attribute of their class."""
+
+from __future__ import annotations
+
+import pickle
+from typing import TYPE_CHECKING
+
+from monai.transforms import Randomizable
+
+from rewriter.runtime.entropy import derive
+
+if TYPE_CHECKING:
+    from rewriter.runtime.process import Process
+
+
+def install(process: Process) -> None:
+    def seed(value: int) -> None:
+        Randomizable.R.seed(derive(value, "monai") % 2**32)
+
+    seed(process.seed)
+    process.add_ambient(
+        "monai",
+        lambda: pickle.dumps(Randomizable.R.get_state()),
+        lambda state: Randomizable.R.set_state(pickle.loads(state)),
+        seed,
+    )
