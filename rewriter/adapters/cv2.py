@@ -93,7 +93,7 @@ def _find() -> Rng | None:
     with _reader() as peek:
 
         def slots() -> dict[tuple[int, int], int]:
-            found = {}
+            found: dict[tuple[int, int], int] = {}
             for key in range(os.sysconf("SC_THREAD_KEYS_MAX")):
                 start, end = peek(table_of(key), "PP") or (0, 0)
                 count = (end - start) // _WORD

@@ -7,15 +7,15 @@ from dataclasses import dataclass, field
 
 from rewriter.source.scopes import Event, FunctionNode, Scope
 from rewriter.source.signs import Context, Sign, read_sign
-from rewriter.source.values import Instance, Method, Value, Values
+from rewriter.source.values import PARTIALS, Instance, Method, Value, Values
 from rewriter.source.words import last_name, split, vocabulary, words_of
 
 _PASSES = 4
 
 # What these are given runs in another process or thread, or later: a loop around the call does not enclose it.
 _LAUNCHERS = vocabulary(
-    "Process Thread apply_async delayed imap imap_unordered map_async partial remote spawn start_processes starmap "
-    "submit"
+    "Partial Process Thread apply_async cached_partial delayed imap imap_unordered map_async partial remote "
+    "spawn start_processes starmap submit"
 )
 _COMPILERS = vocabulary("fori_loop function jit njit pjit pmap scan script while_loop")
 _COMMANDS = vocabulary("automain callback command group main on")
@@ -89,12 +89,12 @@ class Graph:
             function = callee.function if isinstance(callee, Method) else callee
             body.edges.append(Edge(event, function, last_name(node.func) != "remote", self._bind(node, scope, callee)))
         for argument in (*node.args, *(keyword.value for keyword in node.keywords)):
-            if isinstance(argument, ast.Call) and last_name(argument.func) not in ("partial", *_COMPILERS):
+            if isinstance(argument, ast.Call) and last_name(argument.func) not in (*PARTIALS, *_COMPILERS):
                 continue
             for value in self.values.of(argument, scope):
                 for passed in self._runs(value, "__call__") if launches else self._functions([value]):
                     function = passed.function if isinstance(passed, Method) else passed
-                    if last_name(node.func) == "partial" and argument is node.args[0]:
+                    if last_name(node.func) in PARTIALS and argument is node.args[0]:
                         self._bind(ast.Call(argument, node.args[1:], node.keywords), scope, passed)
                     elif compiler := self._compiler(node.func, scope):
                         self.compiled[function] = compiler

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from rewriter.errors import DetrainError
 from rewriter.source import calls
+from rewriter.source.nodes import walk
 from rewriter.source.scopes import Imported, Scope, index_module
 from rewriter.source.text import Source, read_bytes
 from rewriter.source.words import chain, last_name, vocabulary
@@ -27,7 +28,7 @@ class Library:
     def __init__(self) -> None:
         self._read: dict[Path, Scope | DetrainError] = {}
         self.wrapped: dict[Path, list[calls.Site]] = {}
-        self.header_lines: dict[Path, int] = {}
+        self.added_lines: dict[Path, list[int]] = {}  # those that instrumenting put in, in order
 
     def read(self, path: Path) -> Scope:
         """Index a file as if our calls were not in it, with the line numbers that it has now."""
@@ -46,10 +47,17 @@ class Library:
         source.check_depth()
         if calls.ALIAS in source.text and calls.has_calls(source.tree):
             self.wrapped[path] = calls.wrapped_sites(source.tree)
-            header = [node for node in source.tree.body if calls.is_header(node)]
-            self.header_lines[path] = header[-1].lineno - header[0].lineno + 1 if header else 0
+            self.added_lines[path] = _added_lines(source.tree)
             calls.unwrap_tree(source.tree)
         return index_module(source.tree, path)
+
+
+def _added_lines(tree: ast.Module) -> list[int]:
+    header = [node.lineno for node in tree.body if calls.is_header(node)]
+    statements = [node for node in walk(tree) if isinstance(node, ast.stmt)]
+    ours = {node.lineno for node in statements if calls.is_header(node)}
+    ours -= {node.lineno for node in statements if not calls.is_header(node)}
+    return sorted(ours.union(range(header[0], header[-1] + 1) if header else ()))
 
 
 class Modules:

@@ -93,8 +93,11 @@ def _node_at(place: Place, library: Library) -> tuple[Scope, Wrappable]:
     def at(line: int) -> list[tuple[Scope, Wrappable]]:
         return [(scope, node) for scope, node in candidates if node.lineno <= line <= _last_line_of_head(node)]
 
-    # Our header has moved the lines since the same command was last given, and it must still mean the same loop.
-    moved = at(line + library.header_lines[path]) if path in library.header_lines else []
+    # Our lines have moved the others since the same command was last given, and it must still mean the same loop.
+    shifted = line
+    for added in library.added_lines.get(path, ()):
+        shifted += added <= shifted
+    moved = at(shifted) if path in library.added_lines else []
     nodes_in_order = wrappables(module.node) if moved else []
     wrapped = {nodes_in_order[site.index] for site in library.wrapped[path]} if moved else set()
     found = [pair for pair in moved if pair[1] in wrapped] or at(line) or moved

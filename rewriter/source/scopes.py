@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import ast
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
 from rewriter.source.nodes import children
-from rewriter.source.words import last_name
+from rewriter.source.words import chain, last_name
 
 LoopNode = ast.For | ast.AsyncFor | ast.While
 FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
@@ -30,6 +30,7 @@ class Assigned:
     scope: Scope
     position: int | None = None
     iterated: bool = False
+    is_item: bool = False  # it is stored into the name's container, which stays the same object
 
 
 @dataclass(eq=False)
@@ -58,6 +59,7 @@ class Scope:
     parent: Scope | None = None
     names: dict[str, list[Assigned | Imported | Scope]] = field(default_factory=dict)
     attributes: dict[str, list[Assigned]] = field(default_factory=dict)  # of a class: what `self.x` is given
+    additions: dict[str, list[ast.expr]] = field(default_factory=dict)  # what `x += ...` and `x[i] *= ...` bring in
     imports: list[Imported] = field(default_factory=list)
     children: dict[ast.AST, Scope] = field(default_factory=dict)
     events: list[Event] = field(default_factory=list)
@@ -169,6 +171,8 @@ def _record(node: ast.AST, place: _Place) -> None:
         case ast.Assign(targets, value):
             for target in targets:
                 _bind(target, Assigned(value, scope))
+        case ast.AugAssign(target, _, value):
+            scope.additions.setdefault(".".join(chain(target)), []).append(value)
         case ast.AnnAssign(target, _, ast.expr() as value) | ast.NamedExpr(target, value):
             _bind(target, Assigned(value, scope))
         case ast.withitem(value, ast.expr() as target):
@@ -194,7 +198,7 @@ def _record(node: ast.AST, place: _Place) -> None:
 
 def _bind(target: ast.expr, given: Assigned, rebinds: bool = True) -> None:
     """A container stands for its items, so storing into `x[k]` gives `x` one more value."""
-    scope = given.scope
+    scope, given = given.scope, given if rebinds else replace(given, is_item=True)
     match target:
         case ast.Name(id=name):
             while scope.parent and (name in scope.shared or not (rebinds or name in (*scope.names, *scope.parameters))):

@@ -36,6 +36,7 @@ _RETURN_ARGUMENT = vocabulary(
     "enumerate iter list next prepare prepare_model reversed setup setup_module sorted tuple unwrap_model"
 )
 _RETURN_RECEIVER = vocabulary("copy cpu cuda double eval float get half items pop requires_grad_ to values")
+PARTIALS = vocabulary("Partial cached_partial partial")
 _RUN_ARGUMENT = vocabulary("experimental_run experimental_run_v2 run step submit")
 _RETURN_ANYTHING = vocabulary("import_module instantiate load loads locate")
 
@@ -158,7 +159,7 @@ class Values:
         given = _merge(self.of(argument, scope) for argument in node.args)
         if names & _RETURN_ARGUMENT:
             return _merge([given, *(self.of(keyword.value, scope) for keyword in node.keywords if "dict" in names)])
-        if "partial" in names:
+        if names & PARTIALS:
             return self.of(node.args[0], scope) if node.args else ()
         # `jax.jit(step)` and the like stand for the function that they were given.
         is_wrapper = not names & _RUN_ARGUMENT and all(isinstance(other, ast.Constant) for other in node.args[1:])

@@ -39,11 +39,38 @@ UPDATES = {
         "optimizer.update(params, grads)",
         "import schedulefree\noptimizer = schedulefree.AdamWScheduleFree(ps)\noptimizer.step()",
         "xm.optimizer_step(o)",
+        "from flax import nnx\no = nnx.Optimizer(m, tx)\no.update(g)",
         "for micro in range(4):\n    loss.backward()\noptimizer.step()",
     ],
     "scaler-step": ["scaler.step(o)", "loss_scaler(loss, optimizer)"],
     "step-after-backward": ["engine.backward(loss)\nengine.step()", "loss.backward()\no.step()"],
     "apply-gradients": ["o.apply_gradients(zip(g, v))", "optimizer.minimize(f, v)", "optimizer.apply(g, v)"],
+    "agent-update": [
+        "agent.update(batch, t)",
+        "self.policy.update_parameters(memory, 256)",
+        "self.agent.train(buffer, 256)",
+        "a = brain.pick(s)\ns = world.step(a)\nbrain.learn()",
+    ],
+    "table-update": [
+        "m[s, a] += k * (r + c * m[u].max() - m[s, a])",
+        "m[s][a] = (1 - k) * m[s][a] + k * (r + c * max(m[u]))",
+        "o = m[s, a]\nz = np.max(m[u])\nn = (1 - k) * o + k * (r + c * z)\nm[s, a] = n",
+        "o = m.get((s, a), 0)\nm[s, a] = o + k * (r + max(m.get((u, c), 0) for c in acts) - o)",
+        "z = r + c * m[u] - m[s]\nm[s] += z * k",
+        "m = m.at[s, a].add(k * (r + m[u].max() - m[s, a]))",
+        "a = np.argmax(m)\nm[a] += (pull(a) - m[a]) / c[a]",
+    ],
+    "feedback-update": [
+        "e = r - np.dot(a[u], c[i])\na[u] += k * (e * c[i] - z * a[u])",
+        "h = np.tanh(x * a) - o\na = a - k * (h * x).mean()",
+        "e = 1 / (1 + np.exp((m[i] * m[j]).sum(1)))\nnp.add.at(m, i, k * e[:, None] * m[j])",
+        "e = (m[i] * m[j]).sum(1) - o\nm.index_add_(0, i, -k * e * m[j])",
+        "c = tf.GradientTape()\nz = c.gradient(z, [a, m])\nfor u, v in zip([a, m], z):\n    u.assign_sub(k * v)",
+        "if o * (a @ x) <= 0:\n    a += o * x",
+        "f = jax.jit(jax.grad(cost))\nd = f(a)\na = a - k * d",
+        "_, d = jax.value_and_grad(cost)(a)\na = jax.tree.map(lambda u, v: u - k * v, a, d)",
+        "z = jax.grad(cost)(a)\na = [u - k * v for u, v in zip(a, z)]",
+    ],
     "optax-update": ["params = optax.apply_updates(params, u)"],
     "train-on-batch": ["model.train_on_batch(x, y)", "clf.partial_fit(x, y)"],
     "named-step": ["model.optimize_parameters()", "state = train_step(state, x)"],
@@ -105,6 +132,23 @@ NOT_UPDATES = [
     "fused = beta - mean * gamma / std",
     "drift = f - g**2 * score * 0.5",
     "position += velocity * dt",
+    "mean += (x - mean) * share",
+    "m[c] += (x - m[c]) / seen[c]",
+    "confusion[truth, guess] += 1",
+    "m[i, j] += k * hits",
+    "x = x - k * (x - model(x, t)) * sigma",
+    "box = detect(x)\nbox[i] -= 0.5 * (box[j] - box[i])",
+    "m[:, 0] -= 0.5 * (m[:, 2] - m[:, 0])",
+    "kernel, bias = fuse(self.dw_conv[t])\nkernel_sum += kernel",
+    "head.weight += other.weight",
+    "extra = weight @ shift\nbias.add_(extra)",
+    "z = jax.grad(cost)(a)\nu += z / 4",
+    "agent.train(False)",
+    "agent_config.update(overrides)",
+    "policy.update({'lr': 1})",
+    "meter.update(loss)",
+    "self.metric.partial_fit(features, targets)",
+    "a = np.eye(3)\nfor j in rated:\n    a += np.outer(u[j], u[j])\nu[t] = np.linalg.solve(a, np.tanh(a * b))",
     "x = x + 0.01 * grad.sign()",
     "for p in model.parameters():\n    count += p.numel()",
     "for p in model.parameters():\n    p.grad.add_(0.1 * noise)",
@@ -194,6 +238,66 @@ SCRIPTS = {
                     for part in reversed(self.stack):
                         part.backward(g)
         Net().fit()
+        """,
+    "rows that the data picks": """
+        import numpy as np
+        for e in range(9):  # <
+            for some in np.random.permutation(96).reshape(12, 8):  # <
+                a, b = both[some].T
+                z = 1 / (1 + np.exp((m[a] * m[b]).sum(1)))
+                m[a] += 0.1 * z[:, None] * m[b]
+            for u, i, r in known:  # <
+                weights[u] -= lr * (weights[u] @ items[i] - r) * items[i]
+        """,
+    "a backward pass that updates each layer as it goes": """
+        for e in range(9):  # <
+            for i in reversed(range(3)):
+                d = (d @ m[i].T) * (1 - h[i] ** 2)
+                m[i] -= lr * h[i].T @ d
+        """,
+    "a table behind an object's methods": """
+        class Player:
+            def best(self, s):
+                return max(self.memory[s].values())
+            def note(self, s, a, r, u):
+                self.memory[s][a] += self.k * (r + self.c * self.best(u) - self.memory[s][a])
+        me = Player()
+        for e in range(9):  # <
+            while going():  # <
+                me.note(s, a, r, u)
+        while going():
+            me.best(s)
+        """,
+    "a helper with no telling name": """
+        def forward(a, x):
+            return x @ a
+        def better(a, x, o):
+            return a - k * (x.T @ (forward(a, x) - o))
+        for x, o in many:  # <
+            a = better(a, x, o)
+        """,
+    "a validation script whose helpers change each batch": """
+        def smooth(a, near, k):
+            for i, j in near:
+                pass
+            a[i] += k * (a[j] - a[i])
+        class Meter:
+            def update(self, x):
+                self.mean += self.k * (x - self.mean)
+        meter = Meter()
+        for x in data:
+            out = model(x)
+            smooth(out, near, 0.5)
+            meter.update(out)
+        """,
+    "an nnx step with its arguments bound": """
+        from flax import nnx
+        @nnx.jit
+        def go(net, o, x):
+            o.update(nnx.grad(cost)(net, x))
+        bound = nnx.cached_partial(go, net, nnx.Optimizer(net, tx))
+        for x in data:  # <
+            bound(x)
         """,
     "dead code": """
         def old():

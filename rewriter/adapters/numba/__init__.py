@@ -6,16 +6,17 @@ tells us of each thread that really draws.
 
 from __future__ import annotations
 
-import functools
 import os
 import sys
 import threading
+import traceback
 import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from rewriter.adapters.numba.parallel import ParallelThreads
 from rewriter.adapters.numba.states import SEED_BYTES, States, key_for
+from rewriter.runtime.lookalike import Lookalike
 from rewriter.runtime.pools import PerThread, streams_of
 
 if TYPE_CHECKING:
@@ -25,8 +26,10 @@ if TYPE_CHECKING:
 def install(process: Process) -> None:
     rngs = Rngs(process)
     rngs.seed(process.seed)
-    process.patcher.set(os, "urandom", _Urandom(os.urandom, rngs.first_key))
-    process.kinds.register_plain(_Urandom)
+    urandom = Lookalike(os, "urandom", rngs.urandom)
+    urandom.__module__ = "os"  # Where pickle finds it. The original says `posix`.
+    process.patcher.set(os, "urandom", urandom)
+    process.kinds.register_plain(Lookalike)
     process.add_ambient("numba", rngs.read, rngs.write, rngs.seed)
     process.entropy.in_each_child.append(rngs.start_child)
     streams_of(process).add(PerThread("numba", rngs.seed))
@@ -50,11 +53,13 @@ class Rngs:
         self._other_threads.clear()
         self._states.seed(seed)
 
-    def first_key(self, has_caller: bool) -> bytes:
-        """Return the seed for an RNG that the calling thread is about to use. An error here would end the process."""
+    def urandom(self, original: Callable[[int], bytes], size: int, /) -> bytes:
+        """Give the seed for an RNG that the calling thread is about to use. Numba ends the process at any error."""
+        if size != SEED_BYTES:
+            return original(size)
         if self._states.is_locating():
             return bytes(SEED_BYTES)
-        if not has_caller:
+        if not _runs_python():
             return self._parallel.first_key()
         if not _is_main():
             self._other_threads.add(threading.current_thread())
@@ -87,17 +92,7 @@ def _is_main() -> bool:
     return threading.get_ident() == threading.main_thread().ident
 
 
-class _Urandom:
-    """Stands in for `os.urandom`. Like a built-in function, it does not become a method inside a class."""
-
-    def __init__(self, original: Callable[[int], bytes], first_key: Callable[[bool], bytes]) -> None:
-        functools.update_wrapper(self, original)
-        self.__module__, self._original, self._first_key = "os", original, first_key
-
-    def __call__(self, size: int, /) -> bytes:
-        if size != SEED_BYTES:
-            return self._original(size)
-        return self._first_key(sys._getframe().f_back is not None)
-
-    def __reduce__(self) -> str:
-        return "urandom"
+def _runs_python() -> bool:
+    """A thread that Numba has started runs no Python code but ours."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return any(not str(frame.f_globals.get("__name__")).startswith("rewriter.") for frame in frames)

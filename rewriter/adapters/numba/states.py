@@ -10,7 +10,8 @@ from collections.abc import Iterator
 
 from numba import _helperlib
 
-from rewriter.runtime.patcher import REMEDY, Moved, require
+from rewriter.runtime.features import REMEDY, Moved
+from rewriter.runtime.patcher import require
 
 _WORDS = 624
 SEED_BYTES = 4 * _WORDS

@@ -1,6 +1,6 @@
-"""Signs of training. Each file holds small rules; the first rule that answers decides."""
+"""Signs of training. Each file holds small rules; the first rule that answers decides, and a fallback is asked last."""
 
-from rewriter.source.signs import by_hand, frameworks, optimizers, sessions, trainers  # noqa: F401  (they register)
+from rewriter.source.signs import agents, by_hand, feedback, frameworks, optimizers, sessions, trainers  # noqa: F401
 from rewriter.source.signs.rule import RULES, Context, Sign, read_sign
 
 __all__ = ["RULES", "Context", "Sign", "read_sign"]

@@ -5,6 +5,7 @@ import bisect
 import re
 
 from rewriter.source.scopes import Assigned, Loop, Scope
+from rewriter.source.signs.feedback import part_changed
 from rewriter.source.signs.rule import Context, Sign, rule
 from rewriter.source.words import chain, last_name, names_in, split, vocabulary
 
@@ -39,7 +40,7 @@ def update_by_hand(context: Context) -> Sign | None:
         return None
     descends = isinstance(node.op, ast.Sub)
     if _is_update(weights, [change], context, in_place=in_place, descends=descends):
-        return Sign(weights)
+        return Sign(part_changed(weights, [change], context))
     if in_place and _over_parameters(weights, context.event.loop, descends):
         return Sign(weights)
     return None
@@ -70,6 +71,7 @@ class _Terms:
         self.words = frozenset[str]().union(*map(split, self.names))
         self.is_algebra = ast.MatMult in operators or bool(self.words & {"dot", "einsum", "matmul", "outer"})
         self.scales = ast.Mult in operators or self.is_algebra or bool(self.words & {"mul", "multiply"})
+        self.divides = ast.Div in operators
         self.has_fraction = any(isinstance(node, ast.Constant) and isinstance(node.value, float) for node in nodes)
         self.has_named_rate = any(map(_RATE.fullmatch, self.names)) and len(self.names) > 1
         self.has_gradient = any(map(_is_gradient, self.names))
@@ -96,6 +98,8 @@ def _is_update(weights: ast.expr, change: list[ast.expr], context: Context, *, i
     if not (is_weights or has_rate or descends):
         return False
     deep = _Terms(_with_definitions(change, context.scope))
+    if not (deep.scales or deep.divides or descends or terms.has_gradient):
+        return False  # a plain sum, as when a model's branches are fused
     if deep.has_gradient and (is_weights or (has_rate and (terms.has_gradient or descends))):
         return terms.has_gradient or _is_numerical(context)
     if deep.has_named_rate and (is_weights or deep.has_gradient):
@@ -107,7 +111,7 @@ def _is_update(weights: ast.expr, change: list[ast.expr], context: Context, *, i
         return True
     moves_toward = last_name(weights) in terms.names and len(last_name(weights)) > 2
     hints = (deep.is_algebra, scales and has_error, has_rate and descends, moves_toward)
-    return any(hints) and _is_numerical(context)
+    return any(hints) and (scales or terms.divides or descends) and _is_numerical(context)
 
 
 def _is_numerical(context: Context) -> bool:

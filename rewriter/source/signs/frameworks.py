@@ -6,7 +6,7 @@ import re
 from rewriter.source.signs.optimizers import is_optimizer
 from rewriter.source.signs.rule import Context, Sign, rule
 from rewriter.source.signs.sessions import builds_graph
-from rewriter.source.words import last_name
+from rewriter.source.words import last_name, split
 
 _STEP_NAME = re.compile(
     r"_?(p_|jit_)?train(ing)?_(one_|on_)?(step|batch|iter|iteration)(_fn)?|train_fn|optimize_parameters|opt_update"
@@ -47,6 +47,8 @@ def train_on_batch(context: Context) -> Sign | None:
         return None
     receiver = _receiver(call)
     if receiver and any(re.search("preprocessing|feature_extraction", one) for one in context.origins(receiver)):
+        return None
+    if receiver and split(last_name(receiver)) & {"metric", "normalizer", "scaler"}:
         return None
     return Sign(receiver, is_whole=False)
 

@@ -43,7 +43,7 @@ def optimizer_step(context: Context) -> Sign | None:
 
 def _may_be_a_dict(receiver: ast.expr, arguments: list[ast.expr], context: Context) -> bool:
     """`opt` is as often a dict of options, and a dict of state may hold an optimizer."""
-    if len(arguments) > 1 or any(origin.startswith("chainer") for origin in context.origins(receiver)):
+    if len(arguments) > 1 or any(origin.startswith(("chainer", "flax")) for origin in context.origins(receiver)):
         return False
     said = split(last_name(receiver))
     return bool(said & _OPTIONS) or not any(word.startswith("optimi") for word in said)

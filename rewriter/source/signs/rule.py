@@ -37,11 +37,16 @@ class Context:
 
 Rule = Callable[[Context], Sign | None]
 RULES: dict[str, Rule] = {}
+_FALLBACKS: list[str] = []
 
 
-def rule(name: str) -> Callable[[Rule], Rule]:
+def rule(name: str, *, is_fallback: bool = False) -> Callable[[Rule], Rule]:
     def register(function: Rule) -> Rule:
         RULES[name] = function
+        if is_fallback:
+            _FALLBACKS.append(name)
+        for last in _FALLBACKS:
+            RULES[last] = RULES.pop(last)
         return function
 
     return register
