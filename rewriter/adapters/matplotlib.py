@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import io
 import pickle
+import re
 import types
 import warnings
 from typing import TYPE_CHECKING, Any
@@ -27,8 +28,9 @@ if TYPE_CHECKING:
 
 _PACKAGES = ("matplotlib", "mpl_toolkits")
 _REGISTRIES = ("rcParams", "rcParamsDefault", "colormaps", "color_sequences")
-_MOST_FIGURES = 20
-"""With more open than this, matplotlib itself warns of a leak."""
+_GOES_BACK = re.compile(rb"get_fig(nums|labels)|fignum_exists|\bnum\s*=|\bfigure\(\s*(?!\w+\s*=|\))")
+"""The calls by which a script can reach an open figure that it does not hold."""
+_LATEST = 3
 
 
 def install(process: Process) -> None:
@@ -47,7 +49,7 @@ def install(process: Process) -> None:
     def on_pyplot(_: types.ModuleType) -> None:
         # pyplot has no public way to list its figures without making each the current one, or to adopt a figure.
         require(_figures(), "figs", "_set_new_active_manager")
-        kinds.register(Pyplot, Open())
+        kinds.register(Pyplot, Open(process))
         kinds.roots["@pyplot"] = PYPLOT
 
     for package in _PACKAGES:
@@ -234,15 +236,16 @@ def pyplot() -> Pyplot:
 
 
 class Open(Kind):
-    """The figures by their numbers, the current one last."""
+    """The figures by their numbers, the current one last. Many scripts leave one open in each epoch, for good."""
+
+    def __init__(self, process: Process) -> None:
+        self._sources = process.project.sources
 
     def read(self, obj: Any) -> Parts:
-        managers = list(_figures().figs.values())[-_MOST_FIGURES:]
+        managers = list(_figures().figs.values())
+        if len(managers) > _LATEST and not any(map(_GOES_BACK.search, list(self._sources.values()))):
+            managers = managers[-_LATEST:]
         return {f"figure({manager.num})": manager.canvas.figure for manager in managers}
-
-    def unreadable(self, obj: Any) -> str | None:
-        too_many = len(_figures().figs) > _MOST_FIGURES
-        return f"only the last {_MOST_FIGURES} open figures are kept; close the others" if too_many else None
 
     def write(self, obj: Any, parts: Parts) -> None:
         plt = imported("matplotlib.pyplot")

@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import io
 import multiprocessing
+import os
 import pickle
+import signal
 import threading
 import time
 from collections.abc import Callable
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
     from rewriter.runtime.process import Process
 
 _RECEIVED = "_detrain_received"
+_GRACE = 120.0
 _PATIENCE = 0.1
 """The seconds in which a listener is expected to empty its queue."""
 
@@ -54,6 +57,7 @@ def install(process: Process) -> None:
         kinds |= {"Queue": queue, "JoinableQueue": queue}
         process.patcher.wrap(module.BaseProxy, "_callmethod", _call)
         process.kinds.register(module.BaseProxy, lambda proxy: here(kinds.get(_type_of(proxy), served))(proxy))
+        process.patcher.wrap(module.Server, "serve_forever", _serve)
         process.kinds.register(module.SyncManager, Manager())
 
     process.on_import("multiprocessing.connection", on_connection)
@@ -85,6 +89,20 @@ def _call(original: Callable[..., Any], proxy: Any, methodname: str, *args: Any,
     if methodname in ("get", "get_nowait"):
         _count(proxy)
     return original(proxy, methodname, *args, **kwargs)
+
+
+def _serve(original: Callable[..., Any], server: Any) -> Any:
+    """A scheduler's SIGTERM reaches the manager too. It goes on until the script has saved and ended."""
+    parent = multiprocessing.parent_process()
+
+    def end_with_parent() -> None:
+        assert parent
+        parent.join(_GRACE)
+        os._exit(128 + signal.SIGTERM)
+
+    if parent and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, lambda *_: threading.Thread(target=end_with_parent, daemon=True).start())
+    return original(server)
 
 
 def _pipe_has_items(end: Any) -> bool:

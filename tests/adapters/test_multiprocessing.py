@@ -33,7 +33,8 @@ def script(before, inside, after="report.result(w)"):
     return SCRIPT.format(before=before, inside=inside, after=after)
 
 
-def test_what_a_manager_or_shared_memory_holds_is_saved(tmp_path):
+@pytest.mark.parametrize("how", ["kill", "term-all"])
+def test_what_a_manager_or_shared_memory_holds_is_saved(tmp_path, how):
     before = """
 manager = mp.Manager()
 counts, seen, best, notes = manager.dict(), manager.list(), manager.Value("d", 0), manager.Namespace(step=0)
@@ -53,7 +54,7 @@ def add():
     parts = counts[step], *counts["inner"], *seen, best.value, notes.step, *block.buf, *late, warm.is_set()
     return sum(parts)
 """
-    assert_resumes(tmp_path, script(before, "w += 1e-3 * add()"), (3, 7))
+    assert_resumes(tmp_path, script(before, "w += 1e-3 * add()"), (3, 7), how=how)
 
 
 @pytest.mark.parametrize(

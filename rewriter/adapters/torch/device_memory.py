@@ -37,10 +37,10 @@ def install(process: Process) -> None:
 
 def synchronize() -> None:
     """Wait for the devices that the script uses, and start no other."""
-    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-        raise NotNow("a CUDA graph is being captured")
     for backend in (torch.cuda, getattr(torch, "xpu", None)):
-        if backend and backend.is_initialized():
+        if backend and backend.is_initialized() and backend.is_available():
+            if backend is torch.cuda and backend.is_current_stream_capturing():
+                raise NotNow("a CUDA graph is being captured")
             for index in range(backend.device_count()):
                 if backend.memory_reserved(index) or _has_context(backend, index):
                     backend.synchronize(index)

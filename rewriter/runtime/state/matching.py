@@ -30,8 +30,8 @@ Description = dict[str, dict[int, Any]]
 _STRUCTURE, _VALUES, _BYTES = _DETAILS = range(3)
 """What a signature covers. More is added only while members cannot be told apart."""
 _DEPTH, _VARIABLE_DEPTH = 8, 4
-_LONG = 256
-"""A longer list, such as a dataset, is described only if its members have owners or one of them changes."""
+_LONG, _LONGEST = 256, 20_000
+"""A long list, such as a dataset, is described only if its members have owners or one of them changes."""
 _CLOCK = 1e9
 
 
@@ -176,14 +176,12 @@ class _Survey:
 
     def _edges(self, node: Node) -> list[tuple[Any, Node]]:
         """Return the parts that have names of their own. For a list, note its slots."""
-        if not node.kind.ordered:
+        if not node.kind.ordered or len(node.parts) > _LONGEST:
             return []
         edges = [(key, part) for key, part in node.parts.items() if type(part) is Node and not is_address(key)]
-        if edges and (node in self.lists or (slots := _slots(node))):
-            if node not in self.lists:
-                self.lists[node] = slots
-            return [edge for edge in edges if type(edge[0]) is bytes]
-        return edges
+        if node not in self.lists and any(type(key) is not bytes for key, _ in edges) and (slots := _slots(node)):
+            self.lists[node] = slots
+        return [edge for edge in edges if type(edge[0]) is bytes] if node in self.lists else edges
 
     def _members(self, node: Node) -> list[Node]:
         return [part for slot in self.lists[node] for key in slot if type(part := node.parts[key]) is Node]

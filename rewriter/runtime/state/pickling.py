@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -17,8 +19,11 @@ from rewriter.runtime.state.opaque import PICKLED
 _STATE, _BUFFER = "@state", "@bytearray "
 _POINTERS = (ctypes.c_void_p, ctypes.c_char_p, ctypes._Pointer)
 _SMALL = 16
+_IDENTITY = re.compile("(^|_)(id|ident|key|hash|seed)$")
+"""The names of numbers that only look like addresses."""
 
 
+@functools.lru_cache(1024)
 def _defines(cls: type, *names: str) -> bool:
     return any(name in vars(base) for base in cls.__mro__[:-1] for name in names)
 
@@ -36,7 +41,8 @@ class Finalized(Instance):
     """An instance whose class has `__del__` and no pickle. If it holds an address, its state is at that address."""
 
     def unreadable(self, obj: Any) -> str | None:
-        name = next((name for name, value in list(attributes(obj).items()) if _may_be_address(value)), None)
+        own = list(attributes(obj).items())
+        name = next((name for name, value in own if _may_be_address(value) and not _IDENTITY.search(name)), None)
         return name and f"its `{name}` points at memory that only a C library can read"
 
 
@@ -49,6 +55,8 @@ class OwnPickle(Instance):
 
     def _is_opaque(self, value: Any) -> bool:
         cls = type(value)
+        if cls is not int and cls in self._unpicklable:
+            return self._unpicklable[cls]
         if cls in (list, tuple, dict):
             items = list(value.values() if cls is dict else value) if len(value) <= _SMALL else ()
             return any(type(item) not in (list, tuple, dict) and self._is_opaque(item) for item in items)
@@ -77,14 +85,14 @@ class OwnPickle(Instance):
             raise Unsavable(f"its `__getstate__` raised {error!r}") from error
 
     def read(self, obj: Any) -> Parts:
-        if not self._needs_pickle(obj):
-            return super().read(obj)
+        if not any(map(self._is_opaque, (parts := super().read(obj)).values())):
+            return parts
         if self._is_reduced(obj):
             return {}
         state = self._state(obj)
         if type(state) is not dict or not all(type(name) is str for name in state):
             return {_STATE: True, "@": state}
-        parts: Parts = {_STATE: False}
+        parts = {_STATE: False}
         for name, value in state.items():  # A fresh bytearray would count as a change, and equal bytes do not.
             parts.update({_BUFFER + name: bytes(value)} if type(value) is bytearray else {name: value})
         return parts
@@ -124,5 +132,5 @@ class OwnPickle(Instance):
     def _holds_state(self, value: Any) -> bool:
         """Numbers and containers that a pickle leaves out are taken for caches."""
         kind = self._kind_of(value)
-        is_object = isinstance(kind, Instance) and not isinstance(kind, Handle)
+        is_object = kind is not None and not isinstance(kind, Handle) and hasattr(value, "__dict__")
         return is_object and any(map(self._is_opaque, list(attributes(value).values())))

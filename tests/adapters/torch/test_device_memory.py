@@ -83,6 +83,7 @@ def cuda(torch, monkeypatch):
             device.queued.pop()()
 
     calls = {"is_initialized": lambda: True, "device_count": lambda: 2, "memory_reserved": lambda index: index}
+    calls |= {"is_available": lambda: True}
     calls |= {"synchronize": synchronize, "is_current_stream_capturing": lambda: device.capturing}
     for name, call in calls.items():
         monkeypatch.setattr(torch.cuda, name, call)

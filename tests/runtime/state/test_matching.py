@@ -138,6 +138,18 @@ def test_arrays_that_follow_a_set_itself_are_refused():
         resumed(set_up, lambda world: None)
 
 
+def test_a_long_list_of_numbers_whose_class_adds_an_attribute():
+    class Losses(list):
+        pass
+
+    def set_up(seed):
+        losses = Losses(range(300))
+        losses.notes = []
+        return {"losses": losses}
+
+    assert resumed(set_up, lambda world: world["losses"].notes.append(1))["losses"].notes == [1, 1, 1]
+
+
 def test_a_list_that_an_edit_changed_is_left_as_set_up_made_it():
     def set_up(seed):
         return {"count": [0], "sizes": [[2], [1], [1]] if seed else [[1], [2], [0]], "order": [seed, 5]}
