@@ -103,7 +103,7 @@ class Identity:
             return True
         if stored and stored.startswith(self.hashes.PREFIX):
             return value is not None and self.hashes.matches(stored, value)
-        return stored in (digest(value), digest(self._launch.environment.get(name)))  # Version 0.1 hashed it whole.
+        return stored in (digest(value), digest(self._launch.environment.get(name)))  # Older records hash it whole.
 
     def other_command(self, record: dict[str, Any]) -> str | None:
         """Say how a run of the same script was started otherwise."""

@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from rewriter.runtime import honesty, variables
+import xxhash
+
+from rewriter.runtime import credentials, honesty
 from rewriter.runtime.chain import Entry
-from rewriter.runtime.state.kind import Inexact
+from rewriter.runtime.state.baseline import Node
+from rewriter.runtime.state.kind import Inexact, Memory
 from rewriter.runtime.state.restore import Restoration
 from rewriter.store import Link
 
@@ -20,6 +23,7 @@ def claim(loop: Loop) -> Entry | None:
     """Return the saved entry for a loop that is being entered."""
     pending, mark = loop.parent.pending, loop.entry.mark
     inputs = loop.session.opening.identity.inputs
+    mark["zeroed"] = True
     if read := inputs.take_later():
         mark["read"] = read
     if not pending or pending[0].mark["ordinal"] != mark["ordinal"]:
@@ -46,7 +50,7 @@ def prepare(loop: Loop) -> Restoration | None:
             raise Inexact(f"the optimizer was {old}, and is now {new}")
         restoration = Restoration(baseline, target.link.objects, target.link.tensors) if target.link else None
         for node in restoration.differing() if restoration else ():
-            if variables.is_uninitialised(session.process.project, node):
+            if target.link and _was_never_written(target.link, node):
                 continue
             if not session.forced:
                 raise Inexact(f"the contents of `{node.path()}` changed")
@@ -56,9 +60,25 @@ def prepare(loop: Loop) -> Restoration | None:
     if not agrees(session, objection):
         loop.target = None
         return None
-    if restoration and session.forced and (edited := list(dict.fromkeys(restoration.overridden()))):
+    if restoration and session.forced and (edited := list(dict.fromkeys(map(_to_show, restoration.overridden())))):
         session.process.say(f"the checkpoint overrides these edited values: {', '.join(edited)}")
     return restoration
+
+
+def _to_show(assignment: str) -> str:
+    name, _, value = assignment.partition(" = ")
+    is_secret = credentials.may_be_secret(name.replace("['", ".").removesuffix("']"), value.strip("'"))
+    return f"{name} = {credentials.HIDDEN if is_secret else credentials.without_keys(value)}"
+
+
+def _was_never_written(link: Link, array: Node) -> bool:
+    """A link from before `empty` was zeroed has the digest of garbage. Such an array is all zeros now; data is not."""
+    if link.meta["marks"][-1].get("zeroed") or not isinstance(array.kind, Memory):
+        return False
+    size, zeros, digest = array.kind.size(array.get()), memoryview(bytes(1 << 20)), xxhash.xxh3_128()
+    for start in range(0, size, len(zeros)):
+        digest.update(zeros[: size - start])
+    return array.digest == digest.hexdigest()
 
 
 def apply(

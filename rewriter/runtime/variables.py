@@ -7,12 +7,10 @@ from collections.abc import Iterator
 from types import ModuleType
 
 from rewriter.runtime.project import Project
-from rewriter.runtime.state.baseline import Node
 from rewriter.runtime.state.code import Running
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 _LOOPS = (ast.For, ast.While)
-_UNINITIALISED = ("empty", "empty_like", "new_empty", "empty_strided", "ndarray", "Tensor", "FloatTensor", "LongTensor")
 
 
 def scope_of(project: Project, holder: object) -> tuple[str, ast.AST | None]:
@@ -117,27 +115,3 @@ def _binds(node: ast.AST, name: str) -> bool:
     if isinstance(node, ast.alias):
         return (node.asname or node.name) == name
     return name in (getattr(node, "name", None), getattr(node, "arg", None)) and not isinstance(node, ast.keyword)
-
-
-def is_uninitialised(project: Project, array: Node) -> bool:
-    """Tell whether an array was made by `empty`, so that until it is written it holds whatever the allocator had."""
-    keys = {node.key for node in array.lineage() if isinstance(node.key, str)}
-    for tree in filter(None, map(project.tree, list(project.sources))):
-        for node in ast.walk(tree):
-            if isinstance(node, (ast.Assign, ast.AnnAssign)) and node.value:
-                targets = node.targets if isinstance(node, ast.Assign) else [node.target]
-                names = {_last_name(part) for target in targets for part in getattr(target, "elts", [target])}
-                calls = (call for call in ast.walk(node.value) if isinstance(call, ast.Call))
-                if names & keys and any(_is_blank(call) for call in calls):
-                    return True
-    return False
-
-
-def _is_blank(call: ast.Call) -> bool:
-    name = _last_name(call.func)
-    # `torch.Tensor(data)` holds data, and `torch.Tensor(3, 4)` does not.
-    return name in _UNINITIALISED and (not name.endswith("Tensor") or len(call.args) > 1)
-
-
-def _last_name(node: ast.AST) -> str:
-    return node.id if isinstance(node, ast.Name) else node.attr if isinstance(node, ast.Attribute) else ""

@@ -103,3 +103,23 @@ def test_the_record_holds_no_source(stopped):
     assert executed["ran"] == [f"train.py:{name}" for name in ("batches", "main", "main.widen", "rare")]
     assert list(executed["stack"]) == ["train.py:", "train.py:main"]
     assert [len(digest) for digest in executed["digests"].values()] == [16]
+
+
+@pytest.mark.parametrize(
+    "training",
+    [
+        "for step in range(9):\n        {update}\n        if step == 6:\n            break\n    return w[7]",
+        "step = 0\n    while True:\n        {update}\n        step += 1\n        if step == 7:\n            break\n"
+        "    return w[7]",
+        "for step in range(7):\n        {update}\n    return w[7]",
+    ],
+)
+def test_a_crash_on_the_first_line_after_training_is_mended(tmp_path, training):
+    update = "grad = w - np.random.randn(2); w -= 0.1 * grad; report.step(w)"
+    script = f"import numpy as np\nimport report\ndef main(w):\n    {training}\nreport.result(main(np.zeros(2)))\n"
+    folder = project(tmp_path / "broken", script.format(update=update))
+    assert train(folder, every=None).status == 1
+    mended = train(edit(folder, ("w[7]", "w[0]")), every=None)
+    whole = train(project(tmp_path / "whole", script.format(update=update).replace("w[7]", "w[0]")))
+    assert mended.resumed and len(mended.steps) <= 1
+    assert mended.result == whole.result
