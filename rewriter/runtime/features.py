@@ -175,4 +175,7 @@ def _putting_back(table: dict[Any, Any], key: Any, ours: object, before: object)
 
 
 def _removing(table: list[Any], ours: object) -> Callable[[], object]:
-    return lambda: ours in table and table.remove(ours)
+    def remove() -> None:
+        table[:] = [other for other in table if other is not ours]
+
+    return remove
