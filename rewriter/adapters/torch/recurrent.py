@@ -9,6 +9,7 @@ before the saved offset, and copy the saved bytes into the new buffer. The scrip
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from rewriter.runtime.process import Process
 
 _NEEDED = ("dropout", "train", "dropout_state")
+_COMPILER = ("torch._dynamo", "torch._inductor")
 
 
 def install(process: Process) -> None:
@@ -44,12 +46,15 @@ class DropoutState:
             raise Moved(f"`_cudnn_rnn` takes other arguments in this release; {REMEDY}")
         self._buffers: dict[int, torch.Tensor] = {}
         """By device, each buffer that the next layer will use again."""
+        self._latest: dict[int, torch.Tensor] = {}
+        """Also those that it will replace. A CUDA graph that set-up captured goes on using their memory."""
 
     def note(self, kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         given = {**dict(zip(self._names, args, strict=False)), **kwargs}
         dropout, train, buffer = (given[name] for name in _NEEDED)
         if train and dropout > 0 and type(buffer) is torch.Tensor and not buffer.is_meta:  # Not while compiling.
-            self._buffers[buffer.device.index or 0] = buffer
+            index = buffer.device.index or 0
+            self._buffers[index] = self._latest[index] = buffer
         return kernel(*args, **kwargs)
 
     def reset_one(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
@@ -57,7 +62,12 @@ class DropoutState:
         if self._buffers:
             device = args[1] if len(args) > 1 else kwargs.get("device", "cuda")
             index = device if isinstance(device, int) else torch.device(device).index
-            self._buffers.pop(torch.cuda.current_device() if index is None else index, None)
+            dropped = self._buffers.pop(torch.cuda.current_device() if index is None else index, None)
+            if dropped is not None and sys._getframe(2).f_globals.get("__name__", "").startswith(_COMPILER):
+                self._warn(
+                    "`torch.compile` replaces cuDNN's dropout state whenever it compiles, so a resume is not exact; "
+                    "use `nn.Dropout` between single recurrent layers"
+                )
 
     def reset_all(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         original(*args, **kwargs)
@@ -76,7 +86,7 @@ class DropoutState:
 
     def _put(self, index: int, data: bytes) -> bool:
         generator = torch.cuda.default_generators[index]
-        wanted = generator.get_offset()
+        wanted, earlier = generator.get_offset(), self._latest.get(index)
         self._buffers.pop(index, None)
         generator.set_offset(0)
         drop_out_once(index)
@@ -87,6 +97,8 @@ class DropoutState:
             generator.set_offset(wanted)
             self._buffers.pop(index, None)
             return False
+        if earlier is not None and earlier.nbytes == len(data):
+            buffer.set_(earlier.untyped_storage())
         buffer.copy_(to_tensor(data))
         return True
 

@@ -9,7 +9,9 @@ pytestmark = pytest.mark.slow
 def test_a_device_that_starts_inside_the_loop_and_cudnns_dropout_state(tmp_path):
     # With seeds still queued; with a dropout buffer in use; with one that is about to be replaced.
     script = "fixtures/scripts/torch/stand_in_cuda.py"
-    assert_resumes(tmp_path, script, (3, 8, 12), every=5, how="term", seeded=True)
+    assert_resumes(tmp_path, script, (3, 10, 12), every=5, how="term", seeded=True)
+    (warning,) = train(tmp_path / "whole", "compile").warnings
+    assert "`torch.compile` replaces cuDNN's dropout state" in warning
 
 
 ATTENTION = """
