@@ -22,6 +22,9 @@ _GAUGE = re.compile(
     r"|percent|utilization|throughput|speed|usage|per_second)(_.*)?"
     r"|t|Timer|format_dict|getrusage|getloadavg|getpid|getsize|qsize|psutil|pynvml|tracemalloc|timeit|gc"
 )
+_SETTINGS = re.compile(r"(?i)_?(args?|opts?|options|cfg|conf(ig)?|flags|h?params|hp|settings)")
+_STARTS_THREAD = re.compile(r"Thread|Timer|submit|apply_async|map_async|add_done_callback|start_new_thread")
+_UNITS = (24, 60, 3600, 86400)
 _UNWRITTEN = re.compile(r"(new_)?empty(_like|_strided)?|ndarray|share_memory_|frombuffer")
 _NOT_A_NUMBER = re.compile(
     r"(?i:.*seed.*)|default_rng|Random|RandomState|strftime|isoformat|str|format|print|sleep|hash"
@@ -39,11 +42,16 @@ class Timers:
         self._assigned: set[str] = set()
         self._unwritten: set[Name] = set()
         self._sums: set[Name] = set()
+        self._updated: set[Name] = set()
+        self._exits: dict[ast.AST, set[Name]] = {}
+        """What decides whether each `break` and `return` runs."""
+        self._discarded: set[ast.AST] = set()
         self._draws = False
         for tree in trees:
             self._declare(tree)
         for tree in trees:
             self._block(tree, [], set())
+        self._unwritten -= self._updated
         self._timers, waiting = {_CLOCK}, [_CLOCK]
         while waiting:
             new = self._flows[waiting.pop()] - self._timers
@@ -65,6 +73,10 @@ class Timers:
     def is_running_value(self, scope: str, path: str) -> bool:
         """Tell whether a number is made from its own earlier value, as a sum or a weight is."""
         return not self._sums.isdisjoint(self._names_in(scope, path))
+
+    def is_timed(self, statement: ast.Break | ast.Return) -> bool:
+        """Tell whether the clock has a say in whether this statement runs."""
+        return not self._timers.isdisjoint(self._exits.get(statement, ()))
 
     def draws_from_random(self) -> bool:
         """Libraries use Python's global RNG for names and retries, which matters only if the script draws too."""
@@ -94,6 +106,8 @@ class Timers:
                     self._imported[alias.asname or alias.name.partition(".")[0]] = home + alias.name
             elif isinstance(node, (ast.Attribute, ast.Subscript)) and isinstance(node.ctx, ast.Store):
                 self._assigned.add(_last_name(node))
+            elif isinstance(node, ast.Expr):
+                self._discarded.add(node.value)
             elif isinstance(node, ast.Dict):
                 self._assigned.update(str(key.value) for key in node.keys if isinstance(key, ast.Constant))
 
@@ -110,14 +124,28 @@ class Timers:
         waiting = [(node, scopes, when)]
         while waiting:
             node, scopes, when = waiting.pop()
+            if isinstance(node, (ast.Break, ast.Return)):
+                self._exits[node] = when
             if isinstance(node, _FUNCTIONS):
+                for parameter, default in _defaults(node.args):
+                    self._flow(self._reads(default, scopes), [(node.name, parameter.arg)])
                 scopes, when = [*scopes, node.name], {(node.name, "<called>")}
-            elif isinstance(node, ast.If):
-                waiting.append((node.test, scopes, when))
-                when = when | self._reads(node.test, scopes)
-                waiting += ((child, scopes, when) for child in (*node.body, *node.orelse))
+                waiting += self._statements(node.body, scopes, when, ast.Return)
                 continue
-            elif isinstance(node, ast.ClassDef) and any("Thread" in ast.unparse(base) for base in node.bases):
+            if isinstance(node, ast.If):
+                decided = when | self._reads(node.test, scopes)
+                # What follows a limit on the whole training is done in every run that comes so far.
+                is_limit = isinstance(node.body[-1], (ast.Break, ast.Raise))
+                waiting += [(node.test, scopes, when), *self._statements(node.body, scopes, decided)]
+                waiting += self._statements(node.orelse, scopes, when if is_limit else decided)
+                continue
+            if isinstance(node, (ast.For, ast.While)):
+                if isinstance(node, ast.For):
+                    self._bind(node.target, node.iter, scopes, when, False)
+                head = node.iter if isinstance(node, ast.For) else node.test
+                waiting += [(head, scopes, when), *self._statements([*node.body, *node.orelse], scopes, when)]
+                continue
+            if isinstance(node, ast.ClassDef) and any("Thread" in ast.unparse(base) for base in node.bases):
                 self._flow([_CLOCK], [("run", "<called>")])
             elif isinstance(node, ast.Call):
                 self._call(node, scopes, when)
@@ -128,6 +156,15 @@ class Timers:
             for target, value in _bindings(node):
                 self._bind(target, value, scopes, when, isinstance(node, ast.AugAssign))
             waiting += ((child, scopes, when) for child in ast.iter_child_nodes(node))
+
+    def _statements(
+        self, block: list[ast.stmt], scopes: list[str], when: set[Name], skip: type[ast.stmt] = ast.Continue
+    ) -> Iterator[tuple[ast.AST, list[str], set[Name]]]:
+        """A guard, as in `if too_soon: continue`, decides for the rest of its block."""
+        for statement in block:
+            yield statement, scopes, when
+            if isinstance(statement, ast.If) and isinstance(statement.body[-1], skip):
+                when = when | self._reads(statement.test, scopes)
 
     def _bind(self, target: ast.expr, value: ast.expr, scopes: list[str], when: set[Name], in_place: bool) -> None:
         if isinstance(target, (ast.Tuple, ast.List)):
@@ -148,6 +185,8 @@ class Timers:
         holder = self._holder(target, scopes)
         if holder and (in_place or holder in reads):
             self._sums.add(holder)
+            if not isinstance(target, ast.Subscript):  # Nobody computes with the whole of what was never written.
+                self._updated.add(holder)
         if holder and any(
             isinstance(n, ast.Call) and _UNWRITTEN.fullmatch(_last_name(n.func)) for n in ast.walk(value)
         ):
@@ -173,7 +212,7 @@ class Timers:
         origin = self._origin(call.func)
         self._draws |= origin.startswith("random.") and name not in ("seed", "Random", "getstate", "setstate")
         threads = [word.value for word in call.keywords if word.arg == "target"]
-        for target in threads + (call.args[:1] if name in ("submit", "apply_async") else []):
+        for target in given if _STARTS_THREAD.fullmatch(name) else threads:
             self._flow([_CLOCK], [(_last_name(target), "<called>")])  # How far it has come is a matter of time.
         for function in self._functions.get(name, ()):
             self._pass(call, function, scopes)
@@ -182,7 +221,11 @@ class Timers:
             return
         reads = {each for value in given for each in self._reads(value, scopes)}
         if origin:  # As in `all_gather(into, value)` and `np.add(a, b, out=into)`.
-            for into in [*call.args[:1], *(word.value for word in call.keywords if word.arg == "out")]:
+            is_for_effect = call in self._discarded or any(word.arg == "async_op" for word in call.keywords)
+            for into in [
+                *call.args[: int(is_for_effect)],
+                *(word.value for word in call.keywords if word.arg == "out"),
+            ]:
                 self._flow(reads, self._changed(into, scopes))
         elif name in self._assigned or isinstance(call.func, ast.Name):  # An object that is called, such as a metric.
             self._flow(reads, self._changed(call.func, scopes))
@@ -217,7 +260,7 @@ class Timers:
         found, waiting = set(), [node]
         while waiting:
             node = waiting.pop()
-            if isinstance(node, ast.BinOp) and isinstance(node.op, (ast.Mod, ast.BitAnd, ast.BitXor)):
+            if _is_scrambled(node):
                 continue  # The low digits of a clock measure nothing: they are noise, and noise must repeat.
             if isinstance(node, ast.Call):
                 name = _last_name(node.func)
@@ -233,7 +276,8 @@ class Timers:
             elif isinstance(node, (ast.Attribute, ast.Subscript)) and (name := _last_name(node)):
                 found.add((".", name))
                 words = [name] if name not in self._assigned and not self._functions.get(name) else []
-                words = [] if name == "t" and isinstance(node, ast.Attribute) else words
+                is_transpose = name == "t" and isinstance(node, ast.Attribute)
+                words = [] if is_transpose or _is_setting(node) else words
             else:
                 words = []
             if any(map(_GAUGE.fullmatch, words)):
@@ -241,6 +285,26 @@ class Timers:
             if not isinstance(node, ast.JoinedStr):
                 waiting += ast.iter_child_nodes(node)
         return found
+
+
+def _is_scrambled(node: ast.AST) -> bool:
+    if not isinstance(node, ast.BinOp) or getattr(node.right, "value", None) in _UNITS:
+        return False
+    return isinstance(node.op, (ast.Mod, ast.BitAnd, ast.BitXor))
+
+
+def _is_setting(node: ast.AST) -> bool:
+    """`args.time_steps` is no clock, nor is `cfg["env"]["speed"]`."""
+    while isinstance(node, (ast.Attribute, ast.Subscript)):
+        node = node.value
+        if _SETTINGS.fullmatch(_last_name(node)):
+            return True
+    return False
+
+
+def _defaults(signature: ast.arguments) -> Iterator[tuple[ast.arg, ast.expr]]:
+    yield from zip([*signature.posonlyargs, *signature.args][::-1], signature.defaults[::-1], strict=False)
+    yield from ((each, value) for each, value in zip(signature.kwonlyargs, signature.kw_defaults, strict=True) if value)
 
 
 def _contents(name: Name) -> Name:
@@ -259,7 +323,7 @@ def _bindings(node: ast.AST) -> Iterator[tuple[ast.expr, ast.expr]]:
         yield from ((target, node.value) for target in node.targets)
     elif isinstance(node, (ast.AugAssign, ast.AnnAssign, ast.NamedExpr)) and node.value:
         yield node.target, node.value
-    elif isinstance(node, (ast.For, ast.comprehension)):
+    elif isinstance(node, ast.comprehension):
         yield node.target, node.iter
     elif isinstance(node, ast.withitem) and node.optional_vars:
         yield node.optional_vars, node.context_expr
