@@ -9,6 +9,9 @@ from typing import Any
 from rewriter.runtime.state.buffers import Lent
 from rewriter.store import Link
 
+NO_JUMP = {"jump": None}
+"""The place of an exit that a resume cannot reach. Its link holds the last weights, and a resume passes over it."""
+
 
 @dataclass(eq=False)
 class Entry:
@@ -56,6 +59,6 @@ def unfold(links: list[Link], undo_exits: bool = False) -> Entry:
             if not entry.children or entry.children[-1].mark["ordinal"] != mark["ordinal"]:
                 entry.children.append(Entry(mark))
             entry = entry.children[-1]
-        if index < kept:
+        if index < kept and link.meta["place"] != NO_JUMP:
             entry.link, entry.children = link, []
     return top

@@ -2,6 +2,7 @@
 
 After a plain `break` the state is taken at the first line past the loop, and a resume just ends the loop. A `return`,
 or a `break` that skips an `else`, is saved before the statement, and a resume jumps to it as a debugger would.
+Where no jump can go, the state is saved all the same, for `export`, and a resume goes on from the link before.
 """
 
 from __future__ import annotations
@@ -14,8 +15,11 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from rewriter.runtime.chain import NO_JUMP
+
 if TYPE_CHECKING:
     from rewriter.runtime.loops import Loop
+    from rewriter.runtime.session import Session
 
 _LOOPS = (ast.For, ast.AsyncFor, ast.While)
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
@@ -23,12 +27,19 @@ _LATER = ("orelse", "finalbody")
 
 
 class _Exit(NamedTuple):
-    line: int
-    is_return: bool
+    statement: ast.Break | ast.Return
     is_own: bool
     """No other loop lies between the statement and this one."""
     landing: int | None
     """The line from which the script reaches the statement and does nothing else, if a jump may go there."""
+
+    @property
+    def line(self) -> int:
+        return self.statement.lineno
+
+    @property
+    def is_return(self) -> bool:
+        return isinstance(self.statement, ast.Return)
 
 
 class _Shape(NamedTuple):
@@ -47,8 +58,15 @@ def before_exit(loop: Loop) -> None:
         return
     if not statement.is_return and not shape.has_else:
         _save_after(loop, shape)
-    elif statement.landing:
-        loop.exit({"jump": index}, leaves_all=statement.is_return and loop.session.active[0].frame is loop.frame)
+    else:
+        _save_here(loop, {"jump": index} if statement.landing else NO_JUMP, statement.is_return)
+
+
+def _save_here(loop: Loop, place: dict[str, Any], is_return: bool) -> None:
+    session = loop.session
+    leaves_all = is_return and session.active[0].frame is loop.frame
+    if place is not NO_JUMP or ((leaves_all or loop.parent is session.top) and not session.signals.pending):
+        loop.exit(place, leaves_all)
 
 
 def after_break(loop: Loop) -> bool:
@@ -58,6 +76,7 @@ def after_break(loop: Loop) -> bool:
         return False
     returns = [each.line for each in shape.exits if each.is_return]
     if returns and (line in returns or not any(each.line == line and each.is_own for each in shape.exits)):
+        _save_here(loop, NO_JUMP, is_return=line in returns)
         return False
     return _save_after(loop, shape)
 
@@ -86,6 +105,22 @@ def jump_out(loop: Loop, restore: Callable[[], None]) -> None:
         loop.end()
 
     _at_line(loop.frame, lambda line: shape is None or line in shape.body, jump, loop.leave)
+
+
+def take_back_timed(session: Session) -> None:
+    """The script left its loop by the clock, and then stopped unfinished, as one does that requeues itself.
+
+    A resume that left the loop in the same way would never train again.
+    """
+    project = session.process.project
+    for link in reversed(session.top.entry.links()):
+        if not link.meta.get("exit") or session.process.rank:
+            return
+        file, _, line = link.meta["loop"].rpartition(":")
+        tree = next((project.tree(name) for name in list(project.sources) if project.relative(name) == file), None)
+        shape = _shape_at(tree, int(line)) if tree else None
+        if link.stored and shape and any(session.check.timers.is_timed(each.statement) for each in shape.exits):
+            session.opening.reject(link)
 
 
 def _at_line(
@@ -133,7 +168,7 @@ def _exits_in(block: list[ast.stmt], holder: ast.If | None, is_own: bool, is_ope
             elif holder and holder.test.end_lineno == statement.lineno:  # `if done: return`, whose test runs again.
                 acts = any(isinstance(node, (ast.Call, ast.NamedExpr)) for node in ast.walk(holder.test))
                 landing = None if acts or not is_open else holder.lineno
-            yield _Exit(statement.lineno, isinstance(statement, ast.Return), is_own, landing)
+            yield _Exit(statement, is_own, landing)
         elif isinstance(statement, ast.If):
             yield from _exits_in(statement.body, statement, is_own, is_open)
             yield from _exits_in(statement.orelse, None, is_own, is_open)

@@ -10,7 +10,7 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from rewriter.runtime import honesty, messages, resuming
-from rewriter.runtime.chain import Entry
+from rewriter.runtime.chain import NO_JUMP, Entry
 from rewriter.runtime.messages import told
 from rewriter.runtime.schedule import FEW_SECONDS, LONG_SECONDS
 from rewriter.runtime.state.baseline import Baseline
@@ -321,7 +321,7 @@ class Loop(Level):
         meta = {"loop": f"{self.file}:{self.line}", "count": self.count, "ended": ended, "step": session.step}
         if entry is not self.entry:
             if place and taken.problems:  # The statement that a resume jumps to may need what could not be saved.
-                return False
+                place = NO_JUMP
             meta |= {"ended": False, "exit": True}
         meta |= {"place": place() if callable(place) else place, "marks": self.marks, "replay": replay}
         meta |= {"variables": taken.variables, "models": taken.models}

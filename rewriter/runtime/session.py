@@ -8,7 +8,7 @@ from time import monotonic
 from types import FrameType
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from rewriter.runtime import chain, environment, messages
+from rewriter.runtime import chain, environment, exits, messages
 from rewriter.runtime.loops import Level, Loop
 from rewriter.runtime.observer import Observer
 from rewriter.runtime.schedule import Schedule
@@ -54,10 +54,12 @@ class Session:
         self._failures: list[Exception] = []
         self._wary_until = 0.0
         self._started = self._closed = False
-        if self.changed and opening.links and opening.links[-1].meta.get("exit") and process.rank == 0:
-            earlier = chain.Entry({}, children=self.top.pending).links()
-            step = earlier[-1].meta["step"] if earlier else 0
-            messages.say(f"going back to step {step}, since the change may put off the end of the loop")
+        kept = chain.Entry({}, children=self.top.pending).links()
+        self.first_step: int = kept[-1].meta["step"] if kept else 0
+        """The step of the last link that this start will restore."""
+        if opening.links and not (kept and kept[-1] is opening.links[-1]) and process.rank == 0:
+            why = "the change may put off the end of the loop" if self.changed else "a resume cannot jump to that exit"
+            messages.say(f"going back to step {self.first_step}, since {why}")
         opening.links = []
 
     @property
@@ -327,6 +329,8 @@ class Session:
             return
         self._closed = True
         self.wait()
+        if not finished and not hasattr(sys, "last_value"):  # After a crash, only what follows the loop is to be done.
+            exits.take_back_timed(self)
         try:
             if self.process.team.all_finished(finished) if self.process.team else finished:
                 self.opening.finish()

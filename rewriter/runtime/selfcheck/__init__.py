@@ -8,6 +8,7 @@ make it differ.
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 from typing import TYPE_CHECKING
 
@@ -37,11 +38,17 @@ class SelfCheck(Observer):
         """The checkpoint's step, until the outcome has been told."""
         self._matched: list[int] = []
         self._passed_over: dict[str, None] = {}
-        self._timers: Timers | None = None
+
+    @functools.cached_property
+    def timers(self) -> Timers:
+        from rewriter.runtime.selfcheck.timers import Timers
+
+        project = self._process.project
+        return Timers(filter(None, map(project.tree, list(project.sources))))
 
     def opened(self, run: Run, checkpoint: Checkpoint | None) -> None:
         self._log = DigestLog(run.folder, self._process.rank)
-        self._resumed_from = start = checkpoint.meta["step"] if checkpoint else None
+        self._resumed_from = start = self._session.first_step if checkpoint else None
         noted = DigestLog(checkpoint.run.folder, self._process.rank).read() if checkpoint else {}
         self._expected = {step: noted[step] for step in sorted(noted) if start is not None and step > start}
         self.next_step = self._next_noted = _NEVER
@@ -104,18 +111,13 @@ class SelfCheck(Observer):
 
     def _counts(self, sample: Sample) -> bool:
         """Tell whether a difference in this value shows that the run has taken another course."""
-        if self._timers is None:
-            from rewriter.runtime.selfcheck.timers import Timers
-
-            project = self._process.project
-            self._timers = Timers(filter(None, map(project.tree, list(project.sources))))
         if sample.role == "weight":
-            return not self._timers.is_timer_attribute(sample.path)
+            return not self.timers.is_timer_attribute(sample.path)
         if sample.role == "global rng":
-            return sample.path != "random" or self._timers.draws_from_random()
-        if sample.role == "number" and not self._timers.is_running_value(sample.scope, sample.path):
+            return sample.path != "random" or self.timers.draws_from_random()
+        if sample.role == "number" and not self.timers.is_running_value(sample.scope, sample.path):
             return False
-        return not self._timers.is_timer(sample.scope, sample.path)
+        return not self.timers.is_timer(sample.scope, sample.path)
 
     def _diverge(self, step: int, names: list[str]) -> None:
         self._expected.clear()
