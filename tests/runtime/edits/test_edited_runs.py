@@ -4,6 +4,7 @@ import json
 
 import pytest
 from harness import project, runs, train
+from launchers import ENGINES, ranks
 
 from rewriter import store
 
@@ -123,3 +124,16 @@ def test_a_crash_on_the_first_line_after_training_is_mended(tmp_path, training):
     whole = train(project(tmp_path / "whole", script.format(update=update).replace("w[7]", "w[0]")))
     assert mended.resumed and len(mended.steps) <= 1
     assert mended.result == whole.result
+
+
+def test_several_ranks_resume_after_an_edit_below_the_loop(tmp_path):
+    def make(name):
+        return project(tmp_path / name, f"{ENGINES}/plain", "--loop", f"{tmp_path / name / 'train.py'}:26")
+
+    whole, folder = train(make("whole"), command=ranks(2)), make("broken")
+    first = train(folder, command=ranks(2), FAULT="1 7 SIGTERM")
+    with (folder / "train.py").open("a") as script:
+        script.write("open('evaluated', 'w').close()\n")
+    second = train(folder, command=ranks(2))
+    assert second.resumed and (folder / "evaluated").exists()
+    assert (first.steps + second.steps, second.result) == (whole.steps, whole.result)
