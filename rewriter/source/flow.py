@@ -3,6 +3,7 @@
 import ast
 import builtins
 import enum
+import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -21,6 +22,7 @@ _DERIVATIVES = vocabulary("filter_grad filter_value_and_grad grad gradient value
 _AUTODIFF = ("autograd", "equinox", "flax", "jax", "mlx", "tensorflow", "torch")
 MODEL_METHODS = vocabulary("__call__ call forward")
 _MOST_DEPTH = 60
+_MOST_BINDINGS = 12
 _MOST_CALLERS = 3
 
 
@@ -65,8 +67,10 @@ def lines_of(loop: Loop | None) -> range | None:
 
 
 def bindings(name: str, scope: Scope, lines: range | None) -> list[Assigned]:
-    given = [one for one in scope.names.get(name, ()) if isinstance(one, Assigned)]
-    return [one for one in given if lines is None or getattr(one.value, "lineno", 0) in lines]
+    """Return what these lines give a name: only the first few, so that a very long script is still read quickly."""
+    given = (one for one in scope.names.get(name, ()) if isinstance(one, Assigned))
+    within = (one for one in given if lines is None or getattr(one.value, "lineno", 0) in lines)
+    return list(itertools.islice(within, _MOST_BINDINGS))
 
 
 def fresh_values(name: str, scope: Scope, lines: range | None) -> list[Assigned]:
@@ -164,8 +168,8 @@ class Flow:
         if name not in self.known:
             self.known[name] = Use.NONE  # Ends cycles.
             given = [one.value for one in bindings(name, self.scope, self.lines)]
-            added = self.scope.additions.get(name, ())
-            self.known[name] = self.of(*given, *(one for one in added if not self.lines or one.lineno in self.lines))
+            added = (one for one in self.scope.additions.get(name, ()) if not self.lines or one.lineno in self.lines)
+            self.known[name] = self.of(*given, *itertools.islice(added, _MOST_BINDINGS))
         return self.known[name]
 
     def _of_attribute(self, name: str) -> Use:

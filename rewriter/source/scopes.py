@@ -64,6 +64,7 @@ class Scope:
     children: dict[ast.AST, Scope] = field(default_factory=dict)
     events: list[Event] = field(default_factory=list)
     loops: list[Loop] = field(default_factory=list)
+    branches: list[ast.If] = field(default_factory=list)
     returns: list[ast.expr] = field(default_factory=list)
     parameters: list[str] = field(default_factory=list)
     shared: set[str] = field(default_factory=set)  # declared global or nonlocal
@@ -179,6 +180,8 @@ def _record(node: ast.AST, place: _Place) -> None:
             _bind(target, Assigned(value, scope))
         case ast.For(target, value) | ast.comprehension(target, value):
             _bind(target, Assigned(value, scope, iterated=True))
+        case ast.If():
+            scope.branches.append(node)
         case ast.Return(ast.expr() as value):
             scope.returns.append(value)
         case ast.Yield() | ast.YieldFrom():

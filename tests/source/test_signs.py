@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from rewriter.cli.main import main
 from rewriter.source import survey
 from rewriter.source.signs import RULES
 
@@ -411,3 +412,13 @@ def test_through_a_registry(tmp_path):
 def test_every_rule_is_documented():
     manual = (Path(__file__).parents[2] / "docs" / "finding-loops.md").read_text()
     assert [name for name in RULES if f"`{name}`" not in manual] == []
+
+
+def test_a_line_number_names_the_same_loop_after_instrumenting(tmp_path):
+    script = tmp_path / "train.py"
+    script.write_text("while a():\n    if b():\n        break\nfor x in c():\n    pass\nfor y in d():\n    pass\n")
+    command = ["instrument", str(script), "--loop", f"{script}:1", "--loop", f"{script}:6"]
+    assert main(command) == 0
+    once = script.read_text()
+    assert "loop_exit" in once and "for x in c()" in once
+    assert main(command) == 0 and script.read_text() == once

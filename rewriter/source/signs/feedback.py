@@ -190,8 +190,8 @@ def _descends(change: Change, context: Context) -> bool:
 def _tests(context: Context) -> list[ast.expr]:
     """The conditions of the `if` statements around the event, inside its loop."""
     loop, line = context.event.loop, context.event.node.lineno
-    branches = (node for node in walk(loop.node if loop else context.scope.node) if isinstance(node, ast.If))
-    return [node.test for node in branches if node.lineno <= line <= (node.end_lineno or 0)]
+    first = loop.node.lineno if loop else 0
+    return [node.test for node in context.scope.branches if first <= node.lineno <= line <= (node.end_lineno or 0)]
 
 
 def _is_mapped_over_derivatives(context: Context) -> bool:
