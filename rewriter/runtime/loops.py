@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from rewriter.runtime import honesty, messages, resuming
 from rewriter.runtime.chain import NO_JUMP, Entry
 from rewriter.runtime.messages import told
-from rewriter.runtime.schedule import FEW_SECONDS, LONG_SECONDS
+from rewriter.runtime.schedule import FEW_SECONDS, LONG_SECONDS, MOST_FOR_PARENTS
 from rewriter.runtime.state.baseline import Baseline
 from rewriter.runtime.state.kind import NotNow
 from rewriter.runtime.state.restore import Restoration
@@ -207,7 +207,8 @@ class Loop(Level):
         now = monotonic()
         seconds, steps = now - self._iteration_began, session.step - self._step_before
         self._longest = (max(seconds, self._longest[0] / 2), max(steps, self._longest[1]))
-        self._long_tail, self.inner_ended = now - self.inner_ended > FEW_SECONDS, math.inf
+        self._long_tail |= now - self.inner_ended > FEW_SECONDS
+        self.inner_ended = math.inf
         self._most_entered = max(self._most_entered, self.entered)
         self.entered, self.covered, self._first = 0, False, False
         self._consider(place, stepped)
@@ -270,8 +271,11 @@ class Loop(Level):
 
     def wants_end_of(self, loop: Loop) -> bool:
         # Unless a loop or other long work follows in this iteration, the next link of this level says all as soon.
+        # A validation may come only every few epochs, so after much work that is not left to chance.
+        schedule, seconds = loop.session.schedule, monotonic() - loop.began
         followed = self._first or self._most_entered > self.entered or self._long_tail
-        return followed and loop.session.schedule.wants_end(loop.cost, monotonic() - loop.began)
+        is_prudent = seconds > FEW_SECONDS and (schedule.affords(loop.cost) or loop.cost < MOST_FOR_PARENTS * seconds)
+        return is_prudent or (followed and schedule.wants_end(loop.cost, seconds))
 
     def leave(self) -> None:
         """The loop is over, by whatever way. Its last link stays in the chain."""

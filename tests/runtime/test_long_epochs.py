@@ -59,3 +59,19 @@ def test_with_no_safe_point_in_time_it_stores_the_last_snapshot_and_stops(tmp_pa
     assert "resumes from step 4" in first.stderr
     second = train(folder, every=None, PATIENCE=99, DETRAIN_RUN="a")
     assert (second.steps, second.result) == (whole.steps[4:], whole.result), second.stderr
+
+
+def test_sigterm_in_the_first_validation_after_a_long_epoch_loses_no_step(tmp_path):
+    script = SCRIPT.format(loop=LOOPS[0]).replace("[True, True], itertools.repeat(False)", "itertools.repeat(True)")
+    script = script.replace("del answers", "loops.FEW_SECONDS, schedule._GRACE_SECONDS = 0.2, 1e9\ndel answers")
+    script = script.replace(
+        "    time.sleep(float(",
+        "    epoch == 4 and 'DEADLINE' in os.environ and (signal.raise_signal(15), time.sleep(100))\n"
+        "    time.sleep(float(",
+    )
+    folder = project(tmp_path, script)
+    whole = reference(folder, every=None)
+    first = train(folder, every=None, DEADLINE=0.3, timeout=60, DETRAIN_RUN="a")
+    assert first.status == -15 and "resumes from step 38" in first.stderr, first.stderr
+    second = train(folder, every=None, DETRAIN_RUN="a")
+    assert (second.steps, second.result) == (whole.steps[38:], whole.result), second.stderr
