@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-import pygame
+import pygame  # type: ignore[import-not-found,unused-ignore]
 
 from rewriter.runtime.state.kind import Kind, Leftover, Parts, Recipe
 

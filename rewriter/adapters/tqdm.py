@@ -17,6 +17,8 @@ def install(process: Process) -> None:
 
 
 class Bar(Kind):
+    selective = True
+
     def read(self, obj: Any) -> Parts:
         own = vars(obj)
         return {name: own[name] for name in ("iterable", "n", "last_print_n", "total") if name in own}

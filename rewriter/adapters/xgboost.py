@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import xgboost
+import xgboost  # type: ignore[import-not-found,unused-ignore]
 
 from rewriter.runtime.state.kind import Kind, Parts
 

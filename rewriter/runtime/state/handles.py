@@ -107,6 +107,8 @@ class Program(Link):
 class Flag(Handle):
     """An event, of threads or of processes."""
 
+    selective = True
+
     def __init__(self, make: Callable[[bool], Any]) -> None:
         self._make = make
 
@@ -136,6 +138,7 @@ class ContextVariable(Handle):
 class Logger(Handle):
     """What the loop may change of a logger: how much it lets through, and the files that it writes to."""
 
+    selective = True
     _SETTINGS = ("level", "propagate", "disabled")
 
     def read(self, obj: Any) -> Parts:

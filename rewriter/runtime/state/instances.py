@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import dis
 import functools
 import struct
-from types import BuiltinFunctionType, MemberDescriptorType
+from collections.abc import Iterable
+from types import BuiltinFunctionType, FunctionType, MemberDescriptorType
 from typing import Any
 
 from rewriter.runtime.state.kind import Kind, Parts, Recipe, Unsavable
@@ -83,6 +85,30 @@ class Instance(Kind):
 
     def recipe(self, obj: Any) -> Recipe:
         return blank, (type(obj),)
+
+
+class Extended(Kind):
+    """A selective kind, and the attributes that the project's own methods assign. Their keys are bytes."""
+
+    def __init__(self, base: Kind, classes: Iterable[type]) -> None:
+        self._base, self.incidental = base, base.incidental
+        methods = (each for cls in classes for each in vars(cls).values() if type(each) is FunctionType)
+        steps = (step for method in methods for step in dis.get_instructions(method))
+        self._names = sorted({step.argval for step in steps if step.opname == "STORE_ATTR"})
+
+    def read(self, obj: Any) -> Parts:
+        own = attributes(obj)
+        return {**self._base.read(obj), **{name.encode(): own[name] for name in self._names if name in own}}
+
+    def write(self, obj: Any, parts: Parts) -> None:
+        self._base.write(obj, {key: part for key, part in parts.items() if type(key) is not bytes})
+        attributes(obj).update({key.decode(): part for key, part in parts.items() if type(key) is bytes})
+
+    def recipe(self, obj: Any) -> Recipe:
+        return self._base.recipe(obj)
+
+    def unreadable(self, obj: Any) -> str | None:
+        return self._base.unreadable(obj)
 
 
 def refill(own: dict[Any, Any], parts: Parts) -> None:

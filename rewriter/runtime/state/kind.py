@@ -50,6 +50,9 @@ class Kind:
     incidental = False
     """Libraries keep such objects for their own ends, so a problem is named only where the user's code holds one."""
 
+    selective = False
+    """`read` picks a few of the attributes. Those that a subclass of the project's sets are then saved beside them."""
+
     def read(self, obj: Any) -> Parts:
         """Return the object's parts by string or integer keys, without disturbing it. The values are walked in turn.
 

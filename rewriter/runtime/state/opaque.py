@@ -181,6 +181,8 @@ class WeakReference(Kind):
 class Queue(Instance):
     """With no other thread a queue is only a container. With one, what it holds depends on the clock."""
 
+    selective = True
+
     def unreadable(self, obj: Any) -> str | None:
         waited_on = obj.not_full._waiters if hasattr(obj.not_full, "_waiters") else ()
         if waited_on or (obj.qsize() and any(_is_users(thread) for thread in threading.enumerate())):

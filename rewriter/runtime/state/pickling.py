@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import functools
 import re
 from collections.abc import Callable
 from typing import Any
@@ -23,7 +22,6 @@ _IDENTITY = re.compile("(^|_)(id|ident|key|hash|seed)$")
 """The names of numbers that only look like addresses."""
 
 
-@functools.lru_cache(1024)
 def _defines(cls: type, *names: str) -> bool:
     return any(name in vars(base) for base in cls.__mro__[:-1] for name in names)
 

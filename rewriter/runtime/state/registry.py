@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import enum
 import functools
-import logging
 import queue
 import random
 import re
@@ -19,7 +18,7 @@ from typing import Any
 
 from rewriter.runtime.project import Project
 from rewriter.runtime.state import code, constants, containers, handles, iterators, opaque, shared
-from rewriter.runtime.state.instances import INSTANCE, attributes, is_transparent
+from rewriter.runtime.state.instances import INSTANCE, Extended, attributes, is_transparent
 from rewriter.runtime.state.kind import Handle, Kind, Unsavable, Untouched
 from rewriter.runtime.state.pickling import Finalized, OwnPickle, has_own_pickle
 
@@ -131,7 +130,10 @@ class Kinds:
             return HANDLE
         found = self._by_class.get(cls)
         if found is None:
-            found = self._by_class[cls] = self._choose(cls)
+            found = self._choose(cls)
+            if isinstance(found, Kind) and found.selective and self._project.owns_class(cls):
+                found = Extended(found, filter(self._project.owns_class, cls.__mro__))
+            self._by_class[cls] = found
         return found if isinstance(found, Kind) else found(obj)
 
     def _choose(self, cls: type) -> Kind | Chooser:
@@ -175,8 +177,8 @@ class Kinds:
         if found is None and any(base.__name__ in _HANDLE_NAMES for base in bases):
             found = HANDLE
         # What a project's own logging handler keeps in its attributes is still state.
-        is_own = isinstance(found, Handle) and self._project.owns_class(cls) and is_transparent(cls)
-        return INSTANCE if is_own and not issubclass(cls, (logging.Logger, threading.Event)) else found
+        is_own = self._project.owns_class(cls) and is_transparent(cls)
+        return INSTANCE if is_own and isinstance(found, Handle) and not found.selective else found
 
     def _of_instances(self, cls: type) -> Kind:
         return self._own_pickle if has_own_pickle(cls) else _FINALIZED if hasattr(cls, "__del__") else INSTANCE

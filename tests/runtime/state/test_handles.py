@@ -46,6 +46,16 @@ def test_a_change_is_saved(process, make, change, read):
     assert read(second["it"]) == read(first["it"]) != read(make())
 
 
+@pytest.mark.parametrize(("base", "arguments"), [(logging.Logger, ["train"]), (queue.Queue, []), (threading.Event, [])])
+def test_what_a_subclass_of_the_script_adds_is_saved(process, base, arguments):
+    class Counting(base):
+        def count(self):
+            self.calls = getattr(self, "calls", 0) + 1
+
+    _, second = carried(process, lambda: {"it": Counting(*arguments)}, lambda world: world["it"].count())
+    assert second["it"].calls == 1
+
+
 def test_a_log_file_that_the_loop_has_added_goes_on(process, tmp_path):
     def change(world):
         handler = logging.FileHandler(tmp_path / "log", "w")
