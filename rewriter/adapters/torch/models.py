@@ -56,7 +56,7 @@ class Module(Instance):
             for name, tensor in (*own["_parameters"].items(), *buffers.items()):
                 kind = self._kinds.of(tensor)
                 if kind:  # A tensor with no plain layout is listed by its class, so that `export` refuses it by name.
-                    found[prefix + name] = kind.layout(tensor) or (None, type(tensor).__name__, (), 0, ())
+                    found[prefix + name] = kind.layout(tensor) or (tensor, type(tensor).__name__, (), 0, ())
             if len(waiting) < 100_000:  # A module that holds its parent would never end.
                 waiting += ((f"{prefix}{name}.", child) for name, child in own["_modules"].items() if child is not None)
         return found

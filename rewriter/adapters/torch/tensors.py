@@ -244,6 +244,12 @@ class DeviceStorage(HostStorage):
         with torch.cuda.stream(self._streams[obj.device]):
             target.copy_(source, non_blocking=True)
 
+    def peek(self, obj: Any, spans: list[tuple[int, int]]) -> bytes | None:
+        """Gather the pieces on the device, so that only they are copied."""
+        whole = _over(obj, torch.uint8, (0, obj.nbytes(), 1))
+        pieces = torch.cat([whole[start:end] for start, end in spans]).cpu()
+        return bytes(window(pieces.data_ptr(), pieces.numel()))
+
     def settle(self) -> None:
         while self._streams:
             self._streams.popitem()[1].synchronize()

@@ -21,7 +21,7 @@ import xxhash
 
 from rewriter.runtime.state.baseline import CHANGING, Baseline, Node
 from rewriter.runtime.state.code import Running
-from rewriter.runtime.state.kind import Handle, Kind, Memory, Unsavable, Weight, window
+from rewriter.runtime.state.kind import Handle, Kind, Memory, Unsavable, Weight
 
 if TYPE_CHECKING:
     from rewriter.runtime.session import Session
@@ -188,25 +188,19 @@ class _Sampler:
         """Return the bytes of an array that has no gaps, or some of them."""
         memory, dtype, shape, offset, strides = layout
         kind = self._kind_of(memory)
-        if not isinstance(kind, Memory):
-            return None
+        if not isinstance(kind, Memory):  # A sharded or quantized weight, which holds plain tensors.
+            parts = [part for name, part in kind.read(memory).items() if name != "grad"] if kind else []
+            inner = next(filter(None, (own.layout(part) for part in parts if (own := self._kind_of(part)))), None)
+            return inner and self._elements(inner)
         count = math.prod(shape)
         size = count * (int("".join(filter(str.isdigit, dtype.split("_")[0])) or 8) // 8)
         reach = 1 + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
         if not count or reach != count or offset + size > kind.size(memory):
             return None
-        if address := kind.address(memory):
-            data = window(address + offset, size)
-        elif kind.size(memory) <= 16 * _WHOLE_BYTES:
-            data = memoryview(bytearray(kind.size(memory)))
-            kind.fetch(memory, data)
-            kind.settle()
-            data = data[offset : offset + size]
-        else:
-            return None
         if size <= _WHOLE_BYTES:
-            return bytes(data)
-        return b"".join(data[at : at + _WHOLE_BYTES // _WINDOWS] for at in range(0, size, size // _WINDOWS))
+            return kind.peek(memory, [(offset, offset + size)])
+        starts = range(offset, offset + size, size // _WINDOWS)[:_WINDOWS]
+        return kind.peek(memory, [(start, start + _WHOLE_BYTES // _WINDOWS) for start in starts])
 
 
 def _models_in(baseline: Baseline) -> list[Node]:

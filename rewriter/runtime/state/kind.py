@@ -129,7 +129,10 @@ class Kind:
 
 
 Weight = tuple[object, str, tuple[int, ...], int, tuple[int, ...]]
-"""The object of a `Memory` kind, a safetensors dtype, the shape, the offset in bytes, and the strides in elements."""
+"""The object of a `Memory` kind, a safetensors dtype, the shape, the offset in bytes, and the strides in elements.
+
+A model's weight that has no plain layout, such as a sharded one, stands there itself, with its class's name as dtype.
+"""
 
 
 class Handle(Kind):
@@ -206,6 +209,18 @@ class Memory(Kind):
         self.fetch(obj, copy)
         self.settle()
         return xxhash.xxh3_128_hexdigest(copy)
+
+    def peek(self, obj: Any, spans: list[tuple[int, int]]) -> bytes | None:
+        """Return the bytes from each start to its end, or None where that would take a large copy."""
+        size, address = self.size(obj), self.address(obj)
+        if address is not None:
+            data = window(address, size)
+        elif size <= 1 << 20:
+            self.fetch(obj, data := memoryview(bytearray(size)))
+            self.settle()
+        else:
+            return None
+        return b"".join(data[start:end] for start, end in spans)
 
     def allocator(self, obj: Any) -> Callable[[int], memoryview] | None:
         """Return a function that allocates the buffers for `fetch`, if ordinary memory will not do."""

@@ -164,11 +164,23 @@ def test_the_stored_sample_is_read_and_the_log_stays_short(tmp_path):
 
 
 @pytest.mark.slow
-def test_under_ddp_with_the_loss_in_a_helper(tmp_path):
-    body = """
+def test_a_devices_bytes_are_sampled_as_the_hosts_are():
+    import torch
+
+    from rewriter.adapters.torch.tensors import DEVICE, HOST
+
+    storage, spans = torch.arange(100, dtype=torch.uint8).untyped_storage(), [(3, 5), (98, 100)]
+    assert DEVICE.peek(storage, spans) == HOST.peek(storage, spans) == bytes([3, 4, 98, 99])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("wrap", ["torch.nn.parallel.DistributedDataParallel", "fully_shard"])
+def test_under_ddp_and_fsdp_with_the_loss_in_a_helper(tmp_path, wrap):
+    body = f"""
         import torch, torch.distributed as dist
+        from torch.distributed.fsdp import fully_shard
         dist.init_process_group("gloo")
-        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(3, 1))
+        model = {wrap}(torch.nn.Linear(3, 2))
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
         def learn():
             loss = (model(torch.randn(4, 3)) - hidden() * dist.get_rank()).pow(2).mean()
@@ -181,7 +193,7 @@ def test_under_ddp_with_the_loss_in_a_helper(tmp_path):
         dist.destroy_process_group()
     """
     resumed = killed(tmp_path, body, command=ranks(2, "torch"))()
-    assert len(resumed.warnings) == 2 and all("step 9 " in w and "`model.module.weight`" in w for w in resumed.warnings)
+    assert len(resumed.warnings) == 2 and all("step 9 " in w and ".weight`" in w for w in resumed.warnings)
 
 
 @pytest.mark.slow
