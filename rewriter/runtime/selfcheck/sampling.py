@@ -21,7 +21,7 @@ import xxhash
 
 from rewriter.runtime.state.baseline import CHANGING, Baseline, Node
 from rewriter.runtime.state.code import Running
-from rewriter.runtime.state.kind import Handle, Kind, Memory, Unsavable, Weight
+from rewriter.runtime.state.kind import Handle, Kind, Memory, Unsavable, Weight, window
 
 if TYPE_CHECKING:
     from rewriter.runtime.session import Session
@@ -31,6 +31,8 @@ Role = Literal["weight", "array", "number", "rng", "global rng"]
 _MOST_OBJECTS, _MOST_PER_VARIABLE, _MOST_WEIGHTS, _DEEPEST = 1500, 256, 16, 5
 _WHOLE_BYTES, _WINDOWS = 1 << 16, 32
 """Memory up to this size is hashed whole. Of more, as many bytes are read in evenly spaced windows."""
+_THOROUGH_BYTES = 32 << 20
+"""So much of the larger arrays is hashed whole as well, since an update of a few rows falls between the windows."""
 _RNG_CLASS = re.compile("Random|RandomState|Generator|BitGenerator")
 _CLOCK_CALLS = frozenset({"time", "time_ns", "perf_counter", "perf_counter_ns", "monotonic", "now"})
 _CONTAINERS = (list, tuple, dict, deque)
@@ -63,6 +65,7 @@ class _Sampler:
         self._samples: dict[str, Sample] = {}
         self._models: dict[int, tuple[str, str, str, dict[str, Weight]]] = {}
         self._arrays: list[tuple[str, str, str, Weight]] = []
+        self._large: defaultdict[tuple[Role, str, str, str], list[tuple[Any, memoryview]]] = defaultdict(list)
         self._objects_left = _MOST_OBJECTS
 
     def take(self, wanted: Collection[str]) -> dict[str, Sample]:
@@ -75,7 +78,8 @@ class _Sampler:
         for role, arrays in (("array", [each for each in self._arrays if id(each[3][0]) not in weights]),
                              ("weight", chosen)):  # fmt: skip
             for owner, scope, path, layout in arrays:
-                self._add(role, owner, scope, path, self._elements(layout))  # type: ignore[arg-type]
+                self._add_array(layout, (role, owner, scope, path))  # type: ignore[arg-type]
+        self._add_large()
         for name, ambient in list(self._process.ambient.items()):
             state = ambient.read() if ambient.reseed else None
             for part, value in state.items() if isinstance(state, dict) else [("", state)]:
@@ -84,7 +88,7 @@ class _Sampler:
                     self._add("global rng", f"rng {part}", "", name, b"".join(pieces))
         return self._samples
 
-    def _add(self, role: Role, owner: str, scope: str, path: str, data: bytes | None) -> None:
+    def _add(self, role: Role, owner: str, scope: str, path: str, data: bytes | memoryview | None) -> None:
         if data is not None:
             sample = self._samples.setdefault(_key(owner, scope, path), Sample(role, scope, path))
             sample.digests.append(xxhash.xxh3_64_hexdigest(data))
@@ -184,23 +188,39 @@ class _Sampler:
         share = max(2, _MOST_WEIGHTS // max(len(by_model), 1))
         return [each for own in by_model.values() for each in own[:: -(-len(own) // share)]]
 
-    def _elements(self, layout: Weight) -> bytes | None:
-        """Return the bytes of an array that has no gaps, or some of them."""
+    def _add_array(self, layout: Weight, name: tuple[Role, str, str, str]) -> None:
+        """Add the bytes of an array that has no gaps, or some of them."""
         memory, dtype, shape, offset, strides = layout
         kind = self._kind_of(memory)
         if not isinstance(kind, Memory):  # A sharded or quantized weight, which holds plain tensors.
             parts = [part for name, part in kind.read(memory).items() if name != "grad"] if kind else []
             inner = next(filter(None, (own.layout(part) for part in parts if (own := self._kind_of(part)))), None)
-            return inner and self._elements(inner)
+            if inner:
+                self._add_array(inner, name)
+            return
         count = math.prod(shape)
         size = count * (int("".join(filter(str.isdigit, dtype.split("_")[0])) or 8) // 8)
         reach = 1 + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
         if not count or reach != count or offset + size > kind.size(memory):
-            return None
+            return
         if size <= _WHOLE_BYTES:
-            return kind.peek(memory, [(offset, offset + size)])
+            self._add(*name, kind.peek(memory, [(offset, offset + size)]))
+            return
         starts = range(offset, offset + size, size // _WINDOWS)[:_WINDOWS]
-        return kind.peek(memory, [(start, start + _WHOLE_BYTES // _WINDOWS) for start in starts])
+        self._add(*name, kind.peek(memory, [(start, start + _WHOLE_BYTES // _WINDOWS) for start in starts]))
+        if address := kind.address(memory):
+            self._large[name].append((memory, window(address + offset, size)))
+
+    def _add_large(self) -> None:
+        """These go under keys of their own, so that it does no harm if another process chooses others."""
+        left = _THOROUGH_BYTES
+        sizes = {name: sum(len(data) for _, data in arrays) for name, arrays in self._large.items()}
+        for name in sorted(sizes, key=lambda name: (-sizes[name], name)):
+            (role, owner, scope, path), arrays = name, self._large[name]
+            if sizes[name] <= left and any(self._process.digests.get(memory) == CHANGING for memory, _ in arrays):
+                left -= sizes[name]
+                for _, data in arrays:
+                    self._add(role, f"all of {owner}", scope, path, data)
 
 
 def _models_in(baseline: Baseline) -> list[Node]:

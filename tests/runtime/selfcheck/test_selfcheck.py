@@ -52,6 +52,12 @@ SHAPES = {
                 params["w"][1] += hidden()
         main()
     """,
+    "`table`": """
+        table = np.zeros((100_000, 8))
+        for step in range(16):
+            die(step)
+            table[1000 + step] -= hidden()
+    """,
     "`v`": """
         v = np.zeros(3)
         for step in range(16):
