@@ -25,7 +25,7 @@ _NAMING = {
 }
 # These pass a reading on to their caller.
 _RELAYS = {
-    Origin.RANDOM: ("random", "secrets", "rewriter.adapters.numba", "rewriter.runtime.patcher"),
+    Origin.RANDOM: ("random", "secrets", "rewriter.adapters.numba", "rewriter.runtime.lookalike"),
     Origin.TEMPORARY: ("tempfile",),
 }
 _GENERATED = "<string>"
