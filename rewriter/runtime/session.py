@@ -186,6 +186,7 @@ class Session:
             self._submit(began)
             if stopping:
                 self.wait()
+                self.opening.record_identity()  # A large project's code is analysed only now that the save is safe.
                 if not self._failures:
                     self.process.say(f"saved at step {self.step} on a signal to stop; the same command resumes")
                     if late := next((each for each in self.active if each.entry.late_step), None):
@@ -229,6 +230,7 @@ class Session:
         self._submit(began)
         if durable:
             self.wait()
+            self.opening.record_identity()
         state = "failed" if durable and self._failures else "saved"
         self._report_failures()
         return state

@@ -15,6 +15,7 @@ Name = tuple[str, str]
 """A function's name, or "" for a module, and a variable. Attributes, keys and functions' results go under "."."""
 
 _CLOCK: Name = ("", "<clock>")
+_IN_LOOP: Name = ("", "<loop>")
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 # What libraries call their clocks and gauges. "t" is the key under which Gymnasium reports an episode's duration.
 _GAUGE = re.compile(
@@ -143,7 +144,10 @@ class Timers:
                 if isinstance(node, ast.For):
                     self._bind(node.target, node.iter, scopes, when, False)
                 head = node.iter if isinstance(node, ast.For) else node.test
-                waiting += [(head, scopes, when), *self._statements([*node.body, *node.orelse], scopes, when)]
+                # An outermost `while` that watches the clock is a limit on the training; one inside a loop is a wait.
+                waits = self._reads(head, scopes) if isinstance(node, ast.While) and _IN_LOOP in when else set()
+                inside = when | waits | {_IN_LOOP}
+                waiting += [(head, scopes, when), *self._statements([*node.body, *node.orelse], scopes, inside)]
                 continue
             if isinstance(node, ast.ClassDef) and any("Thread" in ast.unparse(base) for base in node.bases):
                 self._flow([_CLOCK], [("run", "<called>")])
