@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import io
 import os
 import sys
 from collections.abc import Callable, Mapping
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 
 VERSION = 1
 """Of the record's `executed`. Raise it whenever the same code would get another digest; an edit is then a new run."""
+_QUICK_BYTES = 200_000
 _WORKER_STARTERS = [f"multiprocessing.popen_{way}" for way in ("fork", "forkserver", "spawn_posix", "spawn_win32")]
 
 
@@ -49,10 +51,12 @@ class Code:
         self._whole: dict[tuple[str, bytes], list[str]] = {}
         self._program: tuple[dict[str, bytes], Program | None] = ({}, None)
         self._described: dict[object, dict[str, Any] | None] = {}
+        self._was_asked = False
 
     def watch(self) -> None:
         self._project.note_source(self._project.script)
         self._process.patcher.wrap(SourceFileLoader, "get_code", self._get_code)
+        self._process.patcher.wrap(io, "open_code", self._open_code)
         for frame in self._frames():
             if frame.f_code.co_name == "<module>":
                 self._coverage.watch(frame.f_code)
@@ -65,6 +69,12 @@ class Code:
         if isinstance(code, CodeType):
             self._coverage.watch(code)
         return code
+
+    def _open_code(self, original: Callable[..., Any], path: str) -> Any:
+        """`runpy.run_path` reads a file of settings this way, and leaves no module behind."""
+        if isinstance(path, str) and path.endswith(".py") and self._project.owns(path):
+            self._project.note_source(os.path.abspath(path))
+        return original(path)
 
     def _frames(self) -> list[FrameType]:
         frames, frame = [], sys._getframe().f_back
@@ -149,7 +159,7 @@ class Code:
     def executed(self, resumed: dict[str, Any] | None, forced: bool) -> dict[str, Any] | None:
         """Return the record's `executed`, given the identity of the checkpoint that this start went on from.
 
-        Call this on the stack that is being saved. None if the code cannot be analysed, so that any edit counts.
+        Call this on the stack that is being saved. None if the code cannot be analysed now, so that any edit counts.
         """
         sources, codes, calls = self._sources(resumed or {}), self._coverage.ran(), self._calls()
         unseen, earlier = self._unseen(), (resumed or {}).get("executed") or {}
@@ -157,12 +167,20 @@ class Code:
             is_known = earlier.get("version") == VERSION and not forced
             unseen = max(unseen, Unseen(earlier["unseen"])) if is_known else Unseen.ANYWHERE
         key = (len(sources), len(codes), tuple(calls), unseen, self._is_first_loop())
+        if self._puts_off(sources):
+            return None
         if key not in self._described:
             self._described[key] = None
             with contextlib.suppress(RecursionError), without_collections():
                 if program := self._parsed(sources):
                     self._described[key] = self._describe(program, codes, calls, unseen, earlier.get("ran", []))
         return self._described[key]
+
+    def _puts_off(self, sources: dict[str, bytes]) -> bool:
+        """The first analysis of a large project takes seconds, which a save on a signal may not have."""
+        session, was_asked, self._was_asked = self._process.session, self._was_asked, True
+        is_large = sum(map(len, sources.values())) > _QUICK_BYTES
+        return is_large and not was_asked and session is not None and bool(session.signals.pending)
 
     def _describe(
         self, program: Program, codes: list[CodeType], calls: list[_Call], unseen: Unseen, ran_before: list[str]
@@ -194,7 +212,7 @@ class Code:
     def _is_first_call(self, reach: Reach, unit: Unit) -> bool:
         """Tell whether a running unit cannot have run before, given that the same holds for its caller."""
         if not unit.is_function:
-            return True
+            return unit.file == self._project.relative(self._project.script) or self._is_first_loop()
         calls, values = reach.calls_and_values(unit)
         if unit.is_special or calls + values > 1:
             return False

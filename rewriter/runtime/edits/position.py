@@ -7,12 +7,11 @@ import copy
 from collections.abc import Collection
 
 from rewriter.runtime.edits.program import FUNCTIONS, LOOPS
+from rewriter.runtime.edits.syntax import constant_name
 
 Path = list[tuple[str, int]]
 """For each nested block, its field in the statement around it, and the index of the statement that is running."""
 
-_UNCOUNTED = (*FUNCTIONS, ast.Import, ast.ImportFrom)
-"""These may be added or removed without harm."""
 _REPEATING = (*LOOPS, ast.comprehension)
 
 
@@ -25,7 +24,7 @@ def path_to(body: list[ast.stmt], line: int, first_turns: Collection[int]) -> tu
     path: Path = []
     name, block, loops = "body", body, 0
     while True:
-        counted = [statement for statement in block if not isinstance(statement, _UNCOUNTED)]
+        counted = [statement for statement in block if _is_counted(statement)]
         here = [index for index, statement in enumerate(counted) if _spans(statement, line)]
         if not here:
             return path, None
@@ -43,13 +42,18 @@ def path_to(body: list[ast.stmt], line: int, first_turns: Collection[int]) -> tu
         loops += isinstance(statement, LOOPS)
 
 
+def _is_counted(statement: ast.stmt) -> bool:
+    """The others may come and go without harm, if nothing uses what they define."""
+    return not (isinstance(statement, (*FUNCTIONS, ast.Import, ast.ImportFrom)) or constant_name(statement))
+
+
 def _spans(statement: ast.stmt, line: int) -> bool:
     return statement.lineno <= line <= (statement.end_lineno or 0)
 
 
 def up_to(block: list[ast.stmt], path: Path, *, other_branches: bool) -> list[ast.stmt]:
     """Return the statements up to the end of the path, with or without the branches that this process did not take."""
-    places = [index for index, statement in enumerate(block) if not isinstance(statement, _UNCOUNTED)]
+    places = [index for index, statement in enumerate(block) if _is_counted(statement)]
     if not path or path[0][1] >= len(places):
         return block
     end = places[path[0][1]]

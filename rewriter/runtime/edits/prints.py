@@ -7,12 +7,13 @@ programs that differ only in what they say come out equal.
 from __future__ import annotations
 
 import ast
+import copy
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 
 from rewriter.runtime.edits.reads import Reads
-from rewriter.runtime.edits.syntax import last_name, says_nothing
+from rewriter.runtime.edits.syntax import dotted, last_name, says_nothing
 
 _PRINTERS = {"print", "pprint.pprint", "rich.print", "tqdm.tqdm.write", "tqdm.auto.tqdm.write", "wandb.log"}
 _LEVELS = {"debug", "info", "warning", "warn", "error", "exception", "critical"}
@@ -58,6 +59,36 @@ class _Stripper:
                 if isinstance(node, ast.Call) and (name := last_name(node.func)) not in self._caught:
                     self._caught.add(name)
                     catching += functions.get(name, ())
+        self._printers: set[str] = set()
+        """The project's own functions that do nothing but print, such as a `log` that adds the time."""
+        for node in (node for tree in trees.values() for node in tree.body if isinstance(node, ast.FunctionDef)):
+            if self._reads.is_one_function(node.name) and self._only_prints(node):
+                self._printers.add(node.name)
+
+    def _only_prints(self, function: ast.FunctionDef) -> bool:
+        passed_on = {each.arg for each in (function.args.vararg, function.args.kwarg) if each}
+
+        def is_passed_on(part: ast.AST) -> bool:
+            is_unpacked = isinstance(part, ast.Starred) or (isinstance(part, ast.keyword) and not part.arg)
+            return is_unpacked and dotted(part.value) in passed_on  # type: ignore[attr-defined]
+
+        def prints(statement: ast.stmt) -> bool:
+            match statement:
+                case ast.Expr(ast.Call() as call):
+                    call = copy.copy(call)
+                    call.args = [each for each in call.args if not is_passed_on(each)]
+                    call.keywords = [each for each in call.keywords if not is_passed_on(each)]
+                    return self._says(call) and not self._effects(call, in_loop=True, caught=False)
+                case ast.If(test, body, orelse):
+                    return not self._reads.effects(test) and all(map(prints, body + orelse))
+                case ast.With([ast.withitem(_, ast.Name() as file)], body):
+                    return self._is_log_stream(file) and all(map(prints, body))
+                case ast.Assign([ast.Name(name)], value):
+                    return name not in passed_on and not self._reads.effects(value, in_loop=True)
+            return says_nothing(statement)
+
+        is_plain = not (function.decorator_list or self._reads.has_acting_hooks) and all(map(prints, function.body))
+        return is_plain and any(isinstance(node, ast.Call) for node in ast.walk(function))
 
     def block(self, block: list[ast.stmt], in_loop: bool, caught: bool, outer: Collection[str]) -> list[ast.stmt]:
         """Return what is left of some statements. `outer` are the variables of the functions around them."""
@@ -101,6 +132,8 @@ class _Stripper:
         streams = [keyword.value for keyword in call.keywords if keyword.arg in ("file", "stream", None)]
         if self._is_heard or not all(map(self._is_log_stream, streams)):
             return False
+        if isinstance(function, ast.Name) and function.id in self._printers:
+            return True
         if (origin := reads.origin(function)) in _PRINTERS:
             return origin.endswith(".print") or origin == "print" or len(call.args) < 2
         if not isinstance(function, ast.Attribute) or reads.is_defined(function.attr):

@@ -9,18 +9,24 @@ from __future__ import annotations
 import ast
 import copy
 import enum
+import re
 import sys
+from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 
 from rewriter.runtime.edits.position import Path, up_to
 from rewriter.runtime.edits.program import FUNCTIONS, Mentions, Program, Unit
-from rewriter.runtime.edits.syntax import last_name, tree_digest
+from rewriter.runtime.edits.syntax import constant_name, dotted, last_name, tree_digest
 
 _LIBRARY_CALLS = ("forward", "call", "build")
 """A library calls these methods, and those that end in `_step`, even where the project calls them too."""
 _ONLY_CALLED_FORWARD = {"Module", "Model", "Layer"}
 _RUNS_ITSELF_AGAIN = (".fork", ".executable")
+_QUIET_LIBRARIES = re.compile(
+    r"(matplotlib|numpy|pandas|PIL|scipy|seaborn|sklearn(?!\.experimental)|tqdm|yaml|torch\.nn)\b"
+)
+"""Importing these draws no random number and changes no other library, as holds for the standard library."""
 
 
 class Unseen(enum.IntEnum):
@@ -139,6 +145,8 @@ class Reach:
     def _view(self, statement: ast.stmt) -> ast.stmt | None:
         if isinstance(statement, (ast.Import, ast.ImportFrom)):
             return self._without_idle_names(statement)
+        if statement in self._idle_constants:
+            return None
         unit = self._program.units.get(statement)
         if not isinstance(statement, FUNCTIONS) or unit is None or unit not in self._apart:
             return statement
@@ -150,26 +158,54 @@ class Reach:
         shown.body = self.body(unit) if unit in self._live else []
         return shown
 
+    @cached_property
+    def _idle_constants(self) -> set[ast.stmt]:
+        """The script's constants that nothing has used. Another module may have been handed on whole, as settings."""
+        running = [unit for unit in self._program.modules.values() if unit.key in self._progress.stack]
+        if len(running) != 1 or self._lists_variables():
+            return set()
+        script = running[0].node
+        unused = {each: name for each in script.body if (name := constant_name(each)) and not self._is_used(name)}
+        named: Counter[str] = Counter()
+        for node in ast.walk(script) if unused else ():
+            if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
+                named[node.id] += 1
+            elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+                named.update(re.findall(r"\w+", node.value))  # As in `table.query("size > @LIMIT")`.
+        return {each for each, name in unused.items() if named[name] == 1 and not name.startswith("__")}
+
+    def _lists_variables(self) -> bool:
+        """Tell whether the script's variables may be read without their names. `vars(args)` reads another's."""
+        if not self._names.isdisjoint(("__main__", "f_globals", "getmodule", "import_module", "__import__")):
+            return True
+        nodes = (node for unit in self._mentions for node in self._program.walk(self.body(unit), self._apart))
+        return not self._names.isdisjoint(("dir", "modules", "vars")) and any(
+            dotted(node) in ("modules", "sys.modules")
+            or (isinstance(node, ast.Call) and dotted(node.func) in ("dir", "vars") and not node.args)
+            for node in nodes
+        )
+
     def _is_used(self, name: str) -> bool:
         return self._reflects or name in self._names
 
     def _without_idle_names(self, statement: ast.Import | ast.ImportFrom) -> ast.stmt | None:
-        """An unused name from the standard library, or of a function of the project's, changes nothing."""
+        """An unused name from a quiet library, or of a function of the project's, changes nothing."""
 
-        def is_standard(module: str) -> bool:
+        def is_quiet(module: str) -> bool:
             top = module.partition(".")[0]
-            return top in sys.stdlib_module_names and top not in self._program.module_names and top != "__future__"
+            is_known = top in sys.stdlib_module_names or bool(_QUIET_LIBRARIES.match(module))
+            return is_known and top not in self._program.module_names and top != "__future__"
 
         def is_idle(alias: ast.alias) -> bool:
             if alias.name == "*" or self._is_used(alias.asname or alias.name.partition(".")[0]):
                 return False
             if isinstance(statement, ast.Import):
-                return is_standard(alias.name)
+                return is_quiet(alias.name)
             is_function = any(unit.is_function and unit.name == alias.name for unit in self._program.named(alias.name))
-            return from_standard or is_function
+            return from_quiet or is_function
 
-        from_standard = isinstance(statement, ast.ImportFrom) and not statement.level
-        from_standard = from_standard and is_standard(getattr(statement, "module", ""))
+        from_quiet = isinstance(statement, ast.ImportFrom) and not statement.level
+        from_quiet = from_quiet and is_quiet(getattr(statement, "module", ""))
         shown = copy.copy(statement)
         shown.names = [alias for alias in statement.names if not is_idle(alias)]
-        return shown if shown.names or not (from_standard or isinstance(statement, ast.Import)) else None
+        return shown if shown.names or not (from_quiet or isinstance(statement, ast.Import)) else None

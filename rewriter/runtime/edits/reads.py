@@ -34,6 +34,7 @@ _CONTAINER_MAKERS = re.compile(
     r"dict|list|sorted|tuple|collections\.deque|numpy\.random\.(rand|randn|normal|uniform)"
     r"|(numpy|torch)\.(arange|array|asarray|(empty|full|ones|zeros)(_like)?|linspace|rand|randn|tensor)"
 )
+_ARRAY_METHODS = {"astype", "integers", "normal", "randn", "reshape", "standard_normal", "tolist", "uniform"}
 _DISPLAYS = (ast.Constant, ast.Dict, ast.DictComp, ast.JoinedStr, ast.List, ast.ListComp, ast.Tuple)
 # What Python calls to show, test or compute with an object.
 _HOOKS = re.compile(
@@ -133,6 +134,13 @@ class Reads:
         """Tell whether the project has a function, or sets an attribute, of this name."""
         return attribute in self._computed or f".{attribute}" in self._bound
 
+    def is_one_function(self, name: str) -> bool:
+        """Tell whether a function of the project's is all that its name stands for, in any module."""
+        imports = [each for each in self._bound[name] if isinstance(each, str)]
+        are_ours = all(each.split(".")[-1] == name and each.split(".")[-2:][0] in self._modules for each in imports)
+        is_replaced = self._has_unknown_names or f".{name}" in self._bound
+        return are_ours and not is_replaced and len(self._bound[name]) == len(imports) + 1
+
     def values(self, node: ast.expr) -> list[ast.expr | str | None]:
         """Return all that the project binds to a name or an attribute."""
         return self._bound.get(node.id if isinstance(node, ast.Name) else f".{last_name(node)}", [None])
@@ -210,6 +218,10 @@ class Reads:
                     return True
                 assumed.add(dotted(node))
                 return all(self._is_container(value, assumed) for value in self.values(node))
+            case ast.BinOp(_, ast.Sub() | ast.MatMult() | ast.Pow()):
+                return not self.is_defined("__getitem__") or self._is_container(node.left, assumed)
+            case ast.Call(ast.Attribute(_, method)) if method in _ARRAY_METHODS and not self.is_defined(method):
+                return True
             case ast.Subscript(value, ast.Slice()) | ast.BinOp(value):
                 return self._is_container(value, assumed)
             case ast.Call(function):

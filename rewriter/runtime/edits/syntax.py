@@ -8,12 +8,30 @@ from typing import Any
 
 import xxhash
 
+_LITERAL_PARTS = (ast.Constant, ast.Tuple, ast.List, ast.Dict, ast.UnaryOp, ast.USub, ast.Load)
+
 
 def parse(source: bytes) -> ast.Module | None:
+    """A docstring that the module reads, as docopt does for its defaults, comes back as an assignment."""
     try:
-        return ast.parse(source)
+        tree = ast.parse(source)
     except (SyntaxError, ValueError, RecursionError):
         return None
+    if b"__doc__" in source and _reads_docstring(tree):
+        text = ast.Constant(ast.get_docstring(tree, clean=False))
+        tree.body.insert(0, ast.Assign([ast.Name("__doc__", ast.Store())], text, lineno=0, end_lineno=0))
+    return tree
+
+
+def _reads_docstring(tree: ast.Module) -> bool:
+    shown: set[ast.AST] = set()
+    for node in ast.walk(tree):  # Parents come first.
+        is_help = isinstance(node, ast.keyword) and node.arg in ("description", "epilog", "help", "usage")
+        if is_help or (isinstance(node, ast.Call) and last_name(node.func) in ("print", "ArgumentParser")):
+            shown.update(ast.walk(node))
+        elif isinstance(node, ast.Name) and node.id == "__doc__" and node not in shown:
+            return True
+    return False
 
 
 def syntax_digest(source: bytes) -> str:
@@ -62,6 +80,14 @@ def says_nothing(statement: object) -> bool:
     if isinstance(value, ast.Call):
         return dotted(value.func) in ("_detrain.start", "_detrain.loop_exit")
     return isinstance(value, ast.Constant)
+
+
+def constant_name(statement: ast.stmt) -> str | None:
+    """Return the name, if the statement does nothing but give one name a literal value."""
+    match statement:
+        case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, ast.expr() as value):
+            return name if all(isinstance(node, _LITERAL_PARTS) for node in ast.walk(value)) else None
+    return None
 
 
 def dotted(node: ast.AST) -> str:

@@ -52,6 +52,7 @@ EDITS = [
     ("            served += size\n", "            served += size\n            print('served', served)\n"),
     ("    report.result(w, low, high)", "    extra = [w[i] for i in range(2)]\n    report.result(extra, low, high)"),
     ("return w.sum()", "total = w.max()\n    return total"),
+    ("import report\n", "import report\nimport yaml\nLIMITS = [1, 2]\n"),
 ]
 
 
@@ -77,7 +78,7 @@ def stopped(tmp_path, whole):
 
 def test_harmless_edits_resume_one_after_another(stopped, whole):
     first = train(edit(stopped, *EDITS[:3]), stop_at=whole.steps[8], how="term")
-    second = train(edit(stopped, EDITS[3]))
+    second = train(edit(stopped, *EDITS[3:]))
     assert (first.steps + second.steps, second.result) == (whole.steps[7:], whole.result)
     assert not first.warnings + second.warnings
     assert "the edits to train.py cannot have changed the steps so far" in second.stderr
@@ -97,6 +98,21 @@ def test_a_record_with_only_whole_digests_resumes_as_it_did(stopped, whole):
     # Nothing says what its first steps called, so whatever they might have counts.
     assert not train(edit(stopped, ("w *= 0.5", "w *= 0.25"))).resumed
     assert train(edit(stopped, ("w *= 0.25", "w *= 0.5"), EDITS[0], EDITS[2])).steps[0] == whole.steps[9]
+
+
+def test_a_large_project_is_analysed_only_after_a_signals_save(tmp_path, whole):
+    spying = """import os
+from rewriter.runtime.edits import code
+def describe(*args, original=code.Code._describe):
+    print("@saved", any(name.endswith(".safetensors") for _, _, names in os.walk(".detrain") for name in names))
+    __import__("sys").stdout.flush()
+    return original(*args)
+code.Code._describe = describe
+"""
+    folder = project(tmp_path, spying + SCRIPT + "#" * 300_000)
+    run = train(folder, every=None, stop_at=whole.steps[6], how="term")
+    assert run.stdout.count("@saved") == run.stdout.count("@saved True") == 1
+    assert train(edit(folder, EDITS[0])).steps == whole.steps[7:]
 
 
 def test_the_record_holds_no_source(stopped):

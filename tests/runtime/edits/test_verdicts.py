@@ -251,7 +251,7 @@ HAS_NOT_RUN = {
     "under no_grad": "no_grad = lambda: lambda same: same\n@no_grad()\n" + IN_LOOP,
 }
 MAY_HAVE_RUN = {
-    "set-up": "OLD\n" + LOOP,
+    "set-up": "OLD\nelsewhere(x)\n" + LOOP,
     "the loop": LOOP + "    OLD",
     "called in set-up": "def f():\n    OLD\nf()\n" + LOOP,
     "called in the loop": IN_LOOP.replace("step == 3", "step == 1"),
@@ -304,15 +304,84 @@ def test_workers_and_ranks_may_have_run_what_this_process_has_not(resumes):
     [
         ("import json\nfrom pathlib import Path", True),
         ("def helper(x: int = 3):\n    return x", True),
-        ("import numpy", False),
+        ("import matplotlib.pyplot as plt\nfrom sklearn.metrics import f1_score", True),
+        ("from gevent import monkey", False),
+        ("from sklearn.experimental import enable_iterative_imputer", False),
         ("def range(n):\n    return [0]", False),
         ("from operator import neg as range", False),
         ("def helper(x=elsewhere()):\n    return x", False),
-        ("LIMIT = 3", False),
+        ("LIMIT = 3", True),
+        ("LIMIT = elsewhere()", False),
     ],
 )
 def test_a_mended_evaluation_may_bring_imports_and_helpers(resumes, added, is_harmless):
     assert resumes("OLD\n" + LOOP, "pass", added) == is_harmless
+
+
+@pytest.mark.parametrize(
+    ("use", "is_harmless"),
+    [
+        ("pass", True),
+        ("if step % LIMIT == 0: print(step, LIMIT)", True),
+        ("vars(own_lib)", True),
+        ("x = LIMIT", False),
+        ("LIMIT += 1", False),
+        ("LIMIT = 3", False),
+        ("f()", False),
+        ("x = dict(globals())", False),
+        ("x = dict(vars())", False),
+        ("elsewhere(sys.modules['__main__'])", False),
+        ("elsewhere('size > @LIMIT')", False),
+    ],
+)
+def test_a_constant_counts_if_it_may_have_been_used(resumes, use, is_harmless):
+    script = f"import sys, own_lib\nOLD\ndef f(): return LIMIT\nfor step in loop(range(3)):\n    {use}\n    save()\nf()"
+    assert resumes(script, "LIMIT = 3", "LIMIT = 4") == is_harmless
+
+
+def test_a_constant_of_another_module_counts(resumes):
+    assert not resumes("import own_lib\nelsewhere(own_lib)\n" + LOOP, "LIMIT = 3", "LIMIT = 4", lib="OLD")
+
+
+@pytest.mark.parametrize(
+    ("helper", "is_harmless"),
+    [
+        ("def say(text): print(text, flush=True)", True),
+        ("def say(*words, **options):\n    if RANK == 0: print(*words, **options)", True),
+        (
+            "def say(text):\n    line = f'{time.ctime()} {text}'\n"
+            "    with open('a.log', 'a') as file: file.write(line)",
+            True,
+        ),
+        ("def say(text): print(text); seen.append(text)", False),
+        ("def say(text):\n    global RANK\n    RANK = text", False),
+        ("def say(text): print(*text)", False),
+        ("def say(text): print(text)\nsay = seen.append", False),
+        ("def say(text):\n    with open('a.csv', 'a') as file: file.write(text)", False),
+    ],
+)
+def test_a_function_that_only_prints_is_a_print(resumes, helper, is_harmless):
+    script = "from own_lib import say\nfor step in loop(range(3)):\n    OLD\n    save()"
+    lib = f"import time\nRANK, seen = 0, []\n{helper}"
+    assert resumes(script, "say('a')", "say(f'b {step}')\nsay('c')", lib=lib) == is_harmless
+
+
+@pytest.mark.parametrize("making", ["np.random.default_rng(0).normal(size=2)", "np.cos(np.ones(2)) - 1"])
+def test_an_item_of_an_array_may_be_printed(resumes, making):
+    assert resumes(STEP.replace("np.zeros(2)", making), "pass", "print(w[0])")
+
+
+def test_settings_that_runpy_reads_are_code(resumes):
+    script = "import runpy\nrate = runpy.run_path('own_lib.py')['rate']\n" + LOOP
+    assert not resumes(script, "rate = 1", "rate = 2", lib="OLD")
+
+
+def test_a_docstring_counts_if_it_is_read():
+    def is_seen(use):
+        return len({syntax.syntax_digest(f"'[default: {rate}]'\n{use}".encode()) for rate in (1, 2)}) == 2
+
+    assert is_seen("options = docopt(__doc__)")
+    assert not is_seen("parser = Parser(description=__doc__.strip())")
 
 
 def test_another_module_is_judged_by_its_functions_too(resumes):
