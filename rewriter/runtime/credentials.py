@@ -14,7 +14,7 @@ HIDDEN = "<hidden>"
 _SHORTEST_SECRET = 8
 
 _MAYBE_NAME = re.compile(
-    r"(?i)(.*[-_.])?(token|secret|pass(wd|word|phrase)|credentials?|auth|(api|access|secret|private)[-_]?key)"
+    r"(?i)(.*[-_.])?(token|secret|pass(wd|word|phrase)?|pwd?|credentials?|auth|(api|access|secret|private)[-_]?key)"
 )
 _CERTAIN_NAME = re.compile(
     r"(?i)(?!-*(use|no|with|ask)[-_])(.*[-_.])?"  # After a switch such as `--use-auth-token` comes another argument.
@@ -22,6 +22,7 @@ _CERTAIN_NAME = re.compile(
     r"|(api|access|auth|bot|session|hf|hub|github|gitlab|tracking)[-_]token)|pgpassword"
 )
 _TOKEN_NAME = re.compile(r"(?i)(.*[-_.])?token")
+_KEY_NAME = re.compile(r"(?i).*key")
 _RANDOM_TEXT = re.compile(r"(?=.*\d)(?=.*[A-Za-z])(?=.*[A-Za-z\d]{20})[\w+/=.-]+")
 _SETTING = re.compile(r"(?i)[-+]?[\d.]*(e[-+]?\d+)?|true|false|yes|no|on|off|none|null|<.*>|\[.*\]")
 # A password in an address, the signature of a signed one, and keys that their issuers mark with a prefix.
@@ -31,7 +32,7 @@ _IN_TEXT = re.compile(
     r"|(?<![\w-])(hf_[A-Za-z0-9]{30,}|gh[pousr]_[A-Za-z0-9]{30,}|github_pat_\w{30,}|glpat-[\w-]{20,}"
     r"|sk-(?=[\w-]*[A-Z])[\w-]{30,}|xox[abp]-[\w-]{20,}|A[KS]IA[A-Z0-9]{16}|eyJ[\w-]{10,}\.[\w-]{10,}\.[\w-]+)"
 )
-_HINTS = re.compile(r"pass(wd|word|phrase)|key|secret|token")
+_HINTS = re.compile(r"pass|pw|key|secret|token|credential|auth")
 _ASSIGNED_TEXT = re.compile(
     r"""(?P<lead>\b(?P<name>login\((key|token)|\w+)(["']\]?)?[ \t]*[:=][ \t]*)"""
     r"""(?P<quote>["'])(?P<value>[^"'\\\s{}]+)(?P=quote)"""
@@ -51,7 +52,8 @@ def is_credential(name: str, value: str) -> bool:
 
 def may_be_secret(name: str, value: str) -> bool:
     is_short_setting = len(value) < 6 and _SETTING.fullmatch(value)
-    return is_credential(name, value) or bool(_MAYBE_NAME.fullmatch(name) and not is_short_setting)
+    is_named = _MAYBE_NAME.fullmatch(name) and name not in ("PWD", "OLDPWD") and not is_short_setting
+    return is_credential(name, value) or bool(is_named or (_KEY_NAME.fullmatch(name) and _RANDOM_TEXT.fullmatch(value)))
 
 
 def without_keys(text: str) -> str:
@@ -60,10 +62,12 @@ def without_keys(text: str) -> str:
 
 
 def without_keys_in_source(source: bytes) -> bytes:
-    """Hide the credentials that are written into code or a settings file, as in `api_key = "..."`."""
+    """Hide what may be a secret that is written into code or a settings file, as in `api_key = "..."`."""
 
     def hide(found: re.Match[str]) -> str:
-        is_secret = found["name"].startswith("login(") or is_credential(found["name"], found["value"])
+        name, value = found["name"], found["value"]
+        is_of_a_tokenizer = _TOKEN_NAME.fullmatch(name) and not is_credential(name, value)
+        is_secret = name.startswith("login(") or (may_be_secret(name, value) and not is_of_a_tokenizer)
         return f"{found['lead']}{found['quote']}{HIDDEN}{found['quote']}" if is_secret else found[0]
 
     text = source.decode("latin-1")

@@ -25,16 +25,18 @@ _OF_THE_LAUNCH = re.compile(
     r"|PBS_(JOBID|JOBNAME|NODEFILE|NODENUM|O_\w+)|LSB_(JOBID|JOBNAME|HOSTS|MCPU_HOSTS)|SGE_(O_\w+|ROOT)"
     r"|AWS_BATCH_JOB_\w+|SSH_(AUTH_SOCK|CLIENT|CONNECTION|TTY)|POD_(NAME|NAMESPACE|IP|UID)|PMI_(RANK|FD|KVSNAME)"
     r"|(TORCHELASTIC|OMPI|PMIX|KUBERNETES|NCCL|GLOO|SUBMITIT|_?DETRAIN|XDG)_\w+"
-    r"|(LOCAL|GROUP|NODE|ROLE|GLOBAL|WORLD|MPI|HOROVOD|HOROVOD_LOCAL)_RANK|MASTER_(ADDR|PORT)|HOSTNAME|NODE_?NAME"
+    r"|(MPI|HOROVOD|HOROVOD_LOCAL)_RANK|MASTER_(ADDR|PORT)|HOSTNAME|NODE_?NAME"
     r"|(CUDA|HIP|ROCR|NVIDIA)_VISIBLE_DEVICES|(OMP|MKL|OPENBLAS)_NUM_THREADS"
-    r"|CKPT_DIR|ENABLE_TRACE|TMPDIR|(OLD)?PWD|TERM|DISPLAY|COLUMNS|LINES|SHLVL|_"
+    r"|CKPT_DIR|ENABLE_TRACE|TMPDIR|(OLD)?PWD|SHLVL|_"
 )
 # These are a launcher's only beside another variable. `RANK` alone may be an adapter's, and `JOB_ID` a sweep's index.
 _BESIDE = {"RANK": "WORLD_SIZE", "JOB_ID": "SGE_ROOT"}
+_BESIDE |= {f"{scope}_RANK": "WORLD_SIZE" for scope in ("LOCAL", "GROUP", "NODE", "ROLE", "GLOBAL", "WORLD")}
 # And these only with a value of the right shape. `TEMP` may be a temperature.
 _SHAPED = re.compile(
     r"(\w*_)?PORT=[1-9]\d{3,4}|(\w*_)?(HOST|HOSTNAME|ADDR)=(localhost|(?=.*[A-Za-z])(?=.*[\d.-])[\w.:-]+|\d+(\.\d+){3}(:\d+)?)"
-    r"|TE?MP=(/|[A-Z]:\\).*"
+    r"|TE?MP=(/|[A-Z]:\\).*|(LOCAL|GROUP|NODE|ROLE|GLOBAL|WORLD)_RANK=(0|-1)"
+    r"|DISPLAY=.*:\d.*|(COLUMNS|LINES)=\d{2,3}|TERM=(xterm|screen|tmux|vt\d|dumb|linux|rxvt|alacritty|foot|unknown).*"
 )
 
 
@@ -86,8 +88,9 @@ class Consulted:
         return {name for names in (*single, *map(_keys_in, trees)) for name in names}
 
     def _getitem(self, original: Callable[..., Any], environment: Any, name: Any) -> Any:
-        if isinstance(name, str) and (frame := self._caller("get", "getenv", "pop", "expandvars", "__contains__")):
-            self._by_site.setdefault((frame.f_code, frame.f_lasti), set()).add(name)
+        relays = ("get", "getenv", "getenvb", "pop", "expandvars", "__contains__")
+        if isinstance(name, (str, bytes)) and (frame := self._caller(*relays)):
+            self._by_site.setdefault((frame.f_code, frame.f_lasti), set()).add(os.fsdecode(name))
         return original(environment, name)
 
     def _iter(self, original: Callable[..., Any], environment: Any) -> Any:
@@ -103,16 +106,26 @@ class Consulted:
 
 
 def _keys_in(tree: ast.Module) -> Iterator[str]:
-    """Find the keys like `LR` that are looked up in anything but the environment itself, and prefixes like `APP_`."""
-    for node in ast.walk(tree):
+    """Find the texts like `LR` that may be looked up in a copy of the environment, and prefixes like `APP_`.
+
+    What is asked of the environment itself is seen when it happens, and what is stored or set is not looked up.
+    """
+    apart: set[ast.AST | None] = set()
+    for node in ast.walk(tree):  # Parents come first.
         match node:
-            case ast.Call(ast.Attribute(_, "startswith"), [ast.Constant(str(key))]) if key.isupper():
-                yield f"{key}*"
+            case ast.Call(ast.Attribute(_, "startswith"), [ast.Constant(str(key))]) if key.isupper() or key[-1:] == "_":
+                yield from [f"{key.upper()}*"] if key.strip("_") else []
             case (
-                ast.Subscript(holder, ast.Constant(str(key)), ast.Load())
-                | ast.Call(ast.Attribute(holder, "get" | "pop"), [ast.Constant(str(key)), *_])
-                | ast.Compare(ast.Constant(str(key)), [ast.In() | ast.NotIn()], [holder])
-            ) if key.isupper() and key.isidentifier() and getattr(holder, "attr", "") != "environ":
+                ast.Subscript(ast.Attribute(_, "environ") | ast.Name("environ"), part)
+                | ast.Subscript(_, part, ast.Store())
+                | ast.Call(ast.Attribute(ast.Attribute(_, "environ") | ast.Name("environ")), [part, *_])
+                | ast.Call(ast.Attribute(_, "getenv") | ast.Name("getenv"), [part, *_])
+                | ast.Compare(part, _, [ast.Attribute(_, "environ") | ast.Name("environ")])
+            ):
+                apart.add(part)
+            case ast.Dict(keys) if None in keys:
+                apart.update(keys)
+            case ast.Constant(str(key)) if key.isupper() and key.isidentifier() and node not in apart:
                 yield key
 
 

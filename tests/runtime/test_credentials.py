@@ -45,6 +45,7 @@ def stop(folder, whole, *args, script=SCRIPT, **variables):
         *("MASTER_SEED=1", "POD_SIZE=4", "PMI_THRESHOLD=0.5", "SLURM_SEED=1", "LORA_RANK=8", "RANK=8", "JOB_ID=3"),
         *("BOT_TOKEN=<bot>", "MASK_TOKEN=reserved_special_token_10"),
         *("SECRET=apple", "WATERMARK_SECRET=abcdefgh", "TEMP=0.7", "HOST=human", "VIEW_PORT=64"),
+        *("COLUMNS=age,height", "LINES=5000", "TERM=entropy", "DISPLAY=1", "GROUP_RANK=8", "GLOBAL_RANK=4"),
     ],
 )
 def test_a_setting_counts_whatever_it_is_called(setting):
@@ -91,6 +92,13 @@ def test_what_may_be_a_secret_is_compared_and_the_way_on_is_named(tmp_path, whol
     )
 
 
+def test_an_option_that_may_be_a_secret_is_hidden_but_compared():
+    options = ["--wandb-key", "0a" * 20, "--db-pass=hunter2", "--pw", "swordfish", "--key", "name", "/home/me/data"]
+    shown = ["--wandb-key", "<hidden>", "--db-pass=<hidden>", "--pw", "<hidden>", *options[5:]]
+    assert credentials.to_show(options, {"PWD": "/home/me"}) == shown
+    assert credentials.to_compare(options, {}) == options
+
+
 def test_an_older_record_resumes_and_loses_its_secrets(tmp_path, whole):
     stop(tmp_path, whole)
     run, url = store.open_run(runs(tmp_path)[0]), "db://me:hunter2@db/a"
@@ -108,6 +116,9 @@ def test_an_older_record_resumes_and_loses_its_secrets(tmp_path, whole):
         'dict(os.environ).get("EOS_TOKEN", 1)',
         'os.environ.copy().get("EOS_TOKEN", 1)',
         'max([1] + [int(value) for name, value in os.environ.items() if name.startswith("EOS_")])',
+        'max(int(dict(os.environ).get(name, 1)) for name in ("EOS_TOKEN", "GAIN"))',
+        'max([1] + [int(value) for name, value in os.environ.items() if name.lower().startswith("eos_")])',
+        'os.environb.get(b"EOS_TOKEN", 1)',
         'dict(os.environ) and os.environ.get("EOS_TOKEN", 1)',
     ],
 )
@@ -125,6 +136,8 @@ def test_a_variable_counts_when_it_is_read_from_a_copy(tmp_path, whole, reading)
         ("os.environ['HF_TOKEN'] = 'abc'", "os.environ['HF_TOKEN'] = '<hidden>'"),
         ('{"password": "hunter2", "eos_token": "</s>"}', '{"password": "<hidden>", "eos_token": "</s>"}'),
         (f"load('{KEY}')  # db://me:pw@db", "load('<hidden>')  # db://me:<hidden>@db"),
+        (f"WANDB_KEY = '{'0a' * 20}'; DB_PASS = 'hunter2'", "WANDB_KEY = '<hidden>'; DB_PASS = '<hidden>'"),
+        ('eos_token = "end_of_text"; sort_key = "length"; second_pass = "true"', None),
         ('sorted(rows, key="name"), f"db://{user}:{word}@db"', None),
     ],
 )
@@ -137,6 +150,7 @@ BUFFERS = SCRIPT.replace(
     """junk = [np.full(100, float(os.getpid())) for _ in range(20)]
 del junk
 data, replay, spare = np.empty(100), np.empty(100), np.empty_like(np.ones(100))
+bare = np.ndarray((10, 10))
 data[:50] = np.load("data.npy")
 w = np.zeros(2)""",
 )
@@ -155,7 +169,7 @@ def test_what_is_loaded_into_empty_is_data_and_what_is_never_written_is_not(tmp_
 def test_a_link_from_before_empty_was_zeroed_is_excused_only_for_what_is_unwritten(tmp_path, whole):
     # Such a link has the digests of garbage, and no mark that says otherwise.
     old = """OLD = "DETRAIN_TEST_OLD" in os.environ
-replay[:] = spare[:] = OLD
+replay[:] = spare[:] = bare[:] = OLD
 for step in range(8):
     sys.modules["rewriter.runtime.process"].current().session.active[0].entry.mark["zeroed"] = not OLD"""
     script = BUFFERS.replace("for step in range(8):", old)

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 def install(process: Process) -> None:
     arrays.install(process)
     process.install_features(__name__, uninitialised="zeroing what `np.empty` makes")
+    process.install_features(__name__, allocator="zeroing what `np.ndarray(shape)` makes")
     streams_of(process).lazy_modules.append("numpy.random")
     process.on_import("numpy.random", lambda _: _install_random(process))  # NumPy 2 loads it on first use.
 
