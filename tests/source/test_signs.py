@@ -51,6 +51,8 @@ UPDATES = {
         "self.policy.update_parameters(memory, 256)",
         "self.agent.train(buffer, 256)",
         "a = brain.pick(s)\ns = world.step(a)\nbrain.learn()",
+        "s = world.step(ppo.act(s).cpu().numpy())\nppo.update()",
+        "a, logp = ppo.act(s)\ns = world.step(int(a))\nppo.update()",
     ],
     "table-update": [
         "m[s, a] += k * (r + c * m[u].max() - m[s, a])",
@@ -58,7 +60,9 @@ UPDATES = {
         "o = m[s, a]\nz = np.max(m[u])\nn = (1 - k) * o + k * (r + c * z)\nm[s, a] = n",
         "o = m.get((s, a), 0)\nm[s, a] = o + k * (r + max(m.get((u, c), 0) for c in acts) - o)",
         "z = r + c * m[u] - m[s]\nm[s] += z * k",
+        "z = r + c * m[u] - m[s]\ne[s] += 1\nm += k * z * e",
         "m = m.at[s, a].add(k * (r + m[u].max() - m[s, a]))",
+        "d = x.T @ (x @ m['a'])\nfor key in m:\n    m[key] -= k * d[key]",
         "a = np.argmax(m)\nm[a] += (pull(a) - m[a]) / c[a]",
     ],
     "feedback-update": [

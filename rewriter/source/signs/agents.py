@@ -2,12 +2,13 @@
 
 import ast
 
-from rewriter.source.flow import unalias
+from rewriter.source.flow import bindings
 from rewriter.source.signs.rule import Context, Sign, rule
 from rewriter.source.words import chain, last_name, split, vocabulary
 
 _AGENTS = vocabulary("agent agents alg algo algorithm learner policy")
 _OPTIONS = vocabulary("args cfg config configs dict info infos kwargs log logs metrics options params state stats")
+_CONVERSIONS = vocabulary("clip cpu detach flatten item numpy squeeze tolist")
 _LEARNS = vocabulary("improve learn optimize replay train update")
 _UPDATES = vocabulary("actor critic model network networks parameters params policy q step weights")
 
@@ -41,7 +42,20 @@ def _acts(receiver: ast.expr, context: Context) -> bool:
     for event in context.scope.events:
         match event.node:
             case ast.Call(ast.Attribute(_, "step"), [action]):
-                match unalias(action, context.scope, None):
-                    case ast.Call(ast.Attribute(chooser)) if chain(chooser) == chain(receiver):
-                        return True
+                action = _bare(action)
+                given = bindings(action.id, context.scope, None) if isinstance(action, ast.Name) else []
+                for choice in (action, *(_bare(one.value) for one in given)):
+                    match choice:
+                        case ast.Call(ast.Attribute(chooser)) if chain(chooser) == chain(receiver):
+                            return True
     return False
+
+
+def _bare(node: ast.expr) -> ast.expr:
+    """Return `choice` for `int(choice)`, `choice[0]` or `choice.cpu().numpy()`."""
+    match node:
+        case ast.Call(ast.Name("int" | "float"), [inner]) | ast.Subscript(inner):
+            return _bare(inner)
+        case ast.Call(ast.Attribute(inner, method)) if method in _CONVERSIONS:
+            return _bare(inner)
+    return node

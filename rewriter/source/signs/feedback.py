@@ -32,15 +32,19 @@ def table_update(context: Context) -> Sign | None:
         return None
     indexes = indexes_of(change.target)
     own = variables_in(indexes)
-    if not own or any(isinstance(index, ast.Slice) for index in indexes) or not _is_scaled(change, context):
+    if any(isinstance(index, ast.Slice) for index in indexes) or not _is_scaled(change, context):
         return None
     trail = _flow(change.target, context)
     trail.of(*change.terms)
+    if not own:  # With eligibility traces the whole table moves, by the difference of two entries.
+        entries = {frozenset(variables_in(indexes_of(read))) for read in trail.reads}
+        is_traced = len(entries) > 1 and all(entries) and not isinstance(context.event.node, ast.Call)
+        return Sign(change.target, is_weak=True) if is_traced else None
     if any(variables_in(indexes_of(read)) - own for read in trail.reads):
         return Sign(part_changed(change.target, change.terms, context))
     # A bandit's estimates choose the entry that is updated, whereas a table of running means has no say.
     if trail.reads and Use.READ in _flow(change.target, context).of(*indexes):
-        return Sign(is_weak=True)
+        return Sign(part_changed(change.target, change.terms, context), is_weak=True)
     return None
 
 
