@@ -42,6 +42,16 @@ lone = ThreadPoolExecutor(1)
     assert len(run.warnings) == 1 and "ThreadPoolExecutor" in run.warnings[0] and "[library-random]" in run.warnings[0]
 
 
+@pytest.mark.slow
+def test_a_seed_from_the_system_is_repeated_with_numba_imported(tmp_path):
+    set_up = (
+        "import os, numba\nrng = np.random.default_rng(int.from_bytes(os.urandom(4), 'little'))\ndata = rng.random(99)"
+    )
+    folder = project(tmp_path, training(set_up, "data[step] if step < 4 else os._exit(9)"))
+    first, second = train(folder, every=3), train(folder, every=3)
+    assert second.steps and second.steps == first.steps[-len(second.steps) :]
+
+
 def test_opencv_and_the_c_library_keep_their_numbers_and_resume(tmp_path):
     assert_resumes(tmp_path, f"{SCRIPTS}/native.py", [3, 7], seeded=True)
 
