@@ -24,6 +24,8 @@ _LAUNCHERS = (
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_TASKS_PER_NODE", ("SLURM_JOB_ID", "SLURM_STEP_ID")),
     ("PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS", _MPI),
 )
+_SHELL_STEPS = ("0", "4294967290")
+"""A job's first step, and the one that Slurm keeps for the shell of `salloc`."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,7 @@ def _is_srun_shell(environment: Mapping[str, str]) -> bool:
     """
     if "SLURM_PTY_PORT" not in environment or environment.get("SLURM_PROCID", "0") != "0":
         return False
-    return environment.get("SLURM_STEP_ID", "0") == "0" or _has_terminal()
+    return environment.get("SLURM_STEP_ID", "0") in _SHELL_STEPS or _has_terminal()
 
 
 def _has_terminal() -> bool:

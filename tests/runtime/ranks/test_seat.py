@@ -20,6 +20,7 @@ MPIRUN = {"OMPI_COMM_WORLD_RANK": "1", "OMPI_COMM_WORLD_SIZE": "2", "OMPI_COMM_W
         ({**SRUN, "RANK": "0", "WORLD_SIZE": "1"}, None),
         ({"SLURM_PROCID": "0", "SLURM_NTASKS": "8"}, None),  # A batch script that does not use srun.
         ({**SRUN, "SLURM_PROCID": "0", "SLURM_STEP_ID": "0", "SLURM_PTY_PORT": "4000"}, None),  # `srun --pty bash`
+        ({**SRUN, "SLURM_PROCID": "0", "SLURM_STEP_ID": "4294967290", "SLURM_PTY_PORT": "4000"}, None),  # `salloc`
         ({**SRUN, "SLURM_STEP_ID": "1", "SLURM_PTY_PORT": "4000"}, (1, 8, False)),  # `srun` in that shell
         ({**SRUN, **TORCHRUN, "SLURM_PTY_PORT": "4000"}, (2, 4, True)),
         ({"RANK": "8"}, None),  # That of a low-rank adapter, say.
