@@ -1,25 +1,75 @@
-"""h5py writes from C, where the journal of the script's files would not hear of it."""
+"""An HDF5 file that stays open across steps is flushed for each link, and opened again when it has been restored."""
 
 from __future__ import annotations
 
+import gc
+import os
+import time
+import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import h5py
 
 from rewriter.runtime import outputs
+from rewriter.runtime.outputs import backups
 
 if TYPE_CHECKING:
     from rewriter.runtime.process import Process
 
 
+class Archive:
+    def __init__(self, file: Any) -> None:
+        self._file, self._path = weakref.ref(file), os.path.realpath(file.filename)
+        self._stamp = self._look()
+
+    def is_open(self) -> bool:
+        return bool(self._file())
+
+    def close(self) -> None:
+        if file := self._file():
+            file.close()
+
+    def has_changed(self) -> bool:
+        if file := self._file():
+            file.flush()
+        before, self._stamp = self._stamp, self._look()
+        return before is None or before != self._stamp
+
+    def _look(self) -> tuple[int, int] | None:
+        """A file that was written a moment ago could be written again with no change of its time."""
+        status = os.stat(self._path)
+        return (status.st_size, status.st_mtime_ns) if time.time() - status.st_mtime > 2 else None
+
+    def save(self, target: str) -> None:
+        backups.copy(self._path, target, durable=False)
+
+    def load(self, source: str) -> None:
+        """HDF5 cannot be told to read a file again, so each of the script's objects gets a new private `_id`."""
+        file: Any = self._file()
+        objects = [each for each in gc.get_objects() if issubclass(type(each), h5py.HLObject) and each]
+        names = [(each, each.name) for each in objects if each is not file and each.id.fileno == file.id.fileno]
+        file.close()
+        backups.copy_into(source, self._path, None)
+        again = h5py.File(self._path, "r+")
+        file._id = again.id
+        for each, name in names:
+            if name and name in again:
+                each._id = again.id if isinstance(each, h5py.File) else again[name].id
+                vars(each).get("_cache_props", {}).clear()
+
+
 def install(process: Process) -> None:
-    def begin(original: Callable[..., None], file: Any, name: Any, mode: str = "r", *args: Any, **kwargs: Any) -> None:
-        plain = not args and kwargs.get("driver") is None
-        written = name if plain and mode in ("w", "w-", "x", "a", "r+") else None
-        with outputs.writing(process, written, in_place=mode != "w", stays_open=True):
-            original(file, name, mode, *args, **kwargs)
+    def begin(original: Callable[..., None], file: Any, name: Any, *args: Any, **kwargs: Any) -> None:
+        original(file, name, *args, **kwargs)
+        if isinstance(name, (str, bytes, os.PathLike)) and file.mode != "r" and file.driver == "sec2":
+            outputs.hold(process, name, Archive(file))
+
+    def close(original: Callable[..., None], file: Any) -> None:
+        original(file)
+        outputs.release(process)
 
     process.kinds.register_handles("h5py")
     if outputs.is_following(process):
         process.patcher.wrap(h5py.File, "__init__", begin)
+        process.patcher.wrap(h5py.File, "close", close)

@@ -1,4 +1,4 @@
-"""`detrain-rewrite restore`: take our calls out, and keep every edit."""
+"""`detrain-rewrite restore`: take our calls out, keep every edit, and put back output files that are set aside."""
 
 import argparse
 import os
@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from rewriter.cli import set_aside
 from rewriter.cli.console import show, tell
 from rewriter.cli.diff import show_diff
 from rewriter.cli.runs import is_finished, stored_runs, title
@@ -62,7 +63,9 @@ def main(args: argparse.Namespace) -> int:
                 show_diff(job.path, job.before or b"", job.after or b"")
         else:
             _carry_out(jobs, is_hook=args.hook)
-        if not jobs and not args.hook:
+        homes = () if args.diff else dict.fromkeys((manifest.folder, root) for manifest, root in sources)
+        returned = [set_aside.put_back(folder, root) for folder, root in homes]
+        if not jobs and not args.hook and not any(returned):
             remedy = "" if named else ": no file is listed; `detrain-rewrite restore FOLDER` searches without the list"
             tell(f"nothing to restore{remedy}")
         if jobs and not args.diff:

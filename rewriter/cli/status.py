@@ -1,11 +1,12 @@
-"""`detrain-rewrite status`: the instrumented files, and the runs that can be resumed."""
+"""`detrain-rewrite status`: the instrumented files, the runs that can be resumed, and what is set aside."""
 
 import argparse
 import os
 from pathlib import Path
 
+from rewriter.cli import set_aside
 from rewriter.cli.console import show
-from rewriter.cli.runs import is_finished, prospects, stored_runs, title
+from rewriter.cli.runs import is_finished, prospects, self_check, stored_runs, title
 from rewriter.source.remove import is_instrumented
 from rewriter.workspace.legacy import listed_path
 from rewriter.workspace.locate import entries_here, folders_here, root_for
@@ -36,6 +37,10 @@ def main(args: argparse.Namespace) -> int:
     _section("Unfinished runs", unfinished, "No run is unfinished.")
     if finished := len(runs) - len(unfinished):
         show(f"{finished} finished; `detrain-rewrite checkpoints list` shows all runs.")
+    if checks := [f"{title(run)}: {found}" for run in runs if (found := self_check(run))]:
+        _section("Resumes", checks, "")
+    if aside := [line for folder in folders for line in set_aside.lines(folder, root_for(folder, Path.cwd()))]:
+        _section("Your files in our folder", aside, "")
     return 0
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from rewriter.cli.console import show, tell
 from rewriter.cli.options import add_rewrite_options, add_target, order_of, positive, target_of
-from rewriter.diagnose.undo.scratch import scratch_for
+from rewriter.diagnose.scratch import scratch_for
 from rewriter.diagnose.verify.comparing import Variable
 from rewriter.diagnose.verify.state import GENERATOR, VALUE
 from rewriter.diagnose.verify.trials import Trials

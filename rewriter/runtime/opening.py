@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from rewriter import store
 from rewriter.errors import DetrainError
 from rewriter.runtime import messages, restarts
 from rewriter.runtime.identity import Identity, recorded
-from rewriter.runtime.outputs import others
+from rewriter.runtime.outputs import start as files
 from rewriter.runtime.passing_over import PassedOver
 from rewriter.runtime.ranks.parts import others_have_left, usable_links
 from rewriter.runtime.relaunch import Launch
@@ -49,7 +49,15 @@ class Opening:
 
     def open(self) -> None:
         """Pick an unfinished run of this very command and load its checkpoint, or else make a new run."""
-        note = None if self.process.rank else self._choose()
+        note, follows_files = None, self.process.settings.outputs
+        if self.process.rank == 0:
+            if follows_files:
+                files.return_stranded(self.process, self.folder / "runs")
+            note = self._choose()
+            if follows_files:  # The other ranks are waiting to hear of the run, so none has begun its set-up.
+                source = self.checkpoint.run if self.checkpoint else self.run
+                asked = self.identity.inputs.asked(recorded(source.record))
+                files.roll_back(self.process, self.run, self.checkpoint, asked)
         if self.process.team:
             self.process.team.share(self)
         self._apply_threads()
@@ -107,7 +115,7 @@ class Opening:
         """Take the best of these runs. Return why an unfinished one was not taken."""
         identity = self.identity
         same = [run for run in runs if identity.other_command(run.record) is None]
-        changes = {run: identity.change(run.record) for run in same}
+        changes = {run: identity.change(run.record) or self._changed_file(run) for run in same}
         if force:
             fitting = [run for run in same if identity.has_same_ranks(run.record) and "identity" in run.record]
             fitting.sort(key=Run.progress, reverse=True)
@@ -150,10 +158,18 @@ class Opening:
         """A run that never saved is taken over for the sake of its files. A branch's are those of its source."""
         if "identity" in run.record or "resumed_from" in run.record:
             return False
-        return "begun" not in run.record or self.identity.began_alike(run.record, self._written_by(run))
+        is_written, read = files.written_by(run.folder, self.process.root)[0], recorded(run.record).get("files", {})
+        written = [name for name in read if is_written(os.path.join(self.process.root, name))]
+        return "begun" not in run.record or self.identity.began_alike(run.record, written)
 
-    def _written_by(self, run: Run) -> set[str]:
-        return others.written_by(run.folder, self.process.root)
+    def _changed_file(self, run: Run) -> str | None:
+        """Check what the run's set-up read, since another use of the script must not see its files rolled back."""
+        before = recorded(run.record)
+        is_here = before.get("folder") == self.process.project.relative(self.launch.folder)
+        if not (self.process.settings.outputs and is_here):
+            return None
+        is_written, is_restorable = files.written_by(run.folder, self.process.root)
+        return self.identity.inputs.change_on_disk(before, is_restorable, is_written)
 
     def _acquire(self, run: Run) -> bool:
         """Take the run's lock. Raises `Held` where the holder is this job's own earlier start."""
@@ -288,7 +304,8 @@ class Opening:
             return f"the number of ranks changed from {self.checkpoint.ranks} to {self.process.ranks}"
         if not self.checkpoint or self.forced:
             return None
-        return self.identity.inputs.change(recorded(self.run.record), lambda: self._written_by(self.run))
+        is_written = files.written_by(self.run.folder, self.process.root)[0]
+        return self.identity.inputs.change(recorded(self.run.record), is_written)
 
     def abandon(self, reason: str) -> None:
         old = self.run
@@ -300,7 +317,7 @@ class Opening:
         again = [observer.abandoned() for observer in self.process.observers]
         old.release()
         if (any(again) or self._others) and self.can_relaunch():
-            self.launch.again(**{_PASSED_OVER: " ".join([*self._passed_over, old.folder.name])})
+            self.pass_over()
         self.checkpoint = None
         if self.process.rank == 0:
             self._create()
@@ -309,6 +326,10 @@ class Opening:
         self._announce(None)
         for observer in self.process.observers:
             observer.opened(self.run, None)
+
+    def pass_over(self) -> NoReturn:
+        """Start the process again, and have it leave this run alone."""
+        self.launch.again(**{_PASSED_OVER: " ".join([*self._passed_over, self.run.folder.name])})
 
     def record_beginning(self) -> None:
         """Called as the script writes files, so that another experiment does not take them for its own."""

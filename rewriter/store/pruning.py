@@ -10,7 +10,7 @@ from pathlib import Path
 
 from rewriter.store import disk, locks, names, retention
 from rewriter.store.checkpoint import Checkpoint
-from rewriter.store.problems import Damaged
+from rewriter.store.problems import Damaged, Unreadable
 from rewriter.store.run import Run
 from rewriter.store.survey import Group, Survey, survey
 
@@ -30,6 +30,8 @@ class Pruned:
     checkpoints: list[int] = field(default_factory=list)
     kept: list[int] = field(default_factory=list)
     journal: bool = False
+    spared: int = 0
+    """How many files the journal was kept for."""
     users_folders: list[str] = field(default_factory=list)
     whole: bool = False
     left: list[str] = field(default_factory=list)
@@ -37,11 +39,18 @@ class Pruned:
 
 
 def prune(
-    run: Run, *, keep: int, folders: Collection[str] = (), annexes: Collection[Path] = (), dry_run: bool = False
+    run: Run,
+    *,
+    keep: int,
+    folders: Collection[str] = (),
+    annexes: Collection[Path] = (),
+    spared: Collection[Path] = (),
+    dry_run: bool = False,
 ) -> Pruned:
     """Keep the newest `keep` checkpoints that are sound, or with 0 remove the run.
 
     `folders` are of USERS_FOLDERS. `annexes` are the journal's folders outside the run's, which go when it does.
+    While it holds `spared` files, the journal stays, and only its other backups go.
     """
     result = Pruned(run)
     run.check_format()
@@ -50,7 +59,11 @@ def prune(
             result.skipped = "it is running"
             return result
         found = survey(run.folder / names.FOLDER)
-        kept = _sound(run, found, keep)
+        try:
+            kept = _sound(run, found, keep)
+        except Unreadable as error:
+            result.skipped = str(error)
+            return result
         if keep and not kept and (found.aside or found.complete or any(group.problem for group in found.groups)):
             result.skipped = "none of its checkpoints is usable, so its files are kept"
             return result
@@ -61,13 +74,17 @@ def prune(
         others = [*filter(_LEFTOVER.fullmatch, os.listdir(run.folder)), *result.users_folders]
         # An unfinished run needs its journal to put the script's files back when it resumes.
         if not keep or run.record.get("state") == "finished":
-            others += [*map(os.path.abspath, annexes), JOURNAL]
-            result.journal = os.path.lexists(run.folder / JOURNAL)
+            result.journal, result.spared = os.path.lexists(run.folder / JOURNAL) and not spared, len(spared)
+            if spared:
+                backups = {path for home in (*run.folder.glob(f"{JOURNAL}/*/aside"), *annexes) for path in _files(home)}
+                others += sorted(map(os.path.abspath, backups.difference(spared)))
+            else:
+                others += [*map(os.path.abspath, annexes), JOURNAL]
         if not keep:
             others += _RECORDS
-            result.left = _what_stays(run, others)
-            # The record stays with logs and models, so that they can still be found and pruned.
-            result.whole = not set(result.left) & set(USERS_FOLDERS)
+            result.left = _what_stays(run, [*others, JOURNAL])
+            # The record stays with logs, models and backups, so that they can still be found and pruned.
+            result.whole = not (spared or set(result.left) & set(USERS_FOLDERS))
         if result.whole:
             others += [path.name for path in reversed(run.record_files())]
         result.freed = sum(disk.size_of(found.folder / entry.name) for entry in doomed)
@@ -100,9 +117,13 @@ def _sound(run: Run, found: Survey, count: int) -> list[Group]:
     for group in found.complete:
         if len(sound) == count:
             break
-        with contextlib.suppress(Damaged):
+        try:
             Checkpoint(run, group).load()
             sound.append(group)
+        except Unreadable:  # A read that fails now may not fail later.
+            raise
+        except Damaged:
+            continue
     return sound
 
 

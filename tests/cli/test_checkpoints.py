@@ -2,6 +2,7 @@
 
 import json
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,8 +10,9 @@ from safetensors.numpy import load_file
 from stored import Recorder, chain, contents, files, flip, link, numbers, saved_run, strays, tree
 
 from rewriter.cli.main import main
-from rewriter.runtime.outputs.ledger import Ledger
+from rewriter.runtime.outputs.journal import Journal
 from rewriter.store import list_runs, sealed
+from rewriter.workspace.project import find_root
 
 WEIGHT = np.arange(6, dtype="f4").reshape(2, 3)
 
@@ -181,11 +183,12 @@ def test_prune_keeps_every_run_resumable_and_tells_of_the_journal(command, home)
     for run in (done, going):
         fill(run, "journal/rank0/aside/last.pt", "logs/events", "models/best.pt", "sources/train.py")
     before = tree(home)
-    plan = command("prune", "--dry-run").out
+    assert "kept 1 set-aside file with no other copy" in command("prune", "--dry-run").out
+    plan = command("prune", "--set-aside", "--dry-run").out
     assert tree(home) == before
-    text = command("prune").out
+    text = command("prune", "--set-aside").out
     assert text == plan.replace("would remove", "removed").replace("would free", "freed")
-    assert text.count("journal/ with 1 set-aside output file") == 1
+    assert text.count("journal/") == 1
     assert (numbers(done), numbers(going)) == ([5], [4])
     assert contents(going.checkpoints()[0].load()) == contents(chain(4))
     assert not strays(done) | strays(going)
@@ -254,11 +257,12 @@ def test_prune_follows_the_journal_to_other_filesystems_but_only_to_our_folders(
     for folder in (ours, theirs):
         folder.mkdir()
         (folder / "large.pt").touch()
-    ledger = Ledger(run.folder / "journal/rank0", tmp_path)
-    ledger.note("root", str(tmp_path / "original" if copied else tmp_path))
-    ledger.note("elsewhere", [str(ours), str(theirs)])
-    ledger.close()
-    assert (ours.name if copied else "1 set-aside output file") in command("prune").out
+    journal = Journal(run.folder / "journal/rank0", tmp_path / "original" if copied else find_root(Path.cwd()))
+    journal.note("elsewhere", [str(ours), str(theirs)])
+    journal.close()
+    assert ("kept 1 set-aside file" in command("prune").out) != copied
+    assert ours.exists()
+    command("prune", "--set-aside")
     assert (ours.exists(), theirs.exists()) == (copied, True)
 
 

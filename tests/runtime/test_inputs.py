@@ -50,7 +50,7 @@ def assert_starts_anew(folder, message, **options):
 def test_a_settings_file_appears(tmp_path):
     folder, _ = stopped(tmp_path, set_up=OVERRIDE)
     (folder / "override.json").write_text("0.5")
-    assert_starts_anew(folder, "set-up now reads override.json")
+    assert_starts_anew(folder, "set-up would now find override.json")
 
 
 def test_a_settings_file_goes(tmp_path):

@@ -8,6 +8,7 @@ from pathlib import Path
 from rewriter.cli.checkpoints import choosing, display
 from rewriter.cli.console import show, tell
 from rewriter.errors import DetrainError
+from rewriter.runtime.record import events
 from rewriter.store import Checkpoint, Damaged, Link
 from rewriter.store.export import find_models, gather, write_tensors
 
@@ -43,6 +44,9 @@ def main(args: argparse.Namespace) -> int:
     write_tensors(Path(os.path.realpath(output)), tensors, metadata)
     size = display.size(output.stat().st_size)
     show(f"wrote {output}: {display.counted(len(tensors), 'tensor')} of {name} at step {step} ({size}), from {source}")
+    ends = [] if args.checkpoint and ":" in args.checkpoint else events.read(checkpoint.run.folder, "end")
+    if ends and isinstance(last := ends[-1].get("step"), int) and last > checkpoint.meta.get("step", last):
+        tell(f"these are the weights of step {step}; the run went on to step {last}", "yellow")
     left = [key for key, place in models[name].items() if place is None]
     if left:
         tell(

@@ -5,16 +5,18 @@ import re
 import time
 from pathlib import Path
 
-from rewriter.cli.checkpoints import choosing, display, journals
+from rewriter.cli import set_aside
+from rewriter.cli.checkpoints import choosing, display
 from rewriter.cli.console import show
 from rewriter.errors import DetrainError
+from rewriter.runtime.outputs import leftovers
 from rewriter.store import NewerFormat, Run
 from rewriter.store.pruning import USERS_FOLDERS, Pruned, prune
 from rewriter.workspace.project import find_root
 
 HELP = "free space; by default every run keeps its newest sound checkpoint"
 
-_AWAY = "it was killed while resuming, and holds the script's output files; run the script to have them put back"
+_AWAY = "it was killed while resuming, and holds the script's output files; `detrain-rewrite restore` puts them back"
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 
 
@@ -27,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     whole.add_argument("--all", action="store_true", help="remove unfinished runs too: they can then not be resumed")
     parser.add_argument("--logs", action="store_true", help="also remove the runs' logs/ folders")
     parser.add_argument("--models", action="store_true", help="also remove the runs' models/ folders")
+    parser.add_argument("--set-aside", action="store_true", help="also remove the only copies of files of yours")
     parser.add_argument("-n", "--dry-run", action="store_true", help="say what would go, and remove nothing")
 
 
@@ -38,19 +41,21 @@ def main(args: argparse.Namespace) -> int:
     freed = 0
     for run in choosing.runs(args.runs):
         whole = args.all or (args.finished and run.record.get("state") == "finished")
-        journal = journals.inspect(run, find_root(Path.cwd()))
+        root = find_root(Path.cwd())
         try:
             if cutoff is not None and _last_saved(run) > cutoff:
                 continue
-            if journal.away and not run.is_live():
+            if leftovers.is_away(run.folder) and not run.is_live():
                 result = Pruned(run, skipped=_AWAY)
             else:
                 keep = 0 if whole else args.keep
-                result = prune(run, keep=keep, folders=folders, annexes=journal.elsewhere, dry_run=args.dry_run)
+                spared = [] if args.set_aside else [Path(each.place) for each in set_aside.of_run(run, root)]
+                annexes = leftovers.other_folders(run.folder, root)
+                result = prune(run, keep=keep, folders=folders, annexes=annexes, spared=spared, dry_run=args.dry_run)
         except NewerFormat as error:
             result = Pruned(run, skipped=str(error))
         freed += result.freed
-        _report(result, journal, "would remove" if args.dry_run else "removed")
+        _report(result, "would remove" if args.dry_run else "removed")
     show(f"{'would free' if args.dry_run else 'freed'} {display.size(freed)}" if freed else "nothing to free")
     return 0
 
@@ -66,7 +71,7 @@ def _last_saved(run: Run) -> float:
     return max([run.created, *(checkpoint.time or 0 for checkpoint in run.checkpoints())])
 
 
-def _report(result: Pruned, journal: journals.Journals, verb: str) -> None:
+def _report(result: Pruned, verb: str) -> None:
     name = display.plain(result.run.folder.name)
     if result.skipped:
         show(f"{name}: left alone: {result.skipped}")
@@ -75,14 +80,14 @@ def _report(result: Pruned, journal: journals.Journals, verb: str) -> None:
     if result.checkpoints:
         gone.append(display.counted(len(result.checkpoints), "checkpoint"))
     if result.journal:
-        aside = f" with {display.counted(journal.files, 'set-aside output file')}" if journal.files else ""
-        gone.append(f"journal/{aside}")
+        gone.append("journal/")
     gone += [f"{folder}/" for folder in result.users_folders]
     if gone or result.freed:
         kept = f"; kept checkpoint {display.plain(result.kept)}" if result.kept else ""
         show(f"{name}: {verb} {', '.join(gone) or 'leftovers'}, {display.size(result.freed)}{kept}")
-    for folder in journal.doubtful if result.journal else ():
-        show(f"{name}: kept {display.plain(folder)} (output files that were set aside when the project lay elsewhere)")
+    if result.spared:
+        files = display.counted(result.spared, "set-aside file")
+        show(f"{name}: kept {files} with no other copy (`status` lists what is there; --set-aside removes it)")
     for left in result.left:
         reason = f"--{left} removes it" if left in USERS_FOLDERS else "it is not ours"
         show(f"{name}: kept {display.plain(left)} ({reason})")

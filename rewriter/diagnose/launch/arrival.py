@@ -13,9 +13,9 @@ def arrive() -> None:
     if order is None:
         return
     if order.scratch:
-        from rewriter.diagnose.undo.guard import Guard
+        from rewriter.diagnose.launch import guard
 
-        Guard(order.scratch).install()
+        guard.install(order.scratch)
     entry = _own_entry()
     if entry is None:
         # A worker of multiprocessing starts with `-c`, and will import its parent's script and modules again.

@@ -14,7 +14,7 @@ from pathlib import Path
 from rewriter.diagnose import child
 from rewriter.diagnose.launch.order import Order
 from rewriter.diagnose.launch.target import Target
-from rewriter.diagnose.undo.scratch import scratch_for
+from rewriter.diagnose.scratch import scratch_for
 from rewriter.errors import DetrainError
 from rewriter.workspace.paths import shown
 from rewriter.workspace.project import checkpoint_folder, find_root, prepare_checkpoint_folder

@@ -17,7 +17,7 @@ from pathlib import Path
 from rewriter.diagnose import child
 from rewriter.diagnose.launch.order import Order
 from rewriter.diagnose.launch.target import Target
-from rewriter.diagnose.undo.scratch import Scratch
+from rewriter.diagnose.scratch import Scratch
 from rewriter.diagnose.verify.testimony import Testimony
 
 Progress = Callable[[str, int, int], None]

@@ -1,47 +1,65 @@
-"""The files that the script writes are state too. docs/output-files.md tells what users can rely on."""
+"""The files that the script writes are state too. docs/output-files.md tells what users can rely on.
+
+While a script runs, `hooks` announces its calls to a `tracker`, which writes the `journal` and makes `backups`, and
+`discovery` finds what no call announced. To go back, `plans` says what each path should hold and `rollback` makes it
+so. `start` and `resume` tie that to a run; `verify` and `trace` use the same parts with a scratch journal.
+"""
 
 from __future__ import annotations
 
-import contextlib
+import importlib
 import os
-from collections.abc import Callable, Iterator
+import shutil
+from collections.abc import Callable, Collection
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from rewriter.runtime.outputs import objects
-from rewriter.runtime.outputs.journal import Journal
-from rewriter.runtime.outputs.keeper import Keeper
+from rewriter.runtime.outputs import calls, objects
+from rewriter.runtime.outputs.handles import Holder
+from rewriter.runtime.outputs.hooks import resolve
+from rewriter.runtime.outputs.resume import OutputFiles
+from rewriter.runtime.outputs.tracker import Tracker
 
 if TYPE_CHECKING:
     from rewriter.runtime.process import Process
 
-__all__ = ["before_each_link", "install", "is_following", "plain_file", "writing"]
+__all__ = ["before_each_link", "hold", "install", "is_following", "plain_file", "release"]
 
 
 def install(process: Process) -> None:
-    keeper = _keeper(process)
-    files = objects.register(process, keeper.watch if keeper else None)
-    if keeper:
-        keeper.watch.install()
-        keeper.after_restore = files.settle
-        process.add_ambient("outputs", keeper.read, keeper.write)
-        process.on_import("http.client", lambda client: _note_downloads(keeper, client))
+    files, patcher = _output_files(process), process.patcher
+    opened = objects.register(process, files.hooks if files else None)
+    if files:
+        files.hooks.install(patcher, process.on_import)
+        importlib.import_module("rewriter.adapters.probes.writers").install(files.hooks, patcher, process.on_import)
+        files.after_restore = opened.settle
+        process.kinds.register_plain(calls.StandIn)
+        process.add_ambient("outputs", files.read, files.write)
+        patcher.wrap(shutil, "rmtree", files.remove_tree)
+        process.on_import("http.client", lambda client: _note_downloads(files, client))
+        process.on_import(
+            "multiprocessing.process", lambda module: patcher.wrap(module.BaseProcess, "start", files.starting_process)
+        )
         if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=keeper.forked)
-    process.add_ambient("open files", lambda: None, lambda _: None if keeper else files.settle())
+            os.register_at_fork(after_in_child=files.forked)
+    process.add_ambient("open files", lambda: None, lambda _: None if files else opened.settle())
 
 
-@contextlib.contextmanager
-def writing(process: Process, path: Any, *, in_place: bool = False, stays_open: bool = False) -> Iterator[None]:
-    """Surround a library's call that writes a file from C, which Python does not hear of. Other values are ignored."""
-    keeper = _keeper(process)
-    if keeper is None or not isinstance(path, (str, bytes, os.PathLike)):
-        yield
-        return
-    with keeper.watch.changing(path, "open", Journal.will_update if in_place else Journal.will_replace) as found:
-        yield
-    if found is not None:
-        keeper.watch.attempt(lambda journal: journal.maybe_held.add(found) if stays_open else journal.seal(found))
+def hold(process: Process, name: Any, holder: Holder, endings: Collection[str] = ()) -> None:
+    """Save and restore a file through the library object that has it open. `endings` name its companions."""
+
+    def add(tracker: Tracker) -> None:
+        if (path := resolve(name, None, follow=True)) in tracker.records:
+            tracker.hold(path, holder, [path + ending for ending in endings])
+
+    if (files := _output_files(process)) and not files.hooks.is_quiet():
+        files.hooks.attempt(add)
+
+
+def release(process: Process) -> None:
+    """A holder has closed its file, so that any later change to it is somebody else's."""
+    if (files := _output_files(process)) and not files.hooks.is_quiet():
+        files.hooks.attempt(Tracker.release_holders)
 
 
 def plain_file(path: str, mode: str) -> Any:
@@ -51,8 +69,8 @@ def plain_file(path: str, mode: str) -> Any:
 
 def before_each_link(process: Process, flush: Callable[[], None]) -> None:
     """Have a library write out what it has queued, before the files are recorded or restored."""
-    if keeper := _keeper(process):
-        keeper.flushers.append(flush)
+    if files := _output_files(process):
+        files.flushers.append(flush)
 
 
 def is_following(process: Process) -> bool:
@@ -60,20 +78,20 @@ def is_following(process: Process) -> bool:
     return process.settings.outputs
 
 
-def _keeper(process: Process) -> Keeper | None:
+def _output_files(process: Process) -> OutputFiles | None:
     """An adapter asks before `install` if its library was imported ahead of our header."""
-    keeper = next((observer for observer in process.observers if isinstance(observer, Keeper)), None)
-    if keeper is None and is_following(process):
-        process.observers.append(keeper := Keeper(process))
-    return keeper
+    files = next((observer for observer in process.observers if isinstance(observer, OutputFiles)), None)
+    if files is None and is_following(process):
+        process.observers.append(files := OutputFiles(process))
+    return files
 
 
-def _note_downloads(keeper: Keeper, client: ModuleType) -> None:
+def _note_downloads(files: OutputFiles, client: ModuleType) -> None:
     def request(
         original: Callable[..., None], connection: Any, method: str, url: str, *args: Any, **kwargs: Any
     ) -> None:
         if method == "GET" and isinstance(url, str):
-            keeper.watch.scope.fetched.add(url.partition("?")[0].rpartition("/")[2])
+            files.hooks.scope.fetched.add(url.partition("?")[0].rpartition("/")[2])
         original(connection, method, url, *args, **kwargs)
 
-    keeper.process.patcher.wrap(client.HTTPConnection, "putrequest", request)
+    files.process.patcher.wrap(client.HTTPConnection, "putrequest", request)

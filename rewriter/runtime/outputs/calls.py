@@ -13,11 +13,13 @@ import io
 import os
 import sys
 from collections.abc import Callable
+from pathlib import PurePath
 from typing import Any
 
 from rewriter.runtime.patcher import Patcher
 
 _READING = frozenset({"r", "rb", "rt", "br", "tr"})
+_MOST_READS = 10_000
 
 
 class StandIn:
@@ -38,8 +40,15 @@ class StandIn:
 
 
 class Open(StandIn):
+    reads: dict[str, str]
+    """The files that were lately opened to read, by the last parts of their names."""
+
     def __call__(self, /, file: Any, mode: Any = "r", *args: Any, **kwargs: Any) -> Any:
         if type(mode) is not str or mode in _READING:
+            if isinstance(file, (str, PurePath)):
+                if len(self.reads) > _MOST_READS:
+                    self.reads.clear()
+                self.reads[str(file).rpartition(os.sep)[2]] = str(file)
             return self._original(file, mode, *args, **kwargs)
         return self._call(self._original, file, mode, *args, **kwargs)
 
@@ -59,9 +68,10 @@ def stand_in(patcher: Patcher, name: str, call: Callable[..., Any]) -> None:
     _in_old_pathlib(patcher, name, original, replacement)
 
 
-def stand_in_for_open(patcher: Patcher, call: Callable[..., Any]) -> None:
+def stand_in_for_open(patcher: Patcher, call: Callable[..., Any], reads: dict[str, str]) -> None:
     original = io.open
     replacement = Open("io", "open", original, call)
+    replacement.reads = reads
     patcher.set(io, "open", replacement)
     if builtins.open is original:
         patcher.set(builtins, "open", replacement)

@@ -7,7 +7,7 @@ import io
 import os
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Protocol
 
 from rewriter.store import disk
 
@@ -24,12 +24,32 @@ def inode(status: os.stat_result) -> Inode:
     return status.st_dev, status.st_ino
 
 
-def open_descriptors() -> Iterator[tuple[int, Inode]]:
-    """List what this process holds open, C libraries and memory maps included. Windows does not tell."""
-    with contextlib.suppress(OSError):
+def writing_descriptors() -> Iterator[tuple[int, Inode]]:
+    """List what this process holds open to write, C libraries and memory maps included. Windows does not tell."""
+    with contextlib.suppress(OSError, ImportError):
+        import fcntl
+
         for name in os.listdir("/proc/self/fd" if os.path.isdir("/proc/self/fd") else "/dev/fd"):
             with contextlib.suppress(OSError):
-                yield int(name), inode(os.fstat(int(name)))
+                if fcntl.fcntl(int(name), fcntl.F_GETFL) & (os.O_WRONLY | os.O_RDWR):
+                    yield int(name), inode(os.fstat(int(name)))
+
+
+class Holder(Protocol):
+    """A library's object that keeps a file open, and part of it in memory, as a database connection does."""
+
+    def is_open(self) -> bool: ...
+
+    def close(self) -> None: ...
+
+    def has_changed(self) -> bool:
+        """Tell whether the file may differ from what it was at the last call, or when it was opened."""
+
+    def save(self, target: str) -> None:
+        """Write to `target` what the file would hold if it were closed now."""
+
+    def load(self, source: str) -> None:
+        """Give the file the contents of `source`, and go on using it."""
 
 
 def point(file: Any, path: str) -> None:
@@ -58,7 +78,7 @@ class OpenFile:
         file: Any,
         path: str,
         opaque: bool,
-        on_write: Callable[[OpenFile, int | None, int], None],
+        on_write: Callable[[OpenFile, int | None, Any], None],
         on_close: Callable[[OpenFile], None],
     ) -> None:
         self.path: str | None = path
@@ -66,7 +86,8 @@ class OpenFile:
         """A library wraps it in a format of its own, such as gzip, and keeps part of that in memory."""
         raw = raw_of(file)
         self.file, self._raw = weakref.ref(file), weakref.ref(raw)
-        self.text = isinstance(file, io.TextIOBase)
+        self.counted = isinstance(file, io.TextIOBase)
+        """Every write comes through this object. `ndarray.tofile` and child processes go straight to the descriptor."""
         self.descriptor: int = raw.fileno()
         self.appends = "a" in raw.mode
         self.offset: int = raw.tell()
@@ -103,7 +124,7 @@ class OpenFile:
         write, _, _, raw = self._stock
         if not self._is_ours():
             return write(data)
-        self._on_write(self, None if self.appends else raw.tell(), getattr(data, "nbytes", None) or len(data))
+        self._on_write(self, None if self.appends else raw.tell(), data)
         written = write(data)
         self.offset = raw.tell()
         return written
@@ -111,7 +132,7 @@ class OpenFile:
     def _truncate(self, size: int | None = None) -> Any:
         _, truncate, _, raw = self._stock
         if self._is_ours():
-            self._on_write(self, raw.tell() if size is None else size, 0)
+            self._on_write(self, raw.tell() if size is None else size, None)
         return truncate(size)
 
     def _close(self) -> None:

@@ -1,318 +1,303 @@
-"""Entering each change to a file before it is made, and keeping the contents that a checkpoint may need again."""
+"""What one process has done to the script's files: tables in memory, and a log that outlasts a kill."""
 
 from __future__ import annotations
 
+import contextlib
+import json
 import os
-import stat
+from collections import Counter
 from collections.abc import Collection
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from rewriter.runtime.outputs import vault
-from rewriter.runtime.outputs.handles import OpenFile, inode, open_descriptors
-from rewriter.runtime.outputs.ledger import FOLDER, ORIGIN, SYMLINK, UNSETTLED, Cut, Entry, Ledger, Version, is_file
+from rewriter.errors import DetrainError
+from rewriter.runtime.outputs import migration
+from rewriter.runtime.outputs.contents import Content
+from rewriter.store import disk
 
-_WORTH_MOVING = 1 << 20
-MOST_TO_COPY = 256 << 20
-"""A larger file that is changed in place is left alone: it would have to be copied after every link."""
+FORMAT = 2
+JOURNAL = "journal"
+LOG = "log.jsonl"
+AWAY = "away"
+"""An empty file which tells other processes, without their reading the log, that files may be out of their places."""
+ORIGIN = 0
+"""The mark that stands for the files as they were before the run."""
+
+# How a file may have changed since it was last looked at.
+GROWING, ANYHOW = "growing", "anyhow"
+# Why a backup that no mark needs is kept.
+REDONE = "redone"
+"""The run wrote it after its checkpoint, and a resume took it back."""
+OWED = "owed"
+"""A resume took it back, but it may not be the run's. It returns unless the run writes that path again."""
+THEIRS = "theirs"
+"""Somebody else wrote it."""
+PASSING = "passing"
+"""Another process wrote it while this one ran. It goes once no checkpoint of any rank or run can need it."""
+
+_SLACK = 1 << 20
 
 
-def status_of(path: str) -> os.stat_result | None:
-    try:
-        return os.lstat(path)
-    except (FileNotFoundError, NotADirectoryError):
-        return None
+class Record(NamedTuple):
+    """The history of one path. Times are in nanoseconds."""
+
+    origin: Content | None
+    """What it held when the run first touched it."""
+    last: Content | None
+    """What it held when the run last looked."""
+    coming: Content | None = None
+    """What a rename, or a roll-back, is about to put there."""
+    busy: str = ""
+    limit: int | None = None
+    """For a growing file, the size that the run's own writes account for, if they are counted."""
+    tail: int | None = None
+    """The CRC of those writes."""
+    site: str = ""
+    """The stage, functions and kind of call that first touched it."""
+    entered: int = 0
+    changed: int = 0
+    settled: int = 0
+    """Up to when the changes of other runs have been dealt with."""
+    foreign: int = -1
+    """Somebody else changed it after this mark, so it is not rolled back to this one or to any before."""
+    updated: bool = False
+    """The run has built on what somebody else wrote there, by reading it first or by adding to it."""
+    appended: bool = False
+    unseen: bool = False
+    """No call of ours announced it. It turned up in an output folder, so it is only probably the run's."""
+    cached: bool = False
+    """It is a download, or is named as a cache."""
+    in_steps: bool = False
+    """Training has changed it, or held it open."""
+    linked: int = 0
+    """Its inode, if it had other names before the run."""
 
 
-def _owner() -> int:
-    return os.getuid() if hasattr(os, "getuid") else 0
+class Change(NamedTuple):
+    content: Content | None
+    time: int
+    """Orders the changes that several ranks have made to one path."""
+
+
+class Mark(NamedTuple):
+    """The files at one link of a checkpoint, as a difference from an earlier mark."""
+
+    parent: int
+    time: int
+    changes: dict[str, Change]
+
+
+class Kept(NamedTuple):
+    path: str
+    content: Content
+    why: str
+    time: int
+    written_again: bool = False
+
+
+def journal_folder(run: Path, rank: int) -> Path:
+    return run / JOURNAL / f"rank{rank}"
 
 
 class Journal:
-    """Callers hold the lock, and pass real paths."""
+    """Paths inside the project are written relative to it, so that a copy of it never touches the original's files.
+
+    A write to the log that fails raises nothing. The tables go on in memory, and `check` writes them all again.
+    """
 
     def __init__(self, folder: Path, root: Path) -> None:
-        self.ledger = Ledger(folder, root)
-        self.vault = vault.Vault(self.ledger)
-        self.entries, self.versions = self.ledger.entries, self.ledger.versions
-        self.handles: list[OpenFile] = []
-        self.head = ORIGIN
-        self.at_head: dict[str, Cut | None] = {}
-        self.dirty: set[str] = set()
-        self.unsynced: set[str] = set()
-        self.maybe_held: set[str] = set()
-        """Files that a C library or a memory map may still be writing."""
-        self.touched: dict[str, str] = {}
-        """What this process has changed since it began, or since the last restore, and from where in the script."""
-        self._unmarked: set[str] = set()
-        self._displaced: set[str] = set()
+        self.folder, self.run, self.rank = folder, folder.parent.parent, int(folder.name.removeprefix("rank"))
+        self.root = os.path.join(os.path.realpath(root), "")
+        self.records: dict[str, Record] = {}
+        self.marks: dict[int, Mark] = {}
+        self.found: dict[str, Content | None] = {}
+        """While a resume has files out of their places, what each path held before it began."""
+        self.kept: dict[str, Kept] = {}
+        self.folders: dict[str, tuple[str, list[str]]] = {}
+        """The folders that the run uses, each with how it does, and the names that it held at first."""
+        self.notes: dict[str, Any] = {}
+        self.last_mark = ORIGIN
+        self.is_stale = False
+        self._descriptor: int | None = None
+        self._size = self._compact_size = 0
+        self._load()
+        self.is_copy = bool(self.records) and self.notes.get("inode") != folder.stat().st_ino
+        """The project has been copied since, so the times of its files may have changed."""
 
-    def enter(self, path: str, site: str, *, existed: bool = True) -> None:
-        """Begin to follow a path."""
-        origin = self.adopt(path) if existed else None
-        status = status_of(path) if origin and is_file(origin.version) else None
-        # Putting another file in its place would part it from its other names, or take it from its owner.
-        shared = status is not None and (status.st_nlink > 1 or status.st_uid != _owner())
-        self.ledger.set_entry(path, Entry(origin, origin and origin.version, site=site, shared=shared))
-        self.at_head[path] = origin
-        self._unmarked.add(path)
+    def put(self, table: str, key: Any, value: Any) -> None:
+        """Set one row of a table, or with None delete it."""
+        line = [table, self.shorten(key) if table in _BY_PATH else key, value]
+        if not self.is_stale and (self._descriptor is None or self._size > 2 * self._compact_size + _SLACK):
+            with contextlib.suppress(OSError):
+                self._rewrite()
+        if not self.is_stale and self._descriptor is not None:
+            try:
+                if table == "found" and not self.found:
+                    disk.write(self.folder / AWAY, b"")
+                disk.write_all(self._descriptor, data := _line(line))
+                self._size += len(data)
+            except OSError:
+                self.is_stale = True
+        self._apply(*line)
 
-    def adopt(self, path: str, *, kept: bool = False) -> Cut | None:
-        """Give a name to whatever is at a path."""
-        status = status_of(path)
-        if status is None:
-            return None
-        if not stat.S_ISREG(status.st_mode):
-            return Cut(SYMLINK + os.readlink(path) if stat.S_ISLNK(status.st_mode) else FOLDER)
-        cut = Cut(vault.new_name(path), status.st_size, vault.digest(path, status.st_size))
-        self.ledger.set_version(cut.version, Version(cut.size, cut.digest, cut.size, kept=kept))
-        return cut
+    def change(self, path: str, **fields: Any) -> None:
+        if (record := self.records[path]._replace(**fields)) != self.records[path]:
+            self.put("record", path, record)
 
-    def will_replace(self, path: str, *, counted: bool = False) -> None:
-        """The file is about to be made, or emptied."""
-        before = self._current(path)
-        self._announce(path, self._new(path, Version(limit=0 if counted else None)))
-        if before is None or not self._is_needed(before):
+    def note(self, name: str, value: Any) -> None:
+        if self.notes.get(name) != value:
+            self.put("note", name, value)
+
+    def add_mark(self, parent: int, time: int, changes: dict[str, Change]) -> int:
+        self.put("mark", self.last_mark + 1, [parent, time, {self.shorten(p): each for p, each in changes.items()}])
+        return self.last_mark
+
+    def manifest(self, mark: int) -> dict[str, Change]:
+        """Return the paths that had changed by a mark, with what they held."""
+        chain = []
+        while mark != ORIGIN:
+            chain.append(self.marks[mark].changes)
+            mark = self.marks[mark].parent
+        return {path: change for changes in reversed(chain) for path, change in changes.items()}
+
+    def keep_marks(self, wanted: Collection[int]) -> None:
+        """Forget the other marks, except where two that stay have grown from one."""
+        children = Counter(mark.parent for mark in self.marks.values())
+        for number in sorted(self.marks, reverse=True):
+            if number not in wanted and children[number] < 2:
+                if not children[number]:
+                    children[self.marks[number].parent] -= 1
+                self.put("fold", number, None)
+
+    def lasting_names(self) -> set[str]:
+        """Name the contents that are needed beyond the present resume."""
+        names = {record.origin.name for record in self.records.values() if record.origin}
+        names.update(
+            each.content.name for mark in self.marks.values() for each in mark.changes.values() if each.content
+        )
+        return names.union(self.kept)
+
+    def shorten(self, path: str) -> str:
+        return path[len(self.root) :] if path.startswith(self.root) else path
+
+    def expand(self, path: str) -> str:
+        return os.path.join(self.root, path)
+
+    def come_back(self) -> None:
+        """No file is out of its place any more."""
+        if self.found or self._descriptor is not None:
+            self.put("back", None, None)
+        self.notes.pop(AWAY, None)
+        with contextlib.suppress(OSError):
+            self.check(durable=True)
+            disk.remove(self.folder / AWAY)
+
+    def check(self, *, durable: bool = False) -> None:
+        """Raise OSError unless the log holds all that the tables do."""
+        if self.is_stale:
+            self._rewrite()
+        elif durable and self._descriptor is not None:
+            disk.sync(self._descriptor)
+
+    def close(self) -> None:
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+            self._descriptor = None
+
+    def _rewrite(self) -> None:
+        """Write the tables afresh. This also drops the half line that a full disk or a power cut may have left."""
+        self.is_stale = True
+        self.close()
+        disk.make_folder(self.folder)
+        self.notes.update(root=self.root, inode=self.folder.stat().st_ino)
+        lines: list[list[Any]] = [["format", FORMAT, self.last_mark]]
+        lines += (["record", self.shorten(path), record] for path, record in self.records.items())
+        lines += (["found", self.shorten(path), [content]] for path, content in self.found.items())
+        lines += (["folder", self.shorten(path), use] for path, use in self.folders.items())
+        lines += (["kept", *item] for item in self.kept.items())
+        lines += (["note", *item] for item in self.notes.items())
+        for number, (parent, time, changes) in self.marks.items():
+            lines.append(["mark", number, [parent, time, {self.shorten(p): each for p, each in changes.items()}]])
+        data = b"".join(map(_line, lines))
+        if self.found:
+            disk.write(self.folder / AWAY, b"")
+        disk.replace(self.folder / LOG, data)
+        disk.sync_folder(self.folder)
+        self._descriptor = os.open(self.folder / LOG, os.O_WRONLY | os.O_APPEND | disk.BINARY)
+        self._size = self._compact_size = len(data)
+        self.is_stale = False
+
+    def _load(self) -> None:
+        try:
+            with open(os.open(self.folder / LOG, os.O_RDONLY | disk.BINARY), "rb") as log:
+                *whole, _unfinished = log.read().split(b"\n")
+        except (FileNotFoundError, NotADirectoryError):
             return
-        status = os.stat(path)
-        alone = status.st_nlink == 1 and not self.entries[path].shared and not self.handles_of(path)
-        if status.st_size < _WORTH_MOVING or not alone:
-            self.vault.copy(before, path)
-            return
-        self.vault.take(before, path)
-        self._displaced.add(path)
-        os.close(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600))
-        os.chmod(path, stat.S_IMODE(status.st_mode))
+        try:
+            lines = json.loads(b"[" + b",".join(whole) + b"]")
+            version = lines[0][1] if lines else FORMAT
+            if version > FORMAT:
+                raise NewerJournal(
+                    f"{self.folder / LOG} has format {version}, from a newer release; upgrade detrain-rewrite"
+                )
+            for line in migration.from_format_1(lines) if version == 1 else lines:
+                self._apply(*line)
+        except (ValueError, TypeError, LookupError) as error:
+            raise DetrainError(f"{self.folder / LOG} is damaged") from error
 
-    def will_append(self, path: str) -> None:
-        before = self._current(path)
-        if before is None:
-            self._announce(path, self._new(path, Version(limit=0, appended=True)))
-        elif not (version := self.versions[before]).appended:
-            limit = os.path.getsize(path) if version.limit is None else version.limit
-            self.ledger.change_version(before, appended=True, limit=limit)
-
-    def will_update(self, path: str) -> None:
-        """Bytes that are there may be about to change."""
-        before = self._current(path)
-        if before is not None and self._is_needed(before) and os.path.getsize(path) > MOST_TO_COPY:
-            self.ledger.change_entry(path, shared=True)
-            return
-        self._announce(path, self._new(path, Version()))
-        if before is not None and self._is_needed(before):
-            self.vault.copy(before, path)
-
-    def will_become(self, path: str, state: str | None) -> None:
-        """The name is about to be removed, or given to a folder, a symbolic link or another file."""
-        before = self._current(path)
-        self._announce(path, state)
-        if before is not None and before != state and is_file(before) and self._is_needed(before):
-            self.vault.link(before, path)
-
-    def will_move(self, source: str, target: str | None) -> None:
-        if target is None:
-            self.will_become(source, None)
-            return
-        self.will_become(target, self._current(source))
-        self._announce(source, None)
-
-    def did_move(self, source: str, target: str | None) -> None:
-        for handle in self.handles_of(source):
-            handle.path = target
-        if source in self.maybe_held and target:
-            self.maybe_held.add(target)
-
-    def done(self, path: str, *, moved: bool = False, failed: bool = False) -> None:
-        """The announced change was made, or its call has raised."""
-        if path not in self.entries:  # Another thread has deleted it.
-            return
-        if failed:
-            self._take_back(path)
-        self._displaced.discard(path)
-        entry = self.entries[path]
-        if entry.now is None and entry.origin is None and path in self._unmarked:
-            self.ledger.set_entry(path, None)  # Temporary names would pile up.
-            self.at_head.pop(path, None)
-            self.touched.pop(path, None)
-        elif entry.was is not None:
-            self.ledger.change_entry(path, was=None)
-        if not moved and entry.was in self.versions and entry.was != entry.now:
-            self.forget(str(entry.was))
-
-    def forget(self, name: str) -> None:
-        """Drop the record of a version that has just ceased to exist, unless it was worth keeping."""
-        if name not in self.vault.held and not self.is_wanted(name):
-            self.ledger.set_version(name, None)
-
-    def _take_back(self, path: str) -> None:
-        """The script's call raised, before or after it had changed anything."""
-        was = self.entries[path].was
-        if path in self._displaced and was is not None and not os.path.getsize(path):
-            os.unlink(path)
-            self.vault.give(was, path)
-        self._displaced.discard(path)
-        self.identify(path)
-
-    def will_write(self, handle: OpenFile, position: int | None, length: int) -> None:
-        """A file object is about to write, at the end if `position` is None."""
-        path = handle.path
-        name = self.entries[path].now if path in self.entries else None
-        if path is None or name not in self.versions or self.entries[path].shared:
-            return
-        assert name is not None
-        self.dirty.add(path)
-        if position is not None and position < self.versions[name].size:
-            self.will_update(path)
-            self.done(path)
-            return
-        self._count_bypass(handle, name)
-        limit = self.versions[name].limit
-        if limit is None:
-            return
-        if position is None:
-            self.ledger.change_version(name, limit=limit + length)
-        elif position + length > limit:
-            self.ledger.change_version(name, limit=position + length if handle.text else None)
-
-    def closing(self, handle: OpenFile) -> None:
-        if handle.appends and handle.tell() != handle.offset:
-            self.will_write(handle, None, 0)
-        if handle in self.handles:
-            self.handles.remove(handle)
-        if handle.path in self.entries and handle.path not in self.maybe_held:
-            self.dirty.add(str(handle.path))
-            self.seal(str(handle.path))
-
-    def seal(self, path: str) -> None:
-        """Nothing writes the file any more, so any later change is somebody else's."""
-        name, status = self.entries[path].now, status_of(path)
-        if name and name in self.versions and status and not self.handles_of(path) and not self.versions[name].appended:
-            size = status.st_size
-            fields = {"size": size, "digest": vault.digest(path, size), "limit": size, "modified": status.st_mtime_ns}
-            self.ledger.change_version(name, **fields)
-
-    def identify(self, path: str) -> bool:
-        """Bring an entry in line with the disk. False if the path holds what this run did not put there."""
-        entry, status = self.entries[path], status_of(path)
-        for state in (entry.was, entry.now) if status else ():
-            if state is not None and status is not None and self._matches(path, status, state):
-                self.vault.drop(state)  # A second copy, from a change that was never made.
-                break
+    def _apply(self, table: str, key: Any, value: Any) -> None:
+        if table == "wrote":
+            path = self.expand(key)
+            self.records[path] = self.records[path]._replace(limit=value[0], tail=value[1])
+        elif table == "record":
+            if isinstance(value, list):
+                value = Record(_content(value[0]), _content(value[1]), _content(value[2]), *value[3:])
+            _put(self.records, self.expand(key), value)
+        elif table == "mark":
+            changes = {self.expand(path): Change(_content(each[0]), each[1]) for path, each in value[2].items()}
+            self.marks[key], self.last_mark = Mark(value[0], value[1], changes), max(self.last_mark, key)
+        elif table == "fold":
+            gone = self.marks.pop(key)
+            for number, mark in list(self.marks.items()):
+                if mark.parent == key:
+                    gone.changes.update(mark.changes)
+                    self.marks[number] = Mark(gone.parent, mark.time, gone.changes)
+        elif table == "found":
+            _put(self.found, self.expand(key), value)
+            if value:
+                self.found[self.expand(key)] = _content(value[0])
+        elif table == "back":
+            self.found.clear()
+            self.notes.pop(AWAY, None)
+        elif table == "kept":
+            _put(self.kept, key, value and Kept(value[0], Content(*value[1]), *value[2:]))
+        elif table == "folder":
+            _put(self.folders, self.expand(key), value and tuple(value))
+        elif table == "note":
+            _put(self.notes, key, value)
+        elif table == "format":
+            self.last_mark = value
         else:
-            state = FOLDER if status and stat.S_ISDIR(status.st_mode) and not is_file(entry.now) else None
-            if status and state is None:
-                return False
-        if (entry.now, entry.was) != (state, None):
-            self.ledger.change_entry(path, now=state, was=None)
-        return True
+            raise ValueError(table)
 
-    def held_by_libraries(self) -> set[str]:
-        """Return the files that are open in a way that we can neither flush nor point elsewhere."""
-        held = {handle.path for handle in self.handles if handle.opaque and handle.path}
-        if self.maybe_held:
-            ours = {handle.descriptor for handle in self.handles if handle.is_open()}
-            inodes = {found for descriptor, found in open_descriptors() if descriptor not in ours}
-            for path in tuple(self.maybe_held):
-                if (status := status_of(path)) and inode(status) in inodes:
-                    held.add(path)
-                elif not self.handles_of(path):
-                    self.maybe_held.discard(path)
-                    if path in self.entries:
-                        self.seal(path)
-        return held
 
-    def cut(self, path: str, *, settled: bool = True) -> Cut | None:
-        name = self._current(path)
-        if name is None or not is_file(name):
-            return None if name is None else Cut(name)
-        if not settled:
-            return Cut(name, UNSETTLED)
-        size = os.path.getsize(path)
-        if size != self.versions[name].size:
-            self.ledger.change_version(name, size=size, digest=vault.digest(path, size))
-        return Cut(name, size, self.versions[name].digest)
+class NewerJournal(DetrainError):
+    """A later release wrote the journal."""
 
-    def mark(self) -> int:
-        """Record the files as they are. Only those that were written since the last mark are looked at."""
-        for handle in tuple(self.handles):
-            if not handle.is_open():
-                self.handles.remove(handle)
-                self.maybe_held.update(filter(None, [handle.path]))
-            elif handle.tell() != handle.offset:
-                self.will_write(handle, None, 0)
-        doubtful = set(self.maybe_held)
-        held = self.held_by_libraries()
-        paths = [path for path in self.dirty | doubtful | held if path in self.entries]
-        cuts = {path: self.cut(path, settled=path not in held) for path in paths if not self.entries[path].shared}
-        self.dirty, self._unmarked = held, set()
-        if changes := {path: cut for path, cut in cuts.items() if cut != self.at_head.get(path)}:
-            self.head = self.ledger.add_mark(self.head, changes)
-            self.at_head.update(changes)
-            self.unsynced.update(path for path, cut in changes.items() if cut and is_file(cut.version))
-        return self.head
 
-    def collect(self, marks: Collection[int], recent: Collection[int] | None = None) -> None:
-        """Delete what only forgotten marks need, and large files that none of the `recent` ones needs."""
-        self.ledger.keep_marks({self.head, *marks})
-        spare = [name for name in self.vault.held if name in self.versions and not self.versions[name].kept]
-        doomed = {name for name in spare if name not in self.ledger.uses}
-        large = {name for name in spare if self.versions[name].size > vault.LARGE} - doomed
-        if large and recent is not None:
-            for mark in {ORIGIN, self.head, *recent} & {ORIGIN, *self.ledger.marks}:
-                large -= {cut.version for cut in self.ledger.manifest(mark).values() if cut}
-            doomed |= large
-        for name in doomed:
-            self.vault.drop(name)
-            self.ledger.set_version(name, None)
+_BY_PATH = ("record", "wrote", "found", "folder")
 
-    def _current(self, path: str) -> str | None:
-        """Return what a path holds, noticing if it was deleted or replaced in a way that we do not see."""
-        self.dirty.add(path)
-        name, status = self.entries[path].now, status_of(path)
-        if status is None:
-            found = None
-        elif name in self.versions and stat.S_ISREG(status.st_mode) and status.st_size >= self.versions[name].size:
-            return name
-        else:
-            found = self.adopt(path)
-        if (found and found.version) != name:
-            self.ledger.change_entry(path, now=found and found.version)
-        return found.version if found else None
 
-    def _new(self, path: str, version: Version) -> str:
-        name = vault.new_name(path)
-        self.ledger.set_version(name, version)
-        return name
+def _content(fields: Any) -> Content | None:
+    return Content(*fields) if fields else None
 
-    def _announce(self, path: str, state: str | None) -> None:
-        self.ledger.change_entry(path, now=state, was=self.entries[path].now)
 
-    def _is_needed(self, name: str) -> bool:
-        return name in self.versions and name not in self.vault.held and self.is_wanted(name)
+def _put(table: dict[str, Any], key: str, value: Any) -> None:
+    if value is None:
+        table.pop(key, None)
+    else:
+        table[key] = value
 
-    def is_wanted(self, name: str) -> bool:
-        return name in self.ledger.uses or self.versions[name].kept
 
-    def handles_of(self, path: str) -> list[OpenFile]:
-        return [handle for handle in self.handles if handle.path == path and handle.is_open()]
-
-    def _count_bypass(self, handle: OpenFile, name: str) -> None:
-        """Account for what went straight to the descriptor, as `ndarray.tofile` and child processes do."""
-        moved, limit = handle.tell() - handle.offset, self.versions[name].limit
-        handle.offset += moved
-        if moved <= 0 or limit is None:
-            return
-        if not handle.appends:
-            self.ledger.change_version(name, limit=None)
-        elif not handle.text:  # In a text file the offset may have jumped over another run's lines.
-            self.ledger.change_version(name, limit=limit + moved)
-
-    def _matches(self, path: str, status: os.stat_result, state: str) -> bool:
-        if stat.S_ISLNK(status.st_mode):
-            return state == SYMLINK + os.readlink(path)
-        if not stat.S_ISREG(status.st_mode) or state not in self.versions:
-            return state == FOLDER and stat.S_ISDIR(status.st_mode)
-        version, size = self.versions[state], status.st_size
-        least = max(version.size, os.path.getsize(self.vault.held[state]) if state in self.vault.held else 0)
-        if size < least or (version.limit is not None and size > version.limit):
-            return False
-        return vault.digest(path, version.size) == version.digest
+def _line(fields: list[Any]) -> bytes:
+    return json.dumps(fields).encode() + b"\n"

@@ -11,8 +11,8 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from rewriter.runtime.outputs.handles import point, raw_of
+from rewriter.runtime.outputs.hooks import Hooks
 from rewriter.runtime.outputs.position import position_of
-from rewriter.runtime.outputs.watch import Watch
 from rewriter.runtime.process import current
 from rewriter.runtime.state.instances import INSTANCE
 from rewriter.runtime.state.kind import Handle, Inexact, Kind, Leftover, Parts, Recipe, Unsavable
@@ -38,8 +38,8 @@ class File(Kind):
 
     weak = True  # Or a file that the script drops without closing would never be flushed.
 
-    def __init__(self, watch: Watch | None) -> None:
-        self._watch = watch
+    def __init__(self, hooks: Hooks | None) -> None:
+        self._hooks = hooks
         self._places: list[tuple[Any, int | None]] = []
         self._unopened: list[tuple[Any, str]] = []
 
@@ -84,8 +84,8 @@ class File(Kind):
         return reopen, (path.removeprefix(root), str(raw_of(obj).name), obj.mode, text, raw_of(obj) is obj)
 
     def _path_of(self, obj: Any) -> str | None:
-        journal = self._watch and self._watch.journal
-        known: list[Any] = [handle.path for handle in (journal.handles if journal else ()) if handle.file() is obj]
+        tracker = self._hooks and self._hooks.tracker
+        known: list[Any] = [handle.path for handle in (tracker.handles if tracker else ()) if handle.file() is obj]
         with contextlib.suppress(OSError):
             known.append(os.readlink(f"/proc/self/fd/{obj.fileno()}"))
         for name in (*known, raw_of(obj).name):
@@ -107,17 +107,17 @@ class File(Kind):
     def settle(self) -> None:
         """The files are as they were at the link: point the objects at them."""
         unopened, places, self._unopened, self._places = self._unopened, self._places, [], []
-        watch = self._watch
+        hooks = self._hooks
         for file, path in unopened:
             if file.closed:
                 continue
             try:
-                with watch.own_work() if watch else contextlib.nullcontext():
+                with hooks.own_work() if hooks else contextlib.nullcontext():
                     point(file, path)
             except OSError as error:
                 raise Inexact(f"{path} cannot be opened again: {error.strerror}") from error
-            if watch and watch.journal and file.writable() and path in watch.journal.entries:
-                watch.attach(file, path, file.mode.replace("b", ""))
+            if hooks and hooks.tracker and file.writable() and path in hooks.tracker.records:
+                hooks.attach(file, path, by_library=False)
         for file, position in places:
             if not file.closed and position is not None:
                 file.seek(position)
@@ -226,8 +226,8 @@ def table(writes: bool, file: Any, *dialect: Any) -> Any:
     return (csv.writer if writes else csv.reader)(file, **dict(zip(_DIALECT, dialect, strict=True)))
 
 
-def register(process: Process, watch: Watch | None) -> File:
-    files, compressed, in_memory = File(watch), Compressed(), InMemory()
+def register(process: Process, hooks: Hooks | None) -> File:
+    files, compressed, in_memory = File(hooks), Compressed(), InMemory()
 
     def choose(file: Any) -> Kind:
         try:

@@ -1,53 +1,64 @@
-"""Which files are the script's outputs, and which are downloads, caches or somebody else's."""
+"""Which changes are the script's own, and which a library makes in a store of its own that many processes share."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import re
-import stat
 import sys
+from collections.abc import Iterator
 from types import FrameType
-from typing import TYPE_CHECKING
 
-from rewriter.runtime.outputs import vault
-from rewriter.runtime.outputs.aliases import is_under
+from rewriter.runtime.outputs.backups import ELSEWHERE
+from rewriter.runtime.outputs.contents import is_under, status_of
 from rewriter.runtime.outputs.handles import inode
-from rewriter.runtime.outputs.journal import status_of
+from rewriter.runtime.project import Project
 from rewriter.store.pruning import USERS_FOLDERS
 
-if TYPE_CHECKING:
-    from rewriter.runtime.process import Process
-
-_NOT_OUTPUT = (
-    # Importing, compiling, locking and talking between processes.
-    "importlib _frozen_importlib _frozen_importlib_external py_compile multiprocessing filelock sqlite3 dbm shelve "
-    "coverage numba triton torch._inductor torch._dynamo torch.utils.cpp_extension torch.distributed.elastic "
-    "matplotlib.font_manager joblib.memory joblib._store_backends joblib.externals tensorflow.python.autograph "
-    # Downloading, and what is unpacked from it.
+_DOWNLOADERS = (
     "urllib.request requests huggingface_hub datasets gdown wget pooch kagglehub nltk.downloader sklearn.datasets "
     "torch.hub torchvision.datasets torchaudio.datasets torchtext tensorflow_datasets keras.src.utils.file_utils "
-    "keras.src.datasets "
-    # Trackers with stores and background processes of their own.
+    "keras.src.datasets"
+)
+_OWN_STORES = (
+    # Importing, compiling, locking and talking between processes.
+    "importlib _frozen_importlib _frozen_importlib_external py_compile multiprocessing filelock coverage numba triton "
+    "torch._inductor torch._dynamo torch.utils.cpp_extension torch.distributed.elastic matplotlib.font_manager "
+    "joblib.memory joblib._store_backends joblib.externals tensorflow.python.autograph "
+    # Trackers with background processes of their own.
     "wandb mlflow comet_ml clearml neptune aim "
     "rewriter.store rewriter.diagnose rewriter.workspace rewriter.runtime.record"
 )
-_FETCHING = re.compile(r"download|cache|^_?extract(all)?$|^unpack_archive$", re.IGNORECASE)
-_NOT_OUTPUT_FOLDERS = re.compile(r"(^|[._-])caches?$|^cached?([._-]|$)|^(__pycache__|downloads?|\.git)$", re.IGNORECASE)
-_NOT_OUTPUT_FILES = re.compile(r"(^|[._-])cached?([._-]|$)(?!.*\blog$)|\.lock$|\.py[co]$", re.IGNORECASE)
-_RELAYS = ("pathlib", "codecs", "os", "tempfile", "rewriter")
+_CACHE_NAME = re.compile(r"(^|[/._-])(caches?|cached|downloads?)([/._-]|$)", re.IGNORECASE)
+_RELAYS = ("pathlib", "codecs", "os", "shutil", "tempfile", "contextlib", "subprocess", "rewriter")
+
+
+def _module(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def _stack() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
 
 
 class Scope:
-    def __init__(self, process: Process) -> None:
-        self._project = process.project
-        self._homes = [os.path.realpath(process.root), os.getcwd()]
-        self._user = os.path.realpath(os.path.expanduser("~"))
-        self._modules = tuple(f"{name}." for name in _NOT_OUTPUT.split())
+    """With no project, as under `verify`, every change counts that is not in an excluded folder."""
+
+    def __init__(self, project: Project | None, root: str) -> None:
+        self._project, self._root = project, os.path.realpath(root)
+        self._home = os.path.realpath(os.path.expanduser("~"))
+        self._common = {self._root, os.getcwd(), self._home, "/tmp", os.path.realpath(os.environ.get("TMPDIR", "/"))}
+        self._downloaders = tuple(f"{name}." for name in _DOWNLOADERS.split())
+        self._own_stores = tuple(f"{name}." for name in _OWN_STORES.split())
         prefixes = {os.path.realpath(os.path.join(prefix, "lib")) for prefix in (sys.prefix, sys.base_prefix)}
-        self.excluded = ["/proc", "/sys", *(path for path in prefixes if not is_under(self._homes[0], path))]
+        self.excluded = ["/proc", "/sys", *(path for path in prefixes if not is_under(self._root, path))]
         self.fetched: set[str] = set()
         """The last parts of the addresses that the process has asked a server for."""
+        self.downloads: set[str] = set()
+        """The folders that downloads have gone to."""
         self._lent: list[str] = []
         self._streams = set()
         for descriptor in (0, 1, 2):
@@ -64,61 +75,56 @@ class Scope:
         status = status_of(path)
         return status is not None and inode(status) in self._streams
 
-    def admits(self, path: str, *, folder: bool) -> bool:
-        if path.startswith(tuple(self._lent)):
-            return not self.is_stream(path)
-        if any(is_under(path, each) for each in self.excluded) or os.path.basename(path) in self.fetched:
+    def admits(self, path: str) -> bool:
+        if "__pycache__" in path or (ELSEWHERE in path and self._project is not None):
             return False
-        # Only the part that the script chose counts: the project itself may well lie under a `.cache`.
-        own = min((_beyond(path, home) for home in self._homes), key=len)
-        if any(_NOT_OUTPUT_FOLDERS.search(part) or part.startswith(vault.ELSEWHERE) for part in own):
-            return False
-        if not folder and _NOT_OUTPUT_FILES.search(os.path.basename(path)):
-            return False
-        if path.startswith(os.path.join(self._user, ".")) and len(own) >= len(_beyond(path, self._user)):
-            return False
-        status = status_of(path)
-        if status is None or stat.S_ISDIR(status.st_mode) or stat.S_ISLNK(status.st_mode):
-            return True
-        return stat.S_ISREG(status.st_mode) and inode(status) not in self._streams
+        return path.startswith(tuple(self._lent)) or not any(is_under(path, each) for each in self.excluded)
 
-    def site(self) -> str | None:
-        """Name the place in the script from which a file is being written, or None if it is no output."""
-        frame: FrameType | None = sys._getframe(1)
+    def is_common(self, folder: str) -> bool:
+        """Tell whether people and other programs work in a folder, so that a new file there says nothing."""
+        return any(is_under(each, folder) for each in self._common) or folder == os.sep
+
+    def is_cached(self, path: str) -> bool:
+        """Such a file is still protected. This decides only whether a resumed set-up has to make it again."""
+        if os.path.basename(path) in self.fetched:
+            self.downloads.add(os.path.dirname(path))
+            return True
+        return bool(_CACHE_NAME.search(path[len(os.path.commonpath([path, self._root])) :]))
+
+    def site(self, path: str) -> str | None:
+        """Name the script's functions from which a path is being changed, or return None if it is no output."""
+        if self._project is None:
+            return ""
         places: list[str] = []
         temporary = False
-        while frame is not None and len(places) < 2:
-            code, module = frame.f_code, str(frame.f_globals.get("__name__"))
+        for frame in _stack():
+            module = _module(frame)
             if self._project.owns_frame(frame):
-                places.append(f"{os.path.basename(code.co_filename)}:{code.co_name}:{frame.f_lineno}")
+                places.append(f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_code.co_name}")
+                if len(places) == 2:
+                    break
             elif places:
-                pass
-            elif f"{module}.".startswith(self._modules) or (temporary and module.partition(".")[0] not in _RELAYS):
+                continue
+            elif f"{module}.".startswith(self._downloaders):
+                self.downloads.add(os.path.dirname(path))
+                return None
+            elif f"{module}.".startswith(self._own_stores) or (temporary and module.partition(".")[0] not in _RELAYS):
+                if temporary and module.partition(".")[0] != "rewriter" and "mkdtemp" in _functions():
+                    self.excluded.append(path)
                 return None
             elif module == "tempfile":
                 temporary = True  # A library's scratch file is its own business, but the script's may be its output.
-            if _FETCHING.search(code.co_name) and (len(places) < 2 or self._project.owns_frame(frame)):
-                return None
-            frame = frame.f_back
-        return " ".join(places)
+        is_hidden = path.startswith(os.path.join(self._home, ".")) and not is_under(path, self._root)
+        return None if is_hidden and self.is_called_by_library() else " ".join(places)
 
-    def has_wrapped_loops(self) -> bool:
-        """After `--seed-only` the script has our header and nothing else. Under `run` its text has neither."""
-        source = self._project.sources.get(self._project.script, b"")
-        if b"_detrain.start" not in source or re.search(rb"_detrain\.(loop|fit)", source):
-            return True
-        return any("_detrain" in vars(module) for name, module in self._project.modules().items() if name != "__main__")
-
-    def is_opened_by_library(self) -> bool:
-        frame: FrameType | None = sys._getframe(1)
-        while frame is not None and str(frame.f_globals.get("__name__")).partition(".")[0] in _RELAYS:
-            if frame.f_code.co_name == "plain_file":
+    def is_called_by_library(self) -> bool:
+        for frame in _stack() if self._project else ():
+            if frame.f_code.co_name == "plain_file" and _module(frame).startswith("rewriter."):
                 return False
-            frame = frame.f_back
-        return frame is not None and not self._project.owns_frame(frame)
+            if _module(frame).partition(".")[0] not in _RELAYS:
+                return not (self._project and self._project.owns_frame(frame))
+        return False
 
 
-def _beyond(path: str, home: str) -> list[str]:
-    parts, known = path.split(os.sep), home.split(os.sep)
-    shared = next((at for at, pair in enumerate(zip(parts, known, strict=False)) if pair[0] != pair[1]), len(known))
-    return parts[shared:]
+def _functions() -> set[str]:
+    return {frame.f_code.co_name for frame in _stack() if _module(frame) == "tempfile"}

@@ -7,15 +7,14 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from rewriter.runtime.messages import some
-from rewriter.runtime.outputs.journal import Journal
+from rewriter.runtime.messages import some, told
+from rewriter.runtime.outputs.tracker import Tracker
 
+NO_RECORD = "the journal of the script's files has no record of this checkpoint, so they are not rolled back"
 _MOST_NAMES = 5
 _TROUBLES = {
-    "changed": "something other than this run has changed {files}, so we leave that as it is and lines of redone steps "
-    "may stand twice; what the script overwrites there is kept in {aside}",
-    "shared": "another run or process also writes {files}, or it is not ours to replace, so we leave that as it is "
-    "and lines of redone steps may stand twice",
+    "changed": "something other than this run also writes {files}, so we leave that as it is and lines of redone "
+    "steps may stand twice; what the script overwrites there is kept in {aside}",
     "missing": "what {files} held at the checkpoint is gone, so it could not be put back",
     "unsettled": "a library had {files} open at the checkpoint, so we cannot bring that to what it was then",
     "held": "a library keeps {files} open, so it lacks what was written before the checkpoint; that is kept in {aside}",
@@ -29,28 +28,32 @@ def short(path: str | Path) -> str:
     return str(path)
 
 
-def of_missed(names: list[str], again: bool) -> str:
-    then = "starting again with that in place" if again else "run the same command again, and that will stay in place"
-    return f"set-up failed without {some(names, _MOST_NAMES)}, which we had set aside for it to make again; {then}"
+def _cause(error: Exception) -> str:
+    return error.strerror if isinstance(error, OSError) and error.strerror else told(error)
 
 
-def of_troubles(troubles: dict[str, list[str]], journal: Journal) -> Iterator[str]:
-    for kind, paths in troubles.items():
-        files = some([journal.ledger.shorten(path) for path in dict.fromkeys(paths)], _MOST_NAMES)
-        yield _TROUBLES[kind].format(files=files, aside=journal.vault.folder)
+def of_troubles(troubles: dict[str, str], tracker: Tracker) -> Iterator[str]:
+    for kind, text in _TROUBLES.items():
+        if paths := [tracker.journal.shorten(path) for path in sorted(troubles) if troubles[path] == kind]:
+            yield text.format(files=some(paths, _MOST_NAMES), aside=short(tracker.backups.folder))
 
 
-def of_failure(error: Exception, folder: Path | None) -> str:
-    cause = error.strerror if isinstance(error, OSError) and error.strerror else error
+def of_failure(error: Exception, folder: Path) -> str:
+    return f"the journal in {short(folder)} has failed ({_cause(error)}), so a resume may not roll back every file"
+
+
+def of_danger(error: Exception, at_stake: str, folder: Path) -> str:
     return (
-        f"the journal of the script's files has failed ({cause}), so a resume will not put them back; "
-        f"whatever was set aside is under {folder}"
+        f"cannot keep {short(at_stake)} safe in {short(folder)} ({_cause(error)}), so nothing was changed; "
+        "make room there, or mend its permissions, and run the same command again"
     )
 
 
-def of_resume(joined: dict[str, str], set_aside: int, journal: Journal) -> Iterator[str]:
-    if firsts := [first for first in joined.values() if os.path.dirname(first) not in joined.values()]:
-        yield f"going on in the run's first {', '.join(map(journal.ledger.shorten, firsts))}"
-    if set_aside:
-        places = ", ".join(map(short, (str(journal.vault.folder), *journal.vault.other_folders())))
-        yield f"what the last attempt wrote after its checkpoint is kept in {places}"
+def of_kept(tracker: Tracker) -> str:
+    places = ", ".join(map(short, (str(tracker.backups.folder), *tracker.backups.other_folders())))
+    return f"what the last attempt wrote after its checkpoint is kept in {places}"
+
+
+def of_no_training(again: bool) -> str:
+    then = "running it again with them in place" if again else "run it again with DETRAIN_RESUME=never"
+    return f"the script ended without training, while the interrupted run's files were rolled back; {then}"

@@ -1,4 +1,4 @@
-"""The journal's format, its size, and setting files aside across filesystems."""
+"""The journal's formats, its size, and setting files aside across filesystems."""
 
 import errno
 import os
@@ -11,64 +11,73 @@ from harness import ROOT
 from written import tree
 
 from rewriter.errors import DetrainError
-from rewriter.runtime.outputs import ledger, vault
-from rewriter.runtime.outputs.journal import Journal
-from rewriter.runtime.outputs.ledger import LOG, ORIGIN, Cut, Entry, Ledger
-from rewriter.runtime.outputs.rewind import Rewind
+from rewriter.runtime.outputs import backups
+from rewriter.runtime.outputs import journal as journal_module
+from rewriter.runtime.outputs.contents import Content
+from rewriter.runtime.outputs.journal import AWAY, LOG, ORIGIN, Change, Journal
+from rewriter.runtime.outputs.plans import Planner
+from rewriter.runtime.outputs.rollback import Rollback, carry_out, come_back
+from rewriter.runtime.outputs.tracker import REPLACE, Tracker
 
 
-def folder_in(root):
-    return root / "runs" / "run" / "journal" / "rank0"
+def journal_in(root):
+    return Journal(root / "runs" / "run" / "journal" / "rank0", root)
 
 
 def go(root, mark):
-    rewind = Rewind(Journal(folder_in(root), root), root)
-    rewind.begin()
-    rewind.move_to(rewind.ledger.manifest(mark))
-    rewind.finish()
-    rewind.ledger.close()
-    return rewind.troubles
+    tracker = Tracker(journal_in(root))
+    tracker.journal.note(AWAY, tracker.began)
+    planner = Planner(tracker)
+    planner.survey()
+    carry_out([Rollback(tracker, planner, planner.at_link({0: mark}, 0, forced=False))])
+    come_back(tracker)
+    tracker.journal.close()
+    return planner.troubles
 
 
-def test_the_first_format_still_opens(tmp_path):
-    root = shutil.copytree(ROOT / "fixtures" / "formats" / "journal-1", tmp_path / "project")
+def write_log(root, text):
+    folder = journal_in(root).folder
+    folder.mkdir(parents=True)
+    (folder / LOG).write_text(text)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_each_format_still_opens(tmp_path, version):
+    root = shutil.copytree(ROOT / "fixtures" / "formats" / f"journal-{version}", tmp_path / "project")
     assert not go(root, 1)
     assert tree(root / "out") == {"last.txt": b"first", "steps.txt": b"one\n"}
 
 
 def test_a_newer_format_is_refused_by_name(tmp_path):
-    (tmp_path / LOG).write_text('["format", 2, 0]\n')
-    with pytest.raises(DetrainError, match=r"format 2.*upgrade"):
-        Ledger(tmp_path, tmp_path)
+    write_log(tmp_path, '["format", 3, 0]\n')
+    with pytest.raises(DetrainError, match=r"format 3.*upgrade"):
+        journal_in(tmp_path)
 
 
 def test_half_a_line_is_dropped(tmp_path):
-    (tmp_path / LOG).write_text('["format", 1, 0]\n["note", "a", 1]\n["note", "b"')
-    written = Ledger(tmp_path, tmp_path)
+    write_log(tmp_path, '["format", 2, 0]\n["note", "a", 1]\n["note", "b"')
+    written = journal_in(tmp_path)
     written.note("c", 3)
     written.close()
-    assert [Ledger(tmp_path, tmp_path).notes.get(name) for name in "abc"] == [1, None, 3]
+    assert [journal_in(tmp_path).notes.get(name) for name in "abc"] == [1, None, 3]
 
 
 def test_forgetting_marks_changes_no_other_and_keeps_the_log_short(tmp_path, monkeypatch):
-    monkeypatch.setattr(ledger, "_SLACK", 4000)
-    draw, written = random.Random(0), Ledger(tmp_path, tmp_path)
+    monkeypatch.setattr(journal_module, "_SLACK", 4000)
+    draw, written = random.Random(0), journal_in(tmp_path)
     paths = [str(tmp_path / name) for name in "abcde"]
-    for path in paths:
-        written.set_entry(path, Entry(None, None))
-    wanted = {ORIGIN: dict.fromkeys(paths)}
+    wanted = {ORIGIN: {}}
     for number in range(600):
         parent = draw.choice(list(wanted)[-2:])
-        changes = {path: Cut(f"v{number}", number) for path in draw.sample(paths, 2)}
-        wanted[written.add_mark(parent, changes)] = wanted[parent] | changes
+        changes = {path: Change(Content(f"v{number}", number), number) for path in draw.sample(paths, 2)}
+        wanted[written.add_mark(parent, number, changes)] = wanted[parent] | changes
         if len(wanted) > 5:
             del wanted[draw.choice(list(wanted)[1:-1])]
         written.keep_marks(wanted)
     written.close()
-    for tables in (written, Ledger(tmp_path, tmp_path)):
+    for tables in (written, journal_in(tmp_path)):
         assert {mark: tables.manifest(mark) for mark in wanted} == wanted
-        assert set(tables.uses) == {cut.version for mark in tables.marks.values() for cut in mark.changes.values()}
-    assert (tmp_path / LOG).stat().st_size < 10_000
+    assert (written.folder / LOG).stat().st_size < 12_000
 
 
 @pytest.mark.parametrize("size", [10, 5000])
@@ -84,15 +93,15 @@ def test_outputs_on_another_filesystem(tmp_path, monkeypatch, size):
 
         return checked
 
-    for name in ("rename", "link"):
+    for name in ("replace", "link"):
         monkeypatch.setattr(os, name, within_one_filesystem(getattr(os, name)))
-    monkeypatch.setattr(vault, "LARGE", 1000)
-    journal, path = Journal(folder_in(tmp_path), tmp_path), str(scratch / "last.pt")
-    journal.enter(path, "")
-    journal.will_replace(path)
+    monkeypatch.setattr(backups, "LARGE", 1000)
+    tracker, path = Tracker(journal_in(tmp_path)), str(scratch / "last.pt")
+    tracker.before(path, REPLACE)
     Path(path).write_bytes(b"x" * size)
-    mark = journal.mark()
-    journal.ledger.close()
+    tracker.after(path)
+    mark = tracker.mark()
+    tracker.journal.close()
 
     assert not go(tmp_path, ORIGIN)
     (aside,) = tmp_path.rglob("*-last.pt")

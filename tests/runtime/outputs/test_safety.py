@@ -10,17 +10,19 @@ from harness import PYTHON, environment, project, reference, train
 from written import set_aside, tree
 
 SCRIPT = """
-    import os, random, signal, sys, time
+    import io, os, random, signal, sys, time
     from pathlib import Path
     import report
 
     def arrive(place):
-        if Path(f"../die-{place}").exists():
+        wishes = os.listdir("..")  # A resume does not compare listings, as it does the files that set-up looks for.
+        if f"die-{place}" in wishes:
             os.kill(os.getpid(), signal.SIGKILL)
-        if Path(f"../fail-{place}").exists():
+        if f"fail-{place}" in wishes:
             raise RuntimeError(place)
-        if Path(f"../other-{place}").exists():
-            os.system("echo other >> results.txt")
+        if f"other-{place}" in wishes:
+            with io.FileIO("results.txt", "a") as stranger:
+                stranger.write(b"other\\n")
 
     name = sys.argv[1]
     os.makedirs(name, exist_ok=True)
@@ -280,9 +282,9 @@ def test_copies_of_an_often_overwritten_file_stay_few(tmp_path):
     script = """
         import glob, random
         from pathlib import Path
-        from rewriter.runtime.outputs import vault
+        from rewriter.runtime.outputs import backups
 
-        vault.LARGE = 1000
+        backups.LARGE = 1000
         w, most = 0.0, {"large": 0, "small": 0}
         for epoch in range(60):
             for step in range(3):

@@ -7,7 +7,7 @@ from written import tree
 from rewriter.cli.main import main
 
 SCRIPT = """
-import os, shutil, sys, tempfile
+import io, os, shutil, sys, tempfile
 from pathlib import Path
 import numpy as np
 import report
@@ -86,7 +86,7 @@ def test_another_experiment_leaves_the_files_of_a_run_that_never_saved(tmp_path,
 
 
 def test_a_failed_set_up_returns_the_files_of_a_run_that_never_saved(tmp_path, whole):
-    folder = make(tmp_path, "assert not os.path.exists('fail')", "np.save('best.npy', w)")
+    folder = make(tmp_path, "assert 'fail' not in os.listdir()", "np.save('best.npy', w)")
     train(folder, "a", "12", every=None, stop_at=whole.steps[3])
     (folder / "fail").touch()
     before = tree(folder)
@@ -106,11 +106,11 @@ def test_a_file_moved_in_from_downloads_goes_back_there_for_set_up(tmp_path, who
 
 
 PREPARING = """
-def download(): Path('raw.csv').write_text('1')
+def download(): io.FileIO('raw.csv', 'w').write(b'1')
 if not os.path.exists('raw.csv'):
     download()
     np.save('train.npy', np.ones(2)); np.save('test.npy', np.ones(2))
-if os.path.exists('fail'): open('absent')
+if 'fail' in os.listdir(): open('absent')
 np.load('train.npy'), np.load('test.npy')
 log = open('log.txt', 'a')
 """
@@ -122,18 +122,18 @@ def test_data_that_is_prepared_only_beside_a_download_stays(tmp_path, whole, eve
     train(folder, "a", "12", every=every, stop_at=whole.steps[4])
     second = train(folder, "a", "12", every=every, stop_at=whole.steps[8])
     third = train(folder, "a", "12")
-    assert "set-up failed without train.npy, test.npy" in second.stderr
+    assert "Traceback" not in second.stderr
     assert (third.result, third.resumed, "Traceback" in third.stderr) == (whole.result, bool(every), False)
     assert (folder / "log.txt").read_text().split() == [str(step) for step in range(12)]
 
 
-def test_a_set_up_that_fails_for_another_cause_is_tried_only_once_more(tmp_path, whole):
+def test_a_set_up_that_fails_leaves_prepared_data_as_it_was(tmp_path, whole):
     folder = make(tmp_path, PREPARING)
     train(folder, "a", "12", every=2, stop_at=whole.steps[4])
     (folder / "fail").touch()
     before = tree(folder)
     run = train(folder, "a", "12")
-    assert (run.status, run.stderr.count("Traceback"), tree(folder)) == (1, 2, before)
+    assert (run.status, run.stderr.count("Traceback"), tree(folder)) == (1, 1, before)
 
 
 @pytest.mark.parametrize("how", ["kill", "crash"])

@@ -1,0 +1,110 @@
+"""A SQLite database that stays open across steps is saved and restored through its connection."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import sqlite3
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rewriter.adapters.probes.writers import SQLITE_COMPANIONS, database_file
+from rewriter.runtime import outputs
+
+if TYPE_CHECKING:
+    from rewriter.runtime.process import Process
+
+
+class Database:
+    def __init__(self, connection: sqlite3.Connection, path: str) -> None:
+        self._connection, self._path = weakref.ref(connection), os.path.realpath(path)
+        self._stamp = self._look()
+
+    def is_open(self) -> bool:
+        try:
+            return (connection := self._connection()) is not None and connection.total_changes >= 0
+        except sqlite3.ProgrammingError as error:
+            return "thread" in str(error)
+
+    def close(self) -> None:
+        with contextlib.suppress(sqlite3.Error):
+            sqlite3.Connection.close(self._own())
+
+    def has_changed(self) -> bool:
+        before, self._stamp = self._stamp, self._look()
+        return before != self._stamp
+
+    def save(self, target: str) -> None:
+        """Rows that are not committed yet are saved too, since the steps that added them are not done again."""
+        connection = self._own()
+        try:
+            if connection.in_transaction and not hasattr(connection, "serialize"):
+                raise OSError(errno.ENOTSUP, f"{self._path} has rows that are not committed; Python 3.11 can save them")
+            if connection.in_transaction:
+                Path(target).write_bytes(connection.serialize())
+                return
+            source = sqlite3.Connection(self._path)  # The script's may be another thread's.
+            with contextlib.closing(source), contextlib.closing(sqlite3.Connection(target)) as copy:
+                copy.execute("pragma synchronous = off")
+                source.backup(copy, progress=_refuse_to_wait)
+        except sqlite3.Error as error:
+            raise OSError(errno.EINVAL, f"{self._path}: {error}") from error
+
+    def load(self, source: str) -> None:
+        try:
+            if self._own().in_transaction:
+                self._own().rollback()
+            saved = sqlite3.Connection(f"{Path(source).as_uri()}?immutable=1", uri=True)
+            with contextlib.closing(saved), contextlib.closing(sqlite3.Connection(self._path)) as target:
+                saved.backup(target, progress=_refuse_to_wait)
+        except sqlite3.Error as error:
+            raise OSError(errno.EINVAL, f"{self._path}: {error}") from error
+
+    def _own(self) -> sqlite3.Connection:
+        connection = self._connection()
+        assert connection is not None
+        return connection
+
+    def _look(self) -> list[Any]:
+        stamp: list[Any] = []
+        with contextlib.suppress(sqlite3.Error):
+            stamp.append(self._own().total_changes)
+        for ending in ("", "-wal"):
+            with contextlib.suppress(OSError):
+                status = os.stat(self._path + ending)
+                stamp += (status.st_size, status.st_mtime_ns) if status.st_size else ()
+        return stamp
+
+
+def _refuse_to_wait(status: int, remaining: int, total: int) -> None:
+    if status in (5, 6):  # SQLITE_BUSY and SQLITE_LOCKED, on which `backup` would try again for ever.
+        raise sqlite3.OperationalError("another connection has locked it")
+
+
+def install(process: Process) -> None:
+    class Connection(sqlite3.Connection):
+        """The stock class takes no weak reference, and does not tell when it is closed."""
+
+        __module__, __qualname__ = "sqlite3", "Connection"
+
+        def close(self) -> None:
+            super().close()
+            outputs.release(process)
+
+    def connect(original: Callable[..., Any], database: Any, *args: Any, **kwargs: Any) -> Any:
+        if (path := database_file(database)) is None:
+            return original(database, *args, **kwargs)
+        if len(args) < 5:
+            kwargs.setdefault("factory", Connection)
+        connection = original(database, *args, **kwargs)
+        if type(connection) is not sqlite3.Connection:
+            outputs.hold(process, path, Database(connection, path), SQLITE_COMPANIONS)
+        return connection
+
+    process.kinds.register_handles("sqlite3")
+    if outputs.is_following(process):
+        process.patcher.wrap(sqlite3, "connect", connect)
+        process.patcher.wrap(sqlite3.dbapi2, "connect", connect)
