@@ -1,7 +1,14 @@
-"""XGBoost: a `DMatrix` has no pickle. Its features never change, and the columns that a loop may set are saved."""
+"""XGBoost: a `DMatrix` has no pickle. Its features never change, and the columns that a loop may set are saved.
+
+A `Booster`'s pickle leaves out the RNGs that pick rows and columns. They lie in C++ under no exported name, and are
+seeded for a model's first round, so a model that is trained from its start within one step needs none of them.
+"""
 
 from __future__ import annotations
 
+import re
+import weakref
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,10 +20,30 @@ if TYPE_CHECKING:
     from rewriter.runtime.process import Process
 
 _COLUMNS = ("label", "weight", "base_margin", "label_lower_bound", "label_upper_bound")
+_SAMPLING = re.compile(
+    r'"(subsample|colsample_by\w+)": ?"(?!1")|"(rate_drop|one_drop)": ?"(?!0")|"feature_selector": ?"(shuffle|random)"'
+)
+_RESEEDING = re.compile(r'"seed_per_iteration": ?"1"')
 
 
 def install(process: Process) -> None:
     process.kinds.register(xgboost.DMatrix, Matrix())
+    last_steps = weakref.WeakKeyDictionary[Any, int]()
+
+    def train(original: Callable[..., Any], booster: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(booster, *args, **kwargs)
+        session = process.session
+        if session and session.active and (before := last_steps.get(booster)) != session.step:
+            last_steps[booster] = session.step
+            config = booster.save_config() if booster.num_boosted_rounds() > 1 else ""
+            if (found := _SAMPLING.search(config)) and (before is not None or not _RESEEDING.search(config)):
+                name = found[0].split('"')[1]
+                text = f"XGBoost goes on training a model with `{name}`, from an RNG that we cannot save"
+                process.warn("library-random", f"{text}; a resume may not be exact")
+        return result
+
+    for name in ("update", "boost"):
+        process.patcher.wrap(xgboost.Booster, name, train)
 
 
 class Matrix(Kind):

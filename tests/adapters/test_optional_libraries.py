@@ -3,7 +3,7 @@
 import importlib.util
 
 import pytest
-from harness import assert_resumes
+from harness import assert_resumes, project, train
 
 pytestmark = pytest.mark.slow
 
@@ -42,3 +42,24 @@ def test_objects_that_lie_in_c_resume(tmp_path, library):
     if not importlib.util.find_spec(library):
         pytest.skip(f"{library} is not installed")
     assert_resumes(tmp_path, SCRIPT.format(*CASES[library]), (5,), how="term")
+
+
+@pytest.mark.parametrize(
+    ("step", "warns"),
+    [
+        ("booster.update(data, step)", True),
+        ("booster = xgboost.train(settings, data, 2, xgb_model=booster)", True),
+        ("booster = xgboost.train({**settings, 'seed_per_iteration': True}, data, 2, xgb_model=booster)", False),
+        ("booster = xgboost.train(settings, data, 2)", False),
+    ],
+)
+def test_xgboost_is_named_when_it_samples_across_steps(tmp_path, step, warns):
+    if not importlib.util.find_spec("xgboost"):
+        pytest.skip("xgboost is not installed")
+    set_up = (
+        "import xgboost; data, settings = xgboost.DMatrix(x, x.sum(1)), {'nthread': 1, 'subsample': 0.5}; "
+        "booster = xgboost.Booster(settings, [data])"
+    )
+    run = train(project(tmp_path, SCRIPT.format(set_up, step)))
+    assert run.status == 0 and "Exception ignored" not in run.stderr, run.stderr
+    assert ["`subsample`" in line and "[library-random]" in line for line in run.warnings] == [True] * warns
