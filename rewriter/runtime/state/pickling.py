@@ -9,13 +9,14 @@ import contextlib
 import ctypes
 import re
 from collections.abc import Callable
+from types import BuiltinMethodType
 from typing import Any
 
 from rewriter.runtime.state.instances import Instance, attributes
 from rewriter.runtime.state.kind import Handle, Kind, Parts, Recipe, Unsavable
 from rewriter.runtime.state.opaque import PICKLED
 
-_STATE, _BUFFER = "@state", "@bytearray "
+_STATE, _BUFFER, _KEPT = "@state", "@bytearray ", "@kept "
 _POINTERS = (ctypes.c_void_p, ctypes.c_char_p, ctypes._Pointer)
 _SMALL = 16
 _IDENTITY = re.compile("(^|_)(id|ident|key|hash|seed)$")
@@ -33,6 +34,11 @@ def has_own_pickle(cls: type) -> bool:
 def _may_be_address(value: Any) -> bool:
     """A C library that is called through ctypes often gives its pointers as plain numbers."""
     return type(value) is int and 1 << 42 < value < 1 << 48 and not value % 8
+
+
+def _owner(value: Any) -> Any:
+    """Return the object that a method written in C is bound to, or None."""
+    return value.__self__ if type(value) is BuiltinMethodType else None
 
 
 class Finalized(Instance):
@@ -83,17 +89,30 @@ class OwnPickle(Instance):
             raise Unsavable(f"its `__getstate__` raised {error!r}") from error
 
     def read(self, obj: Any) -> Parts:
-        if not any(map(self._is_opaque, (parts := super().read(obj)).values())):
-            return parts
+        if not any(map(self._is_opaque, (own := super().read(obj)).values())):
+            return own
         if self._is_reduced(obj):
             return {}
         state = self._state(obj)
         if type(state) is not dict or not all(type(name) is str for name in state):
-            return {_STATE: True, "@": state}
-        parts = {_STATE: False}
+            return {_STATE: True, "@": state, **self._dropped(own, {})}
+        parts = {_STATE: False, **self._dropped(own, state)}
         for name, value in state.items():  # A fresh bytearray would count as a change, and equal bytes do not.
             parts.update({_BUFFER + name: bytes(value)} if type(value) is bytearray else {name: value})
         return parts
+
+    def _dropped(self, own: Parts, state: Parts) -> Parts:
+        """Return the attributes that the pickle loses and we can save, since most pickles are made for other ends.
+
+        A plain value that it gives otherwise may say that the handle is closed, so that one stands.
+        """
+        dropped = {}
+        for name, value in own.items():
+            if name != "__class__" and (name not in state or (state[name] is not value and self._kind_of(value))):
+                is_link = isinstance(self._kind_of(value), Handle) or self._is_opaque(_owner(value))
+                if not (is_link or self._is_opaque(value) or self._holds_state(value)):
+                    dropped[_KEPT + name] = value
+        return dropped
 
     def fixed(self, obj: Any) -> object:
         return self._is_reduced(obj) and PICKLED.fixed(obj)
@@ -108,13 +127,17 @@ class OwnPickle(Instance):
         if _STATE not in parts:
             if parts:
                 super().write(obj, parts)
-        elif parts[_STATE]:
+            return
+        kept = {name.removeprefix(_KEPT): value for name, value in parts.items() if name.startswith(_KEPT)}
+        if parts[_STATE]:
             obj.__setstate__(parts["@"])
         else:
-            state = {name: value for name, value in parts.items() if name != _STATE}
+            state = {name: value for name, value in parts.items() if name != _STATE and not name.startswith(_KEPT)}
             for name in [name for name in state if name.startswith(_BUFFER)]:
                 state[name.removeprefix(_BUFFER)] = bytearray(state.pop(name))
             obj.__setstate__(state) if hasattr(type(obj), "__setstate__") else attributes(obj).update(state)
+        if kept:
+            super().write(obj, super().read(obj) | kept)
 
     def unreadable(self, obj: Any) -> str | None:
         """A pickle that is made for use after training may leave out what more training needs."""
@@ -128,7 +151,7 @@ class OwnPickle(Instance):
         return None
 
     def _holds_state(self, value: Any) -> bool:
-        """Numbers and containers that a pickle leaves out are taken for caches."""
+        """Tell whether a value is an object with a handle of its own."""
         kind = self._kind_of(value)
         is_object = kind is not None and not isinstance(kind, Handle) and hasattr(value, "__dict__")
         return is_object and any(map(self._is_opaque, list(attributes(value).values())))

@@ -87,3 +87,41 @@ def test_a_pickle_that_leaves_out_another_handle_is_named():
     booster.data = Bare()
     ((_, _, reason),) = difference(bare_process(), {"booster": booster}, lambda world: None).problems
     assert reason == "its own pickle leaves out `data`"
+
+
+class ForWorkers(Bare):
+    """Its pickle only says how to open another."""
+
+    def __init__(self):
+        super().__init__()
+        self.steps, self.cache, self.is_open = 0, {}, True
+
+
+class AsDict(ForWorkers):
+    def __getstate__(self):
+        return {"cache": {}, "is_open": False}
+
+    def __setstate__(self, state):
+        self.__init__()
+        vars(self).update(state)
+
+
+class AsTuple(ForWorkers):
+    def __getstate__(self):
+        return ("path",)
+
+    def __setstate__(self, state):
+        self.__init__()
+
+
+@pytest.mark.parametrize("cls", [AsDict, AsTuple])
+def test_what_its_pickle_drops_is_saved_beside_it(cls):
+    def change(world):
+        world["made"] = cls()
+        for each in world.values():
+            each.steps, each.cache["a"] = 3, 1
+
+    first, second = carried(bare_process(), lambda: {"kept": cls()}, change)
+    for name, each in second.items():
+        assert (each.steps, each.cache, each.is_open) == (3, {"a": 1}, cls is AsTuple)
+        assert each.trees is not first[name].trees
