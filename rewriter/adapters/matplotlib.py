@@ -50,10 +50,12 @@ def install(process: Process) -> None:
         # pyplot has no public way to list its figures without making each the current one, or to adopt a figure.
         require(_figures(), "figs", "_set_new_active_manager")
         kinds.register(Pyplot, Open(process))
-        kinds.roots["@pyplot"] = PYPLOT
+        process.library_objects["@pyplot"] = PYPLOT
 
     for package in _PACKAGES:
         kinds.register_named(package, choose)
+    # A `with` block goes on holding the writer that set-up made, so that one must get the frames.
+    kinds.register_named("matplotlib.animation.AbstractMovieWriter", None)
     kinds.register(matplotlib.RcParams, lambda obj: by_name if id(obj) in shared else copied)
     kinds.before_capture.append(copied.begin)
     process.on_import("matplotlib.backend_bases", on_backends)

@@ -84,10 +84,14 @@ class Optimizer(Instance):
         groups = vars(obj).get("param_groups", ())
         shown = [{name: value for name, value in group.items() if _is_setting(value)} for group in groups]
         words = [", ".join(f"{name}={value!r}" for name, value in group.items()) for group in shown]
-        in_order, in_any_order = (f"{type(obj).__name__}({'; '.join(each[:8])})" for each in (words, sorted(words)))
-        # A group for each parameter may have come from a set.
-        is_spread = len(groups) > 2 and all(len(group.get("params", ())) == 1 for group in groups)
-        return _Settings(in_any_order, in_order) if is_spread else in_order
+        # The groups may have come from a set, so they are put in the order of what they hold.
+        held = [sorted(map(_shape, group.get("params", ()))) for group in groups]
+        by_contents = [text for _, text in sorted(zip(held, words, strict=True))]
+        return _Settings(*(f"{type(obj).__name__}({'; '.join(each[:8])})" for each in (by_contents, words)))
+
+
+def _shape(weight: Any) -> tuple[int, ...]:
+    return () if torch.nn.parameter.is_lazy(weight) else tuple(getattr(weight, "shape", ()))
 
 
 class _Settings(str):

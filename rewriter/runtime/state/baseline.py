@@ -28,23 +28,19 @@ CHANGING = ""
 """The digest of memory that was seen to change. It is copied from then on without being hashed."""
 
 
-_RETRIES = 20
-
-
 def is_address(value: Any) -> bool:
     """Tell whether a key or a value may be the `id` of an object, which is another in each process."""
     return type(value) is int and value > 1 << 32
 
 
-def read(kind: Kind, obj: Any) -> Parts:
+def read(kind: Kind, obj: Any, retries: int = 20) -> Parts:
     """Return an object's parts, although another thread may be adding to it."""
-    for _ in range(_RETRIES):
-        try:
-            return kind.read(obj)
-        except RuntimeError as error:
-            if "during iteration" not in str(error):  # Python has no class for this.
-                raise
-    return kind.read(obj)
+    try:
+        return kind.read(obj)
+    except RuntimeError as error:
+        if not retries or "during iteration" not in str(error):  # Python has no class for this.
+            raise
+    return read(kind, obj, retries - 1)
 
 
 @contextlib.contextmanager
@@ -62,7 +58,7 @@ def without_collections() -> Iterator[None]:
 class Node:
     """An object's place in the graph. Among `parts`, another mutable object is given as its node."""
 
-    __slots__ = ("_ref", "_strong", "cls", "digest", "fixed", "key", "kind", "parent", "parts", "seal")
+    __slots__ = ("_ref", "_strong", "cls", "digest", "fixed", "is_shared", "key", "kind", "parent", "parts", "seal")
 
     def __init__(self, obj: Any, kind: Kind, parent: Node | None, key: Any, weak: bool = False) -> None:
         self._strong: Any = None if weak else obj
@@ -72,6 +68,8 @@ class Node:
         self.fixed: object = None
         self.seal: bulk.Seal | None = None
         self.digest: str | None = None
+        self.is_shared = False
+        """More than one path leads here."""
 
     def get(self) -> Any:
         return self._strong if self._ref is None else self._ref()
@@ -139,8 +137,6 @@ class Baseline:
         self.shown: dict[Node, str] = {}
         """For memory that its arrays show only in part, the digest of that part."""
         self.root = Node(roots, _ROOTS, None, "")
-        if not process.child:
-            roots.update(process.kinds.roots)
         with without_collections():
             self._walk(outer)
 
@@ -197,6 +193,7 @@ class Baseline:
             if not waiting:  # A key that is an `id` names an object only if nothing else does.
                 node, key, value, kind = by_address.popleft()
                 node.parts[key] = nodes.get(id(value)) or add(node, key, value, kind)
+                node.parts[key].is_shared = True
                 continue
             node, obj = waiting.popleft()
             kind = node.kind
@@ -229,6 +226,8 @@ class Baseline:
                         by_address.append((node, key, value, found))
                         continue
                     child = add(node, key, value, found)
+                else:
+                    child.is_shared = True
                 parts[key] = child
 
 

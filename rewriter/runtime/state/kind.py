@@ -11,6 +11,8 @@ import xxhash
 
 Parts = dict[Any, Any]
 Recipe = tuple[Callable[..., Any], tuple[Any, ...]]
+LAYOUT = "@layout"
+"""The part of a tensor that places it in the memory in its part `@`: its offset, then its sizes and its strides."""
 
 
 class Unsavable(Exception):

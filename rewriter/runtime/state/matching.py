@@ -22,10 +22,12 @@ import xxhash
 from rewriter.runtime.state.baseline import Baseline, Node, is_address
 from rewriter.runtime.state.code import Cell, Class, Function, Scope
 from rewriter.runtime.state.instances import attributes, blank
-from rewriter.runtime.state.kind import Inexact, Memory, Parts
+from rewriter.runtime.state.kind import LAYOUT, Inexact, Memory, Parts
 
 Description = dict[str, dict[int, Any]]
-"""Tables by name: `members` of lists, `variables`, and `companions`, the containers that may follow a list's order."""
+"""Tables by name: `members` of lists, `variables`, and what may follow an order: the containers that are a list's
+`companions`, the `indexes` that give each object a number, and the `offsets` of tensors in a storage that they share.
+"""
 
 _STRUCTURE, _VALUES, _BYTES = _DETAILS = range(3)
 """What a signature covers. More is added only while members cannot be told apart."""
@@ -139,6 +141,7 @@ class _Survey:
         self._owned: set[Node] = set()
         self._listed: set[Node] = set()
         self._waiting: list[Node] = []
+        self._known_edges: dict[Node, list[tuple[Any, Node]]] = {}
 
     def wants(self, node: Node) -> bool:
         """Tell whether a long list is looked into."""
@@ -175,25 +178,38 @@ class _Survey:
                 return
 
     def _edges(self, node: Node) -> list[tuple[Any, Node]]:
-        """Return the parts that have names of their own. For a list, note its slots."""
-        if not node.kind.ordered or len(node.parts) > _LONGEST:
-            return []
-        edges = [(key, part) for key, part in node.parts.items() if type(part) is Node and not is_address(key)]
-        if node not in self.lists and any(type(key) is not bytes for key, _ in edges) and (slots := _slots(node)):
+        """Return the parts that have names of their own. For a list, note its slots.
+
+        Most objects have one holder and no parts, as a layer's empty tables of hooks do. Nothing asks for their names.
+        """
+        if (edges := self._known_edges.get(node)) is not None:
+            return edges
+        parts = node.parts if node.kind.ordered and len(node.parts) <= _LONGEST else {}
+        edges = [
+            (key, part)
+            for key, part in parts.items()
+            if type(part) is Node and (part.parts or part.is_shared) and (type(key) is str or not is_address(key))
+        ]
+        may_be_list = 0 in parts or (0, 0) in parts
+        holds_objects = may_be_list and any(type(parts[key]) is Node for key in parts if type(key) is not bytes)
+        if holds_objects and (slots := _slots(node)):
             self.lists[node] = slots
-        return [edge for edge in edges if type(edge[0]) is bytes] if node in self.lists else edges
+            edges = [edge for edge in edges if type(edge[0]) is bytes]
+        self._known_edges[node] = edges
+        return edges
 
     def _members(self, node: Node) -> list[Node]:
         return [part for slot in self.lists[node] for key in slot if type(part := node.parts[key]) is Node]
 
     def _find_owners(self, root: Node) -> None:
-        seen, waiting = {root}, [root]
+        seen, waiting, owned = {root}, [root], self._owned
         for node in waiting:
             children = [child for _, child in self._edges(node)]
-            if not _holds_variables(node):
+            for child in children if children and not _holds_variables(node) else ():
                 # What an object's own parts say of it does not count, as when a layer points back at its model.
-                self._owned.update(c for c in children if c.parent is node or c not in seen or c not in node.lineage())
-            if 0 < len(self.lists.get(node, ())) <= _LONG:
+                if child not in owned and (child.parent is node or child not in seen or child not in node.lineage()):
+                    owned.add(child)
+            if node in self.lists and len(self.lists[node]) <= _LONG:
                 self._listed.update(members := self._members(node))
                 children += members
             for child in children:
@@ -206,8 +222,9 @@ class _Survey:
         names, waiting = self.names, [start]
         names[start] = name
         for node in waiting:
-            is_scope = _holds_variables(node)
-            for key, child in self._edges(node):
+            edges = self._edges(node)
+            is_scope = edges and _holds_variables(node)
+            for key, child in edges:
                 is_held = is_scope and (child in self._owned or child in self._listed)
                 if is_held and not isinstance(child.kind, (Scope, Cell, Class, Function)):
                     self.variables[_hash(key, names[node])] = (node, key)
@@ -246,6 +263,17 @@ class _Survey:
     def contents(self, node: Node) -> int:
         return _Signer(self, _BYTES, {}).sign(node, _VARIABLE_DEPTH)
 
+    def index(self, node: Node) -> dict[int, Any]:
+        """For a dictionary from objects, or their ids, to whole numbers, return the key of each one's part by name."""
+        parts, found = node.parts, {}
+        for key, part in parts.items() if issubclass(node.cls, dict) else ():
+            if type(key) is not bytes and not (type(key) is tuple and key[0] == 0):
+                owner: Any = parts[0, key[1]] if type(key) is tuple else self.matching.baseline.nodes.get(key)
+                if type(part) is not int or is_address(part) or not _is_among(owner, self.names):
+                    return {}
+                found[self.names[owner]] = key
+        return found
+
 
 def _is_among(part: Any, names: dict[Node, int]) -> bool:
     return type(part) is Node and part in names
@@ -274,7 +302,7 @@ class _Signer:
         if self._detail >= _BYTES and isinstance(node.kind, Memory):
             total += _hash(self._survey.digest(node))
         if node.parts and node.kind.ordered and len(node.parts) <= _LONG and not node.is_scope():
-            is_list = bool(_slots(node)) and Node in map(type, node.parts.values())  # Its own order may vary too.
+            is_list = Node in map(type, node.parts.values()) and bool(_slots(node))  # Its own order may vary too.
             for key, part in node.parts.items():
                 if type(part) is Node or self._detail >= _VALUES:
                     total += hash((0 if is_list else _hash(key), self.sign(part, depth - 1)))
@@ -290,11 +318,16 @@ def _ranks(node: Node) -> list[int]:
 def _is_companion(survey: _Survey, node: Node, lengths: set[int]) -> bool:
     """Tell whether a container may have been built from a list of one of these lengths: its sizes, its offsets."""
     return (
-        not lengths.isdisjoint((len(node.parts), len(node.parts) - 1))
-        and node.cls in (list, dict)
+        node.cls in (list, dict)
+        and not lengths.isdisjoint((len(node.parts), len(node.parts) - 1))
         and node not in survey.lists
         and (0, 0) not in node.parts
     )
+
+
+def _is_slice(node: Node) -> bool:
+    """Tell whether an object is one of several tensors over a storage, as weights in a flat buffer are."""
+    return node.kind.weak and LAYOUT in node.parts and getattr(node.parts["@"], "is_shared", False)
 
 
 class _Describing(_Survey):
@@ -320,13 +353,18 @@ class _Describing(_Survey):
         self.walk()
         held = {name: scope.parts[key] for name, (scope, key) in self.variables.items()}
         variables = {name: (self.names[n], self.contents(n)) for name, n in held.items() if self.names[n] != name}
-        companions = {}
+        companions, indexes, offsets = {}, {}, {}
         for node, name in self.names.items():
-            if node.parts and _is_companion(self, node, self._lengths):
+            if _is_slice(node):
+                offsets[name] = node.parts[LAYOUT]
+            elif index := self.index(node):
+                indexes[name] = {owner: node.parts[key] for owner, key in index.items()}
+            elif node.parts and _is_companion(self, node, self._lengths):
                 values = list(node.parts.values())
                 are_numbers = all(type(value) in (bool, int, float) and value < _CLOCK for value in values)
                 companions[name] = (_ranks(node), values if are_numbers else None)
-        return {"members": self._members_of, "variables": variables, "companions": companions}
+        followers: Description = {"companions": companions, "indexes": indexes, "offsets": offsets}
+        return {"members": self._members_of, "variables": variables, **followers}
 
 
 class _Fitting(_Survey):
@@ -374,10 +412,16 @@ class _Fitting(_Survey):
             # Its arrays belong to the members of a set that no list stands for, and a set's order cannot be put back.
             if len(self.lists[node]) not in explained and (0, 0) not in node.parts:
                 raise Inexact(f"`{node.path()}` was built in the order of a set, which is another in each process")
-        if lengths := {len(self.lists[node]) for node in self.edited}:
-            for node, name in self.names.items():
-                if name in self._saved["companions"] and _is_companion(self, node, lengths):
-                    self._fit_companion(node, *self._saved["companions"][name])
+        lengths = {len(self.lists[node]) for node in self.edited}
+        for node, name in self.names.items():
+            if name in self._saved["indexes"]:
+                self._fit_index(node, self._saved["indexes"][name])
+            elif name in self._saved["companions"] and _is_companion(self, node, lengths):
+                self._fit_companion(node, *self._saved["companions"][name])
+            elif name in self._saved["offsets"] and _is_slice(node):
+                before, now = self._saved["offsets"][name], node.parts[LAYOUT]
+                if before != now and before[1:] == now[1:]:
+                    self._edit(node, {**node.parts, LAYOUT: before})
         named = {name: node for node, name in self.names.items()}
         for variable, (name, contents) in self._saved["variables"].items():
             if variable in self.variables and name in named:
@@ -386,6 +430,13 @@ class _Fitting(_Survey):
                 # It may be the owner's attribute that varies, and then the contents show it.
                 if held is not meant and (self.contents(meant) == contents or self.contents(held) != contents):
                     self._edit(scope, {**scope.parts, key: meant})
+
+    def _fit_index(self, node: Node, numbers: dict[int, int]) -> None:
+        """Where its objects came in another order, so did their numbers. Otherwise a change is the user's."""
+        keys = self.index(node)
+        if keys.keys() == numbers.keys() and (node in self.edited or list(keys) != list(numbers)):
+            parts = {keys[owner]: number for owner, number in numbers.items()}
+            self._edit(node, node.parts | parts if node in self.lists else parts | (node.parts | parts))
 
     def _fit_companion(self, node: Node, ranks: list[int], numbers: list[Any] | None) -> None:
         if len(ranks) != len(node.parts):

@@ -199,6 +199,16 @@ class Queue(Instance):
         return new_queue, (type(obj), obj.maxsize)
 
 
+class SimpleQueue(Handle):
+    """It shows only how many items it holds. Most often it takes a logger's records to a thread, and is empty."""
+
+    def unreadable(self, obj: Any) -> str | None:
+        return None if obj.empty() else "what waits in it cannot be read without taking it out"
+
+    def recipe(self, obj: Any) -> Recipe:
+        return type(obj), ()
+
+
 def _is_users(thread: threading.Thread) -> bool:
     return "__main__" in (type(thread).__module__, getattr(getattr(thread, "_target", None), "__module__", None))
 

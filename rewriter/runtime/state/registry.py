@@ -50,8 +50,6 @@ class Kinds:
         """Classes whose instances are stored as they are, with no identity."""
         self.excluded: dict[int, object] = {}
         self.excluded_names: set[str] = set()
-        self.roots: dict[str, Any] = {}
-        """Objects that are state although only a library holds them, by names that start with `@`."""
         self.devices: list[Callable[[], None]] = []
         """Each waits until an accelerator has done what the script asked of it."""
         self.before_capture: list[Callable[[], None]] = []
@@ -91,6 +89,7 @@ class Kinds:
             BaseException: opaque.Error(),
             weakref.ref: opaque.WeakReference(),
             queue.Queue: opaque.Queue(),
+            queue.SimpleQueue: opaque.SimpleQueue(),
             random.SystemRandom: opaque.Remade(lambda generator: (type(generator), ())),
             struct.Struct: opaque.Remade(lambda layout: (struct.Struct, (layout.format,))),
             type(threading.Lock()): opaque.Remade(lambda _: (opaque.new_lock, ("Lock",))),

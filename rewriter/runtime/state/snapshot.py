@@ -38,8 +38,6 @@ def capture(baseline: Baseline, buffers: Buffers | None = None, spell_out: int =
     for prepare in process.kinds.before_capture:
         prepare()
     ambient = process.read_ambient()
-    if not process.child:
-        baseline.roots.update(process.kinds.roots)  # The loop may have imported their library.
     with without_collections(), (buffers or Buffers()).copying() as copying:
         return _capture(baseline, ambient, copying, spell_out)
 

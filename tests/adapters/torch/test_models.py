@@ -9,7 +9,7 @@ def test_parameters_in_the_order_of_a_set(tmp_path):
     assert_resumes(tmp_path, "fixtures/scripts/state/from_sets.py", (2, 7), how="term")
 
 
-def test_groups_of_one_parameter_are_the_same_settings_in_any_order():
+def test_groups_are_the_same_settings_in_any_order():
     torch = pytest.importorskip("torch")
     from rewriter.adapters.torch.models import Optimizer
 
@@ -20,3 +20,15 @@ def test_groups_of_one_parameter_are_the_same_settings_in_any_order():
     now = settings(3, 1, 2)
     assert [now] == [str(settings(2, 3, 1))] != [str(settings(2, 3, 4))]
     assert [now] == ["SGD(" + "; ".join(f"lr={n}, momentum=0, dampening=0, weight_decay=0" for n in (3, 1, 2)) + ")"]
+
+
+def test_a_rate_belongs_to_the_weights_of_its_group():
+    torch = pytest.importorskip("torch")
+    from rewriter.adapters.torch.models import Optimizer
+
+    def settings(*groups):
+        groups = [{"params": list(map(torch.zeros, sizes)), "lr": rate} for sizes, rate in groups]
+        return str(Optimizer().settings(torch.optim.SGD(groups, lr=1)))
+
+    first = settings(([4, 5], 1), ([2], 2), ([3], 3))
+    assert first == settings(([5, 4], 1), ([3], 3), ([2], 2)) != settings(([4, 5], 2), ([2], 1), ([3], 3))

@@ -234,3 +234,18 @@ def test_a_graph_is_spent_once_it_has_been_run_backward(torch, through):
     assert len(passes) <= 1 or not hasattr(torch._C._autograd.SavedTensor, "unpack_hook")
     loss.backward()
     assert _is_spent(loss.grad_fn)
+
+
+def test_weights_keep_their_places_in_a_flat_buffer_that_was_filled_in_the_order_of_a_set(torch, process):
+    orders = iter([(0, 1, 2, 3), (2, 0, 3, 1)])
+
+    def set_up():
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
+        weights = [list(model.parameters())[place] for place in next(orders)]
+        flat = torch.nn.utils.parameters_to_vector(weights).detach()
+        torch.nn.utils.vector_to_parameters(flat, weights)
+        return {"model": model, "weights": weights, "flat": flat}
+
+    first, second = carried(process, set_up, lambda world: world["flat"].mul_(2))
+    assert_same_weights(torch, first["model"], second["model"])

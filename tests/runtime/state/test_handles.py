@@ -152,9 +152,12 @@ def test_a_private_attribute_of_the_script_is_named_too(process):
 def test_links_that_only_order_threads_or_take_output_are_not_named(process):
     world = {
         "orders": [threading.Lock(), threading.Condition(), threading.Semaphore(), queue.Queue()],
+        "records": queue.SimpleQueue(),
         "output": [sys.__stdout__, logging.StreamHandler(), os.environ],
     }
     assert not named(process, world)
+    world["records"].put("a batch")
+    assert named(process, world)
 
 
 CHANGES = {

@@ -161,3 +161,21 @@ def test_a_list_that_an_edit_changed_is_left_as_set_up_made_it():
 def test_a_change_to_an_object_that_only_a_frozen_set_holds():
     world = resumed(lambda _: {"held": frozenset([Weight()])}, lambda world: train([Weight(), *world["held"]]))
     assert [each.data[0] for each in world["held"]] == [3]
+
+
+@pytest.mark.parametrize("key", [lambda weight: weight, id], ids=["object", "id"])
+@pytest.mark.parametrize("is_listed", [False, True])
+def test_objects_keep_the_numbers_that_an_index_first_gave_them(key, is_listed):
+    def set_up(seed):
+        model = model_of([Weight() for _ in range(6)])
+        body = shuffled(weights_of(model), seed)
+        places = {key(each): place for place, each in enumerate(body)}
+        return {"model": model, "places": places, "totals": np.zeros(6), "body": is_listed and body}
+
+    def change(world):
+        for number, weight in enumerate(weights_of(world["model"])):
+            world["totals"][world["places"][key(weight)]] += number
+
+    world = resumed(set_up, change)
+    assert [world["totals"][world["places"][key(each)]] for each in weights_of(world["model"])] == [0, 3, 6, 9, 12, 15]
+    assert list(world["places"].values()) == list(range(6))
