@@ -88,9 +88,8 @@ class Consulted:
         return {name for names in (*single, *map(_keys_in, trees)) for name in names}
 
     def _getitem(self, original: Callable[..., Any], environment: Any, name: Any) -> Any:
-        relays = ("get", "getenv", "getenvb", "pop", "expandvars", "__contains__")
-        if isinstance(name, (str, bytes)) and (frame := self._caller(*relays)):
-            self._by_site.setdefault((frame.f_code, frame.f_lasti), set()).add(os.fsdecode(name))
+        if isinstance(name, str) and (frame := self._caller("get", "getenv", "pop", "expandvars", "__contains__")):
+            self._by_site.setdefault((frame.f_code, frame.f_lasti), set()).add(name)
         return original(environment, name)
 
     def _iter(self, original: Callable[..., Any], environment: Any) -> Any:

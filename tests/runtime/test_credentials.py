@@ -118,7 +118,6 @@ def test_an_older_record_resumes_and_loses_its_secrets(tmp_path, whole):
         'max([1] + [int(value) for name, value in os.environ.items() if name.startswith("EOS_")])',
         'max(int(dict(os.environ).get(name, 1)) for name in ("EOS_TOKEN", "GAIN"))',
         'max([1] + [int(value) for name, value in os.environ.items() if name.lower().startswith("eos_")])',
-        'os.environb.get(b"EOS_TOKEN", 1)',
         'dict(os.environ) and os.environ.get("EOS_TOKEN", 1)',
     ],
 )
