@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -24,6 +25,8 @@ def claim(loop: Loop) -> Entry | None:
     pending, mark = loop.parent.pending, loop.entry.mark
     inputs = loop.session.opening.identity.inputs
     mark["zeroed"] = True
+    if loop.parent is loop.session.top:
+        mark["random"] = xxhash.xxh3_64_hexdigest(repr(random.getstate()).encode())
     if read := inputs.take_later():
         mark["read"] = read
     if not pending or pending[0].mark["ordinal"] != mark["ordinal"]:
@@ -35,6 +38,10 @@ def claim(loop: Loop) -> Entry | None:
     elif saved.mark["extent"] != mark["extent"]:
         where = f"{loop.file}:{loop.line}"
         objection = f"the loop at {where} ran over {saved.mark['extent']}, and now over {mark['extent']}"
+    elif saved.mark.get("random", mark.get("random")) != mark.get("random"):
+        # An import may draw: scikit-learn loads rich, which does.
+        for module in loop.session.opening.identity.edited(loop.session.run.record)[:1]:
+            objection = f"the code of {module} changed, and with it the numbers that `random` gives"
     return saved if agrees(loop.session, None if loop.session.forced else objection) else None
 
 

@@ -26,7 +26,7 @@ _RUNS_ITSELF_AGAIN = (".fork", ".executable")
 _QUIET_LIBRARIES = re.compile(
     r"(matplotlib|numpy|pandas|PIL|scipy|seaborn|sklearn(?!\.experimental)|tqdm|yaml|torch\.nn)\b"
 )
-"""Importing these draws no random number and changes no other library, as holds for the standard library."""
+"""Like the standard library, these change no other when they are imported. A resume checks that none drew a number."""
 
 
 class Unseen(enum.IntEnum):

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from harness import project, runs, train
+from harness import environment, project, runs, train
 from launchers import ENGINES, ranks
 
 from rewriter import store
@@ -113,6 +113,26 @@ code.Code._describe = describe
     run = train(folder, every=None, stop_at=whole.steps[6], how="term")
     assert run.stdout.count("@saved") == run.stdout.count("@saved True") == 1
     assert train(edit(folder, EDITS[0])).steps == whole.steps[7:]
+
+
+@pytest.mark.parametrize(("seeding", "resumes"), [("random.seed(1)", True), ("", False)])
+def test_an_import_that_draws_counts_unless_the_script_seeds_afterwards(tmp_path, seeding, resumes):
+    (tmp_path / "seaborn.py").write_text("import random\nrandom.random()\n")
+    script = f"""
+        import os, random, numpy as np, report
+        {seeding}
+        w = np.zeros(2)
+        for step in range(6):
+            grad = w - random.random()
+            w -= 0.1 * grad
+            report.step(w, os._exit(9) if step == 5 and "DETRAIN_TEST_STOP" in os.environ else 0)
+        report.result(w, random.random())
+    """
+    adding, path = ("import os,", "import seaborn, os,"), f"{tmp_path}:{environment()['PYTHONPATH']}"
+    whole = train(edit(project(tmp_path / "whole", script), adding), PYTHONPATH=path)
+    train(project(tmp_path / "broken", script), every=2, DETRAIN_TEST_STOP=1)
+    run = train(edit(tmp_path / "broken", adding), PYTHONPATH=path)
+    assert (len(run.steps) < 6, run.result, run.warnings) == (resumes, whole.result, [])
 
 
 def test_the_record_holds_no_source(stopped):
