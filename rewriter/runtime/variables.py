@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import ast
+import functools
+import inspect
 from collections.abc import Iterator
 from types import ModuleType
+from typing import Any
 
 from rewriter.runtime.project import Project
 from rewriter.runtime.state.code import Running
@@ -29,6 +32,43 @@ def scope_of(project: Project, holder: object) -> tuple[str, ast.AST | None]:
         return code.co_filename, None
     file = vars(holder).get("__file__") if isinstance(holder, ModuleType) else None
     return (file, project.tree(file)) if file else ("", None)
+
+
+def left_by_sets(project: Project, holder: object, values: dict[str, Any]) -> set[str]:
+    """Return the variables that a `for` over a set binds. What it leaves in them is another in each process."""
+    loops = _loops_in(scope_of(project, holder)[1])
+    if loops and isinstance(holder, Running):
+        values = holder.frame.f_globals | values
+    return {name for source, names in loops if _is_set(source, values) for name in names}
+
+
+@functools.lru_cache(64)
+def _loops_in(scope: ast.AST | None) -> list[tuple[ast.expr, set[str]]]:
+    """Return what each `for` runs over, and the names that it binds."""
+    loops = [node for node in _inside(scope, "") if isinstance(node, ast.For)] if scope else []
+    return [
+        (loop.iter, {node.id for node in ast.walk(loop) if isinstance(node, ast.Name) and _binds(node, node.id)})
+        for loop in loops
+    ]
+
+
+def _is_set(source: ast.expr, values: dict[str, Any]) -> bool:
+    """Tell whether an expression goes through a set of objects in the set's own order. None of it is run."""
+    match source:
+        case ast.BinOp(left):
+            return _is_set(left, values)
+        case ast.Call(ast.Name("enumerate" | "zip" | "list" | "tqdm"), arguments):
+            return any(_is_set(each, values) for each in arguments)
+        case ast.Call(ast.Name("set" | "frozenset")) | ast.Set() | ast.SetComp():
+            return True
+    found = _look_up(source, values)
+    return type(found) in (set, frozenset) and type(next(iter(found), "")) not in (str, int)
+
+
+def _look_up(source: ast.expr, values: dict[str, Any]) -> Any:
+    if isinstance(source, ast.Attribute):
+        return inspect.getattr_static(_look_up(source.value, values), source.attr, None)
+    return values.get(source.id) if isinstance(source, ast.Name) else None
 
 
 def line_of(scope: ast.AST | None, name: str) -> int | None:
