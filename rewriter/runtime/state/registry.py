@@ -138,6 +138,8 @@ class Kinds:
     def _choose(self, cls: type) -> Kind | Chooser:
         if cls in containers.EXACT:
             return containers.EXACT[cls]
+        if cls in shared.BUFFERS:
+            return shared.kind_for_buffer
         module = str(cls.__module__)
         if issubclass(cls, self._plain_bases) or (module.split(".")[0] in _PLAIN_MODULES and code.is_importable(cls)):
             self.plain.add(cls)

@@ -1,14 +1,17 @@
-"""Numbers in C memory, as `multiprocessing.Value` and `Array` share with workers. They are written in place."""
+"""Numbers and bytes in C memory. They are written in place, since workers or arrays may share them."""
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+from array import array
 from typing import Any
 
-from rewriter.runtime.state.kind import Kind, Memory, Parts, Recipe
+from rewriter.runtime.state.kind import Kind, Leftover, Memory, Parts, Recipe
 from rewriter.runtime.state.opaque import PICKLED
 
 _POINTERS = "zZPO"
+BUFFERS = (bytearray, array, memoryview)
 
 
 def _element(cls: Any) -> tuple[Any, tuple[int, ...]]:
@@ -45,6 +48,46 @@ def numbers(cls: Any, lengths: tuple[int, ...], is_shared: bool) -> Any:
     return RawValue(cls)
 
 
+class Buffer(Memory):
+    """A `bytearray`, an `array` or a `memoryview`. It is read by a copy, since another thread may make it move."""
+
+    weak = False
+
+    def size(self, obj: Any) -> int:
+        try:
+            return int(obj.nbytes if type(obj) is memoryview else len(obj) * getattr(obj, "itemsize", 1))
+        except ValueError:  # A view that has been released.
+            return 0
+
+    def fetch(self, obj: Any, into: memoryview) -> None:
+        into[:] = bytes(obj)[: len(into)] if into else b""
+
+    def put(self, obj: Any, data: memoryview) -> None:
+        memoryview(obj).cast("B")[:] = data
+
+    def fixed(self, obj: Any) -> object:
+        return self.size(obj)
+
+    def recipe(self, obj: Any) -> Recipe:
+        if type(obj) is memoryview:
+            if not self.size(obj):
+                raise Leftover
+            return super().recipe(obj)
+        return (zeros, (obj.typecode, len(obj))) if type(obj) is array else (bytearray, (len(obj),))
+
+
+def zeros(code: str, length: int) -> Any:
+    return array(code, bytes(length * array(code).itemsize))
+
+
+def kind_for_buffer(obj: Any) -> Kind:
+    if type(obj) is memoryview:
+        with contextlib.suppress(ValueError):
+            if obj.readonly or not obj.c_contiguous:
+                return PICKLED
+    return BUFFER
+
+
 class Locked(Kind):
     """What `Value` and `Array` return: the numbers, and a lock."""
 
@@ -63,4 +106,4 @@ def locked(obj: Any) -> Any:
     return synchronized(obj)
 
 
-NUMBERS, LOCKED = Numbers(), Locked()
+NUMBERS, BUFFER, LOCKED = Numbers(), Buffer(), Locked()
