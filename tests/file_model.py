@@ -15,7 +15,6 @@ import itertools
 import json
 import os
 import random
-import shutil
 import signal
 import socket
 import sqlite3
@@ -54,6 +53,7 @@ HABITS = {
     "overwrite": ("", "Path('model@.bin').write_text(line)"),
     "large": ("", "Path('out/large@.bin').write_bytes(line.encode() * 80_000)"),
     "own resume": ("w += 1000 * os.path.exists('last@.txt')", "Path('last@.txt').write_text(line)"),
+    "settings": ("Path('out/settings.json').write_text(tag)", "pass"),
     "delete in set-up": ("Path('stale@.txt').unlink(missing_ok=True)", "pass"),
     "replace": ("", "Path('out/next@').write_text(line); os.replace('out/next@', 'out/best@')"),
     "keep two": ("", "Path(f'out/{n}-@.pt').write_text(line); Path(f'out/{n - 2}-@.pt').unlink(missing_ok=True)"),
@@ -361,9 +361,7 @@ def main(first, count):
                 check(seed, Path(home).resolve())
             except AssertionError as error:
                 failed += 1
-                print(f"=== seed {seed}\n{error}" if count == 1 else f"seed {seed}: {str(error).splitlines()[-1]}")
-                if os.environ.get("FILE_MODEL_KEEP"):
-                    shutil.copytree(home, Path(os.environ["FILE_MODEL_KEEP"], str(seed)), symlinks=True)
+                print(f"seed {seed}:\n{error}\n")
         sys.stdout.flush()
     print(f"{count} cases, {failed} failed")
     return bool(failed)

@@ -13,6 +13,8 @@ from typing import TYPE_CHECKING, Any
 
 from rewriter.adapters.probes.writers import SQLITE_COMPANIONS, database_file
 from rewriter.runtime import outputs
+from rewriter.runtime.state.kind import Handle
+from rewriter.runtime.state.opaque import PICKLED
 
 if TYPE_CHECKING:
     from rewriter.runtime.process import Process
@@ -79,6 +81,13 @@ class Database:
         return stamp
 
 
+class Cursor(Handle):
+    """One that has only written has no rows to step through, and so no position."""
+
+    def unreadable(self, obj: Any) -> str | None:
+        return None if obj.description is None else super().unreadable(obj)
+
+
 def _refuse_to_wait(status: int, remaining: int, total: int) -> None:
     if status in (5, 6):  # SQLITE_BUSY and SQLITE_LOCKED, on which `backup` would try again for ever.
         raise sqlite3.OperationalError("another connection has locked it")
@@ -102,9 +111,14 @@ def install(process: Process) -> None:
         connection = original(database, *args, **kwargs)
         if type(connection) is not sqlite3.Connection:
             outputs.hold(process, path, Database(connection, path), SQLITE_COMPANIONS)
+            on_disk.add(connection)
         return connection
 
-    process.kinds.register_handles("sqlite3")
+    on_disk: weakref.WeakSet[sqlite3.Connection] = weakref.WeakSet()
+    handle, cursor = Handle(), Cursor()
     if outputs.is_following(process):
+        # A database in memory is state that we cannot save, and must be named as such.
+        process.kinds.register(sqlite3.Connection, lambda each: handle if each in on_disk else PICKLED)
+        process.kinds.register(sqlite3.Cursor, lambda each: cursor if each.connection in on_disk else PICKLED)
         process.patcher.wrap(sqlite3, "connect", connect)
         process.patcher.wrap(sqlite3.dbapi2, "connect", connect)

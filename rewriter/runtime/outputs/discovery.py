@@ -151,7 +151,7 @@ class Discovery:
                 if tracker.is_away:
                     tracker.note_found(each, None)
 
-    def starting(self, words: Iterable[str], folder: str) -> Child:
+    def starting(self, words: list[str], folder: str) -> Child:
         """A child process is about to start. Back up what it may destroy."""
         tracker, child = self._tracker, Child(time.time_ns())
         for handle in tracker.handles:  # It may be the child's output.
@@ -175,9 +175,12 @@ class Discovery:
             elif not os.path.isdir(path):
                 self._announce(child, path, UPDATE if os.path.getsize(path) <= LARGE else REMOVE)
             elif not self._scope.is_common(path):
+                if tracker.is_away and self._scope.holds_runs(path) and any("rm" in word.split() for word in words):
+                    raise OSError(errno.EBUSY, "set-up deletes the folder that holds it")
                 self.use(path, USED)
                 child.folders.append(path)
                 inside = [path, *(each for each, _ in islice(walk(path, self._scope), _MOST_NAMED))]
+                self.protect(inside if tracker.in_set_up else (), room=0)
                 for each in inside if len(inside) <= _MOST_NAMED else ():
                     if each in tracker.records and not tracker.in_set_up:
                         self._announce(child, each, KEEP if os.path.isdir(each) else REMOVE)
@@ -240,9 +243,12 @@ class Discovery:
         recent = (path for path, status in found if max(status.st_mtime_ns, status.st_ctime_ns) >= self.run_began)
         self.protect(path for path in recent if deep or path not in self._tracker.records)
 
-    def protect(self, paths: Iterable[str]) -> None:
-        """Back up files that set-up has no call for, but that its C code or children could destroy."""
-        tracker, room = self._tracker, _MOST_SPARE_BYTES
+    def protect(self, paths: Iterable[str], room: int = _MOST_SPARE_BYTES) -> None:
+        """Back up files that set-up has no call for, but that its C code or children could destroy.
+
+        Once the copies have filled `room`, a file gets a hard link, which saves it from deletion only.
+        """
+        tracker = self._tracker
         sizes = {path: status.st_size for path in paths if (status := status_of(path)) and stat.S_ISREG(status.st_mode)}
         is_output = {path: not (path.endswith(_CODE) or os.path.basename(path).startswith(".")) for path in sizes}
         sizes = {path: size for path, size in sizes.items() if is_output[path] or path in tracker.records}

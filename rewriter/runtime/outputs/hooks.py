@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import glob
 import os
 import stat
@@ -38,6 +39,7 @@ class Hooks:
         self.on_new_site: Callable[[], None] = lambda: None
         self.standing: set[str] = set()
         """Folders that the run made and that could not be taken back. `mkdir` succeeds on each, once."""
+        self.forgives_all = False
         self.reads: dict[str, str] = {}
         self.read_in_set_up: dict[str, str] = {}
         self.lock, self._thread = threading.RLock(), threading.local()
@@ -254,7 +256,7 @@ class Hooks:
     def _mkdir(self, original: Call, path: Any, mode: int = 0o777, *, dir_fd: int | None = None) -> Any:
         def declare(tracker: Tracker) -> bool:
             assert found and self.discovery
-            stands = found in self.standing or (tracker.is_away and "lost" in tracker.journal.notes)
+            stands = found in self.standing or self.forgives_all
             self.standing.discard(found)
             if (site := self._site(tracker, found, "mkdir")) is not None:
                 self.discovery.use(found, DECLARED)
@@ -279,10 +281,22 @@ class Hooks:
             return original(src, dst, **options)
 
     def _remove(self, original: Call, path: Any, *, dir_fd: int | None = None) -> Any:
+        if (doomed := self._holding_runs(path, dir_fd)) is not None:
+            self.standing.add(doomed)
+            return
         with self.changing(path, REMOVE, "remove", dir_fd) as found:
             original(path, dir_fd=dir_fd)
             if found:
                 self.attempt(lambda tracker: tracker.moved(found, None))
+
+    def _holding_runs(self, name: Any, folder: int | None) -> str | None:
+        """A set-up that empties the folder around `CKPT_DIR` must not take the checkpoints and backups with it."""
+        path = (
+            None
+            if self.is_quiet() or not (self.tracker and self.tracker.in_set_up)
+            else resolve(name, folder, follow=False)
+        )
+        return path if path and self.scope.holds_runs(path) and self.scope.site(path) else None
 
     def _rename(self, original: Call, src: Any, dst: Any, **folders: int | None) -> Any:
         def plan(tracker: Tracker) -> tuple[str, list[tuple[str, str]]] | None:
@@ -309,6 +323,8 @@ class Hooks:
                 tracker.moved(target, None)
                 tracker.moved(source, target or None)
 
+        if self.tracker and self.tracker.is_away and (doomed := self._holding_runs(src, folders.get("src_dir_fd"))):
+            self._on_failure(OSError(errno.EBUSY, "set-up moves the folder that holds it"), doomed)
         if self.is_quiet() or (planned := self.attempt(plan)) is None:
             return original(src, dst, **folders)
         site, moves = planned

@@ -48,8 +48,9 @@ class Planner:
         return min(self._records(path), key=lambda record: (record.unseen, record.entered))
 
     def _is_written(self, path: str) -> bool:
-        """Tell whether the script may add to this file, or is known to write it."""
-        return any(each.changed and (each.appended or not each.unseen) for each in self._records(path))
+        """Tell whether a change by others matters. A file that merely turned up may have been theirs all along."""
+        written = [each for each in self._records(path) if each.changed]
+        return any(each.appended or not each.unseen or self._tracker.others.runs(each.changed) for each in written)
 
     def _other_runs(self) -> list[Journal]:
         return self._tracker.others.runs(min((self._first(path).entered for path in self.claims), default=0))
@@ -76,7 +77,8 @@ class Planner:
             return "ours"
         # A run that has read the file first, or added to it, has made it a common one.
         later = [each for each in rivals if (each.entered if each.unseen else each.changed) > record.changed]
-        if not any(each.updated for each in later) and any(explains(each, path, now, times=times) for each in later):
+        is_theirs = any(explains(each, path, now, times=times) or (record.unseen and not each.last) for each in later)
+        if is_theirs and not any(each.updated for each in later):
             return "overwritten"
         return "foreign"
 

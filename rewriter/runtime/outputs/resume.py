@@ -65,7 +65,6 @@ class OutputFiles(Observer):
         self._resumed_from, self._run_began = checkpoint, start.began(run, checkpoint)
         for folder in {run.folder, users_home(run)}:
             hooks.scope.exclude_run(os.path.realpath(folder))
-        hooks.scope.excluded.append(os.path.realpath(run.folder.parent))
         with hooks.own_work():
             hooks.follow(start.open_tracker(process, run))
         hooks.attempt(self._begin)
@@ -79,6 +78,7 @@ class OutputFiles(Observer):
             return
         if self._resumed_from:
             journal.notes.setdefault(AWAY, tracker.began)
+            hooks.forgives_all = not journal.marks  # The journal is lost, or set-up made no folder.
         if self.process.ranks > 1 and journal.folder.is_dir():
             others.note_child(journal.folder)
         hooks.standing = Planner(tracker).made_folders()
@@ -138,7 +138,7 @@ class OutputFiles(Observer):
                 tracker.journal.note("downloads", sorted(map(tracker.journal.shorten, hooks.scope.downloads)) or None)
                 self._session.opening.record_beginning()
 
-        hooks, self._hides_later = self.hooks, False
+        hooks, self._hides_later, self.hooks.forgives_all = self.hooks, False, False
         hooks.read_in_set_up = dict(hooks.reads)
         self._flush()
         hooks.attempt(end)
@@ -288,7 +288,7 @@ class OutputFiles(Observer):
         def finish(tracker: Tracker) -> None:
             if self._resumed_from:
                 self._note_chain(tracker, self._resumed_from.number)
-            else:
+            if self._plan is None:
                 planner = Planner(tracker)
                 carry_out([Rollback(tracker, planner, planner.without_link(self._run_began), careful=False)])
                 tracker.go_on_from(ORIGIN)

@@ -14,6 +14,7 @@ from rewriter.runtime.outputs.contents import is_under, status_of
 from rewriter.runtime.outputs.handles import inode
 from rewriter.runtime.project import Project
 from rewriter.store.pruning import USERS_FOLDERS
+from rewriter.store.run import RECORD_NAMES
 
 _DOWNLOADERS = (
     "urllib.request requests huggingface_hub datasets gdown wget pooch kagglehub nltk.downloader sklearn.datasets "
@@ -60,6 +61,7 @@ class Scope:
         self.downloads: set[str] = set()
         """The folders that downloads have gone to."""
         self._lent: list[str] = []
+        self._runs: str | None = None
         self._streams = set()
         for descriptor in (0, 1, 2):
             with contextlib.suppress(OSError):
@@ -68,6 +70,7 @@ class Scope:
     def exclude_run(self, folder: str) -> None:
         """A run's folder is ours, but for the two in it that scripts are given for their logs and models."""
         self.excluded.append(folder)
+        self._runs = os.path.dirname(folder)
         self._lent += (os.path.join(folder, name, "") for name in USERS_FOLDERS)
 
     def is_stream(self, path: str) -> bool:
@@ -78,7 +81,17 @@ class Scope:
     def admits(self, path: str) -> bool:
         if "__pycache__" in path or (ELSEWHERE in path and self._project is not None):
             return False
-        return path.startswith(tuple(self._lent)) or not any(is_under(path, each) for each in self.excluded)
+        is_ours = self._is_in_a_run(path) or any(is_under(path, each) for each in self.excluded)
+        return not is_ours or path.startswith(tuple(self._lent))
+
+    def _is_in_a_run(self, path: str) -> bool:
+        if not (self._runs and path.startswith(self._runs + os.sep)):
+            return False
+        return os.path.exists(os.path.join(self._runs, path[len(self._runs) :].split(os.sep)[1], RECORD_NAMES[1]))
+
+    def holds_runs(self, path: str) -> bool:
+        """Tell whether a path is part of a run's folder, or lies above them."""
+        return bool(self._runs and is_under(self._runs, path)) or (self._is_in_a_run(path) and not self.admits(path))
 
     def is_common(self, folder: str) -> bool:
         """Tell whether people and other programs work in a folder, so that a new file there says nothing."""

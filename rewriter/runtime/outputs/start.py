@@ -116,7 +116,6 @@ def open_tracker(process: Process, run: Run, rank: int | None = None) -> Tracker
     except OSError as error:
         raise messages.stop(words.of_danger(error, "the script's files", folder)) from None
     tracker = Tracker(Journal(folder, process.root))
-    tracker.journal.note("lost", True)  # So any folder may be one that the run has made.
     for name, place in tracker.backups.places.items():
         tracker.keep(name[13:], UNKNOWN._replace(name=name, size=os.path.getsize(place)), THEIRS)
     return tracker

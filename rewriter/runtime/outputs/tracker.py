@@ -244,7 +244,11 @@ class Tracker:
 
     def identify(self, path: str) -> Content | None:
         """Describe what is at a path, under the name that it had if it is the same file."""
-        record, now = self.records[path], self.look(path)
+        record, status = self.records[path], status_of(path)
+        last = record.last if record.appended and record.busy != ANYHOW and not record.coming else None
+        if last and status and (status.st_size, status.st_mtime_ns, status.st_mode & 0o7777) == (last.size, *last[3:]):
+            return last  # A log that is opened for each line is not read each time.
+        now = self.look(path)
         for known in filter(None, (record.coming, record.last)) if now and now.is_file else ():
             assert now
             if same(now, known, times=not self.journal.is_copy):

@@ -45,7 +45,7 @@ def of_failure(error: Exception, folder: Path) -> str:
 def of_danger(error: Exception, at_stake: str, folder: Path) -> str:
     return (
         f"cannot keep {short(at_stake)} safe in {short(folder)} ({_cause(error)}), so nothing was changed; "
-        "make room there, or mend its permissions, and run the same command again"
+        "mend that, or move CKPT_DIR, and run the same command again"
     )
 
 
