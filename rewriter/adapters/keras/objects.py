@@ -17,6 +17,7 @@ from keras.src.trainers import epoch_iterator
 from keras.src.utils import file_utils, tracking
 
 from rewriter.runtime import outputs
+from rewriter.runtime.features import REMEDY, Moved
 from rewriter.runtime.patcher import require
 from rewriter.runtime.state.instances import Instance
 from rewriter.runtime.state.kind import Kind, Leftover, Parts, Recipe, Weight
@@ -32,6 +33,10 @@ _LATE = 2
 def install(process: Process) -> None:
     require(function, "make_node_key")
     require(base_optimizer.BaseOptimizer, "_var_key")
+    if not {"_trainable_variables", "_trainable_variables_indices"} <= set(
+        base_optimizer.BaseOptimizer.__init__.__code__.co_names
+    ):
+        raise Moved(f"this release's optimizers list their variables in another way; {REMEDY}")
     register = process.kinds.register
     register(keras.Layer, Layer())
     register(keras.Model, Model(process))

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import tensorflow as tf
 
+from rewriter.runtime.features import Feature, Moved
 from rewriter.runtime.state.kind import Hidden
 
 if TYPE_CHECKING:
@@ -77,7 +78,20 @@ def _install_randomness(process: Process) -> None:
             choosing.needs(drawing, generating)  # Without them it makes unseeded calls raise.
             determinism = Determinism(process, choosing)
             determinism.install()
+    _keep_one(drawing, reading, *([choosing] if process.settings.deterministic else []))
     with process.feature("checking graphs for what a resume would get wrong"):
         from rewriter.adapters.tensorflow.calls import Calls
 
         Calls(process, determinism).install()
+
+
+def _keep_one(drawing: Feature, *orderings: Feature) -> None:
+    """Unless one of these orders them, a prefetching pipeline and the script would race for the counters of our ops."""
+
+    def check() -> None:
+        if not any(feature.on for feature in orderings):
+            drawing.turn_off(Moved(f"it needs {orderings[0].purpose}"))
+
+    for feature in orderings:
+        feature.undo.append(check)
+    check()

@@ -9,7 +9,7 @@ import tensorflow as tf
 from tensorflow.python.eager import context
 from tensorflow.python.eager.polymorphic_function import concrete_function
 
-from rewriter.adapters.tensorflow.graphs import operations
+from rewriter.adapters.tensorflow.nodes import operations
 from rewriter.runtime.observer import Observer
 
 if TYPE_CHECKING:

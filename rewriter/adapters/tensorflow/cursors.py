@@ -37,6 +37,7 @@ class Cursors:
     def install(self) -> None:
         wrap = self._process.patcher.wrap
         require(dataset_ops.DatasetV2, "_GeneratorState")
+        tf.function(lambda: None, experimental_attributes={"_tf_data_function": True})  # It refuses an unknown one.
         self._make_iterator = gen_dataset_ops.make_iterator
         wrap(gen_dataset_ops, "anonymous_iterator_v3", _note_structure)
         wrap(gen_dataset_ops, "anonymous_multi_device_iterator_v3", _note_structure)

@@ -9,11 +9,9 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
-from tensorflow.python.eager import execute
 from tensorflow.python.framework import config, ops
-from tensorflow.python.ops import nn_ops
 
-from rewriter.adapters.tensorflow.graphs import operations
+from rewriter.adapters.tensorflow.nodes import operations
 from rewriter.runtime.patcher import require
 
 if TYPE_CHECKING:
@@ -49,6 +47,9 @@ class Determinism:
         """The ops and functions that have refused, and run without determinism from then on."""
 
     def install(self) -> None:
+        from tensorflow.python.eager import execute  # Not above, where `tf.data` would depend on them too.
+        from tensorflow.python.ops import nn_ops
+
         require(config, "is_op_determinism_enabled")
         require(nn_ops, "config")
         self._feature.undo.append(config.disable_op_determinism)  # Without the wrappers below, some ops would raise.

@@ -1,9 +1,8 @@
-"""Look into traced functions, and carry one from a process to the next."""
+"""Carry a traced function from a process to the next."""
 
 from __future__ import annotations
 
 import types
-from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -12,22 +11,10 @@ from tensorflow.python.autograph.impl import api as autograph
 from tensorflow.python.ops import script_ops
 from tensorflow.python.saved_model import function_deserialization
 
+from rewriter.adapters.tensorflow.nodes import definitions, operations
 from rewriter.runtime.state.kind import Kind, Parts, Recipe
 
 _PYTHON_OPS = {"EagerPyFunc", "PyFunc", "PyFuncStateless"}
-
-
-def definitions(function: Any) -> list[Any]:
-    """Return the definition of a concrete function, and of each one that it calls."""
-    # A graph's own table is the only list of what it calls that needs no copy of the graph.
-    called = {each.name: each.cached_definition for each in function.graph._functions.values()}
-    return [function.function_def, *called.values()]
-
-
-def operations(function: Any) -> Iterator[tuple[str, Any]]:
-    for definition in definitions(function):
-        for node in definition.node_def:
-            yield node.op, node
 
 
 class Traced:

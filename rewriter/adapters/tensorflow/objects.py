@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 
 def install(process: Process) -> None:
+    require(tf.train.Checkpoint, "_checkpoint_dependencies", "_track_trackable")
     register = process.kinds.register
     handles = (
         tf.GradientTape,

@@ -29,7 +29,6 @@ def install(process: Process) -> None:
         models="saving modules and optimizers",
         replay="moving a DataLoader by replay",
         loaders="saving a DataLoader's workers",
-        files="keeping the files of `torch.save`",
         uninitialised="zeroing what `torch.empty` makes",
         pools="giving a pool's tasks their own RNGs",
         distributed="torch.distributed",

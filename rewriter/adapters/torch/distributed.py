@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 import torch
 
-from rewriter.runtime import outputs, startup
+from rewriter.runtime import startup
 from rewriter.runtime.ranks import joining, seat
 from rewriter.store.locks import host
 
@@ -59,9 +59,7 @@ def _seat(process: Process, rank: int, ranks: int, method: str) -> None:
         address = os.environ.get("MASTER_ADDR") if method.startswith("env:") else urlsplit(method).hostname
         local = seat.is_loopback(address) or os.environ.get("LOCAL_WORLD_SIZE") == str(ranks)
         launch = f"{ranks} {method} {address} {os.environ.get('MASTER_PORT')} {host() if local else ''}"
-        was_following = outputs.is_following(process)
-        if startup.start_rank(process, seat.Seat(rank, ranks, launch, local, address)) and not was_following:
-            process.install_features(__package__, files="keeping the files of `torch.save`")
+        startup.start_rank(process, seat.Seat(rank, ranks, launch, local, address))
     elif process.ranks != ranks:
         joining.stand_down(
             process,

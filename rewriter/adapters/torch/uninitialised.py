@@ -13,7 +13,6 @@ import os
 import re
 import sys
 from collections.abc import Callable
-from importlib.machinery import SourceFileLoader
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -21,7 +20,7 @@ import torch
 from rewriter.runtime.lookalike import Lookalike
 from rewriter.runtime.observer import Observer
 from rewriter.runtime.patcher import require
-from rewriter.runtime.project import read_bytes
+from rewriter.runtime.scanning import when_source_has
 from rewriter.runtime.state.kind import window
 
 if TYPE_CHECKING:
@@ -34,22 +33,7 @@ _LARGE_BYTES = 64 << 20
 
 
 def install(process: Process) -> None:
-    needs = {_FUNCTIONS: _patch_functions, _CONSTRUCTORS: _clear_allocations_in_set_up}
-
-    def scan(file: str) -> None:
-        with contextlib.suppress(OSError):
-            source = read_bytes(file) if needs else b""
-            for pattern in [pattern for pattern in needs if pattern.search(source)]:
-                needs.pop(pattern)(process)
-
-    def get_code(original: Callable[..., Any], loader: SourceFileLoader, name: str) -> Any:
-        if process.project.owns(loader.path):
-            scan(loader.path)
-        return original(loader, name)
-
-    process.patcher.wrap(SourceFileLoader, "get_code", get_code)
-    for file in (process.project.script, *(vars(each).get("__file__") for each in process.project.modules().values())):
-        scan(file or "")
+    when_source_has(process, {_FUNCTIONS: _patch_functions, _CONSTRUCTORS: _clear_allocations_in_set_up})
 
 
 def _patch_functions(process: Process) -> None:
