@@ -92,6 +92,11 @@ HABITS = {
         "db.execute('create table if not exists t (a)')",
         "db.execute('insert into t values (?)', [line])\nif n % 3 == 2 or sys.version_info < (3, 11): db.commit()",
     ),
+    "databases left open": (
+        "sql('out/c@.db', 'create table if not exists t (a)')",
+        "last = sqlite3.connect('out/c@.db'); last.execute('insert into t values (?)', [line]); last.commit()\n"
+        "last = sqlite3.connect('out/c@.db')",
+    ),
     "C library": ("", "with io.FileIO(f'out/image{n}-@', 'w') as file: file.write(line.encode())"),
     "child": ("", "os.system(f'echo {w} > out/sample{n}-@.txt')"),
     "child appends": ("os.system('echo head > out/child@.txt')", "os.system(f'echo {w} >> out/child@.txt')"),

@@ -158,9 +158,10 @@ class Opening:
         """A run that never saved is taken over for the sake of its files. A branch's are those of its source."""
         if "identity" in run.record or "resumed_from" in run.record:
             return False
-        is_written, read = files.written_by(run.folder, self.process.root)[0], recorded(run.record).get("files", {})
-        written = [name for name in read if is_written(os.path.join(self.process.root, name))]
-        return "begun" not in run.record or self.identity.began_alike(run.record, written)
+        history = files.History(run, self.process.root)
+        written = list(filter(history.is_written, recorded(run.record).get("files", {})))
+        is_alike = "begun" not in run.record or self.identity.began_alike(run.record, written)
+        return is_alike and not history.is_overtaken()
 
     def _changed_file(self, run: Run) -> str | None:
         """Check what the run's set-up read, since another use of the script must not see its files rolled back."""
@@ -168,8 +169,8 @@ class Opening:
         is_here = before.get("folder") == self.process.project.relative(self.launch.folder)
         if not (self.process.settings.outputs and is_here):
             return None
-        is_written, is_restorable = files.written_by(run.folder, self.process.root)
-        return self.identity.inputs.change_on_disk(before, is_restorable, is_written)
+        history = files.History(run, self.process.root)
+        return self.identity.inputs.change_on_disk(before, history.is_restorable, history.is_written)
 
     def _acquire(self, run: Run) -> bool:
         """Take the run's lock. Raises `Held` where the holder is this job's own earlier start."""
@@ -304,7 +305,7 @@ class Opening:
             return f"the number of ranks changed from {self.checkpoint.ranks} to {self.process.ranks}"
         if not self.checkpoint or self.forced:
             return None
-        is_written = files.written_by(self.run.folder, self.process.root)[0]
+        is_written = files.History(self.run, self.process.root).is_written
         return self.identity.inputs.change(recorded(self.run.record), is_written)
 
     def abandon(self, reason: str) -> None:

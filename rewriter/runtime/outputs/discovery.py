@@ -237,6 +237,7 @@ class Discovery:
             else:
                 self._adopt(path, origin=None, unseen=is_running, cached=tracker.in_set_up, site="child")
             tracker.touched.setdefault(path, "child")
+        child.absent, child.folders = [], []  # What appears beside a server that runs for days need not be its own.
 
     def protect_recent(self, folders: Iterable[str], *, deep: bool) -> None:
         """Anything older than the run was there for the first set-up too, which did not destroy it."""

@@ -92,6 +92,10 @@ class Planner:
         is_written = any(record.changed and record.foreign < ORIGIN for record in self._records(path))
         return is_written and self.verdict(path, self._other_runs()) != "foreign"
 
+    def is_overtaken(self) -> bool:
+        runs = self._other_runs()
+        return bool(runs) and any(self.verdict(path, runs) == "overwritten" for path in self.claims)
+
     def survey(self) -> None:
         """Find out what the kill has left and what others have done since, and note that as found."""
         tracker, journal, runs = self._tracker, self._journal, self._other_runs()

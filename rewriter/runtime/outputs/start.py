@@ -10,7 +10,6 @@ import functools
 import os
 import shutil
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -48,19 +47,27 @@ def return_stranded(process: Process, runs: Path) -> None:
                 process.say(f"put back the files that {words.short(run)} had set aside")
 
 
-def written_by(run: Path, root: Path) -> tuple[Callable[[str], bool], Callable[[str], bool]]:
-    """Return two tests of a path: whether the run has written it, and whether a resume would take that back."""
+class History:
+    """What a run's journals tell of the files, for choosing among runs. They are read only if a question comes."""
 
-    @functools.cache
-    def planners() -> list[Planner]:
-        with contextlib.suppress(DetrainError):
-            return [Planner(Tracker(Journal(folder, root))) for folder in journal_folders(run)[:1]]
-        return []
+    def __init__(self, run: Run, root: Path) -> None:
+        self._run, self._root = run, root
 
-    return (
-        lambda path: any(each.has_written(os.path.realpath(path)) for each in planners()),
-        lambda path: any(each.restorable(os.path.realpath(path)) for each in planners()),
-    )
+    @functools.cached_property
+    def _planner(self) -> Planner | None:
+        with contextlib.suppress(DetrainError, IndexError):
+            return Planner(Tracker(Journal(journal_folders(self._run.folder)[0], self._root)))
+        return None
+
+    def is_written(self, name: str) -> bool:
+        return bool(self._planner and self._planner.has_written(os.path.realpath(self._root / name)))
+
+    def is_restorable(self, name: str) -> bool:
+        return bool(self._planner and self._planner.restorable(os.path.realpath(self._root / name)))
+
+    def is_overtaken(self) -> bool:
+        """Tell whether a later run has overwritten its outputs."""
+        return bool(self._planner and self._planner.is_overtaken())
 
 
 def roll_back(process: Process, run: Run, checkpoint: Checkpoint | None, asked: Asked) -> None:

@@ -38,6 +38,7 @@ from rewriter.runtime.outputs.others import Others, is_unfinished
 KEEP, APPEND, UPDATE, REPLACE, REMOVE = "keep", "append", "update", "replace", "remove"
 MOST_TO_COPY = 256 << 20
 """A larger file that is changed in place gets no backup: it would have to be copied after every link."""
+_MOST_HOLDERS = 100
 _WORTH_MOVING = 1 << 20
 _RANKS_APART = 60 * 10**9
 """How long after one rank another may come to the same link."""
@@ -344,7 +345,8 @@ class Tracker:
         return [handle for handle in self.handles if handle.path == path and handle.is_open()]
 
     def hold(self, path: str, holder: Holder, companions: Collection[str] = ()) -> None:
-        self.holders[path] = [*(each for each in self.holders.get(path, ()) if each.is_open()), holder]
+        self.holders[path] = [*self.holders.get(path, ()), holder] if self.is_held(path) else [holder]
+        del self.holders[path][1:-_MOST_HOLDERS]
         self.companions.update(dict.fromkeys(companions, path))
         for each in (path, *companions):
             self.raw.pop(each, None)
@@ -355,8 +357,11 @@ class Tracker:
         return next((holder for holder in self.holders.get(path, ()) if holder.is_open()), None)
 
     def has_changed(self, path: str) -> bool:
-        """Ask each holder of a path, since asking also starts its count afresh."""
-        return True in [holder.has_changed() for holder in self.holders.get(path, ()) if holder.is_open()]
+        """Ask each holder of a path, since asking also starts its count afresh. One that has gone may have written."""
+        holders = self.holders.get(path, [])
+        answers = [not holder.is_open() or holder.has_changed() for holder in holders]
+        holders[:] = [holder for holder in holders if holder.is_open()]
+        return True in answers
 
     def is_held(self, path: str) -> bool:
         """Such a file is never opened here, since closing it would drop the library's locks on it."""
@@ -428,10 +433,11 @@ class Tracker:
         """Return what the mark is to hold. What can change without a call gets its backup now."""
         record = self.records[path]
         if (holder := self.holder_of(path)) is not None:
-            if not self.has_changed(path):
+            saved, is_small = UNKNOWN, (status := status_of(path)) and status.st_size <= MOST_TO_COPY
+            is_safe = record.last and (record.last.name in self.backups.places or not is_small)
+            if not self.has_changed(path) and is_safe:
                 return record.last
-            saved = UNKNOWN
-            if (status := status_of(path)) and status.st_size <= MOST_TO_COPY:
+            if is_small:
                 name = contents.new_name(path)
                 holder.save(place := self.backups.place_for(name))
                 self.backups.places[name], saved = place, (look(place) or UNKNOWN)._replace(name=name)

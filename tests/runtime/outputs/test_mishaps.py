@@ -232,3 +232,13 @@ def test_with_its_journal_deleted_a_resume_still_destroys_nothing(tmp_path):
     run = train(folder)
     assert run.result == whole.result and "no record of this checkpoint" in run.warnings[0]
     assert (folder / "log.txt").read_text().startswith(before)
+
+
+def test_a_run_that_never_saved_does_not_take_a_later_runs_results(tmp_path):
+    folder = make(tmp_path / "project", end="Path('final').write_text(sys.argv[1])", **LOG)
+    steps = reference(folder, "b").steps
+    train(folder, "a", every=None, stop_at=steps[5])
+    train(folder, "b")
+    train(folder, "a", every=None, stop_at=steps[5])
+    assert len(runs(folder)) == 4
+    assert (folder / "final").read_text() == "b"
