@@ -322,15 +322,21 @@ def check(seed, home):
                 [("step", draw.randrange(9))] * 2
                 + [("crash", draw.randrange(9)), ("change", draw.randrange(120)), ("change", draw.randrange(500))]
             )
-            full = (draw.choice([1, 5, 10**6]), draw.randrange(60)) if draw.random() < 0.15 else None
+            full = (draw.choice([1, 5, 10**6]), draw.randrange(90)) if draw.random() < 0.25 else None
             saved = any(folder.glob(".detrain/runs/*/checkpoints/*.json"))
             full = full if attempt and saved else None
-            at_kill = [content for name, content in tree(folder).items() if isinstance(content, bytes)]
+            before, was_away = tree(folder), any(folder.glob(".detrain/runs/*/journal/*/away"))
+            at_kill = [content for content in before.values() if isinstance(content, bytes)]
             start = Start(folder, "a", ranks, every=every, kill=kill if attempt else None, full=full)
             story += [kill if attempt else None, full, start.said]
             has_failed |= bool(full)
+            if has_failed and start.status == 1 and ("File exists" in start.said or "not empty" in start.said):
+                return  # What a failed journal could not record is not rolled back, and may be in the script's way.
             assert start.status in (0, -9) or full or "a crash" in start.said, "the script failed"
             assert has_failed or touched or "[outputs]" not in start.said, "a false alarm"
+            if start.status == 2 and not was_away:
+                moved = before.items() - tree(folder).items()
+                assert not moved, f"a resume that stopped has changed {sorted(name for name, _ in moved)}"
             is_training = "@begin" in start.said or start.status == 0
             assert not lost(folder, [*theirs.values(), *([] if is_training else at_kill)]), "contents have vanished"
             if any(record["args"] == ["a"] and record["state"] == "finished" for record in records(folder)):

@@ -111,7 +111,10 @@ class Inputs:
 
     def asked(self, before: dict[str, Any]) -> Asked:
         real = {name: os.path.realpath(self._path(name)) for name in before.get("asked", ())}
-        return Asked(set(real.values()), [path for name, path in real.items() if name not in before.get("absent", ())])
+        read = (os.path.realpath(self._path(name)) for name in before.get("files", ()))
+        return Asked(
+            {*real.values(), *read}, [path for name, path in real.items() if name not in before.get("absent", ())]
+        )
 
     def are_on_disk(self, files: Files, but: Collection[str] = ()) -> bool:
         return all(name in but or self._matches(value, self._fingerprint(name)) for name, value in files.items())

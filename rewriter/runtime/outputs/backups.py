@@ -17,7 +17,7 @@ ASIDE = "aside"
 ELSEWHERE = ".detrain-aside-"
 LARGE = 16 << 20
 """Above this a file is not copied to another filesystem, nor kept for the sake of old checkpoints."""
-_PARTIAL = ".detrain-partial"
+PARTIAL = ".detrain-partial"
 
 
 def copy_into(source: str, target: str, size: int | None, *, start: int | None = None, durable: bool = True) -> None:
@@ -49,7 +49,7 @@ def copy(source: str, target: str, size: int | None = None, *, durable: bool = T
 
 
 def partial_of(target: str) -> str:
-    return os.path.join(os.path.dirname(target), f".{os.path.basename(target)[-80:]}{_PARTIAL}")
+    return os.path.join(os.path.dirname(target), f".{os.path.basename(target)[-80:]}{PARTIAL}")
 
 
 def begins_with(path: str, other: str) -> bool:
@@ -121,7 +121,7 @@ class Backups:
 
     def tidy(self) -> None:
         """Remove copies that a kill cut short, and our folders on other filesystems once they are empty."""
-        for name in [name for name in self.places if name.endswith(_PARTIAL)]:
+        for name in [name for name in self.places if name.endswith(PARTIAL)]:
             self.drop(name)
         for folder in self.other_folders():
             with contextlib.suppress(OSError):

@@ -242,7 +242,11 @@ class Discovery:
     def protect_recent(self, folders: Iterable[str], *, deep: bool) -> None:
         """Anything older than the run was there for the first set-up too, which did not destroy it."""
         found = [each for folder in dict.fromkeys(folders) for each in walk(folder, self._scope, deep=deep)]
-        recent = (path for path, status in found if max(status.st_mtime_ns, status.st_ctime_ns) >= self.run_began)
+        recent = (
+            path
+            for path, status in found
+            if self.run_began <= status.st_ctime_ns and status.st_mtime_ns < self._tracker.began - TICK
+        )
         self.protect(path for path in recent if deep or path not in self._tracker.records)
 
     def protect(self, paths: Iterable[str], room: int = _MOST_SPARE_BYTES) -> None:

@@ -26,9 +26,17 @@ def is_live(journal: Journal) -> bool:
 
 
 def is_unfinished(journal: Journal) -> bool:
+    return _run_record(journal).get("state") != "finished"
+
+
+def arguments(journal: Journal) -> list[object]:
+    return [_run_record(journal).get(key) for key in ("args", "name", "array_index")]
+
+
+def _run_record(journal: Journal) -> dict[str, object]:
     with contextlib.suppress(DetrainError):
-        return open_run(journal.run).record.get("state") != "finished"
-    return True
+        return open_run(journal.run).record
+    return {}
 
 
 def is_of_this_project(journal: Journal) -> bool:

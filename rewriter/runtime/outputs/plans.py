@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from rewriter.runtime.outputs.contents import UNKNOWN, Content, is_under, parents, same, status_of
 from rewriter.runtime.outputs.journal import AWAY, ORIGIN, PASSING, THEIRS, Journal, Record
-from rewriter.runtime.outputs.others import is_live
+from rewriter.runtime.outputs.others import arguments, is_live
 from rewriter.runtime.outputs.tracker import Tracker, explains
 
 Plan = dict[str, Content | None]
@@ -19,11 +19,10 @@ Plan = dict[str, Content | None]
 
 
 class Asked(NamedTuple):
-    """The paths that the first set-up looked for and did not find."""
-
     all: Collection[str] = ()
+    """The paths that the first set-up read, or looked for and did not find."""
     made: Collection[str] = ()
-    """Those that were there by its end."""
+    """Those that it did not find, and that were there by its end."""
 
 
 class Planner:
@@ -89,8 +88,13 @@ class Planner:
 
     def restorable(self, path: str) -> bool:
         """Tell whether a resume would give set-up this file as it was before the run."""
-        is_written = any(record.changed and record.foreign < ORIGIN for record in self._records(path))
-        return is_written and self.verdict(path, self._other_runs()) != "foreign"
+        if not any(record.changed for record in self._records(path)):
+            return False
+        runs, now = self._other_runs(), self._tracker.look(path)
+        # A table that a sweep shares is an output of each run. With the same arguments it may be edited settings.
+        sweep = [run for run in runs if path in run.records and arguments(run) != arguments(self._journal)]
+        is_table = any(run.records[path].changed and explains(run.records[path], path, now) for run in sweep)
+        return is_table or self.verdict(path, runs) != "foreign"
 
     def is_overtaken(self) -> bool:
         runs = self._other_runs()
@@ -214,7 +218,9 @@ class Planner:
         plan, began = Plan(), self._journal.notes.get(AWAY, 0)
         for path in self.own.intersection(self._journal.found):
             record, found = self._tracker.records[path], self._journal.found[path]
-            is_strangers = found and record.entered >= began and (found.is_folder or found.modified >= run_began)
+            is_strangers = (
+                found and record.entered >= began and (found.is_folder or run_began <= found.modified < began)
+            )
             if (record.foreign >= ORIGIN or is_strangers) and (record.last is None or record.changed < began):
                 plan.update({} if found and found.is_folder else {path: UNKNOWN})
             if record.foreign >= ORIGIN and record.appended and self._is_written(path):

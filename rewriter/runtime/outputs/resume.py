@@ -53,7 +53,7 @@ class OutputFiles(Observer):
         """That of the last link that was restored."""
         self._troubles: dict[str, str] = {}
         self._first_names: dict[str, Any] = {}
-        self._hides_later = False
+        self._hides_later = self._is_whole = False
 
     @property
     def _session(self) -> Session:
@@ -201,7 +201,7 @@ class OutputFiles(Observer):
     def _restore(self, saved: Saved) -> None:
         name, number, self._first_names = saved[:3]
         moment = saved[3] if saved[3:] else self._run_began  # Release 0.1 stored no time.
-        hooks, forced = self.hooks, self._session.forced
+        hooks, forced, self._is_whole = self.hooks, self._session.forced, False
 
         def survey(tracker: Tracker) -> tuple[int | None, bool]:
             journal = tracker.journal
@@ -258,6 +258,7 @@ class OutputFiles(Observer):
             self._chain()
         if self._first_names and not forced:
             migration.give_back_names(self.process, self._first_names)
+        self._is_whole = True
         self.after_restore()
         if None in marks and not self.process.rank:
             self.process.say(words.NO_RECORD) if forced else self.process.warn("outputs", words.NO_RECORD)
@@ -398,7 +399,7 @@ class OutputFiles(Observer):
         if tracker is None:
             return
         is_clean, in_set_up = session.exited_cleanly, tracker.in_set_up
-        if finished or (is_clean and not self._resumed_from) or (self._plan is not None and not self._is_catching_up()):
+        if finished or (is_clean and not self._resumed_from) or (self._is_whole and not self._is_catching_up()):
             self._go_on()
         elif tracker.is_away:
             # A script that ends well with no loop had something else to do, and has done it with the wrong files.

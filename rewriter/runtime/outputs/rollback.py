@@ -10,6 +10,7 @@ import contextlib
 import errno
 import os
 import re
+import stat
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 
@@ -57,9 +58,13 @@ class Finder:
                 for place, name in (
                     live | {place: name[13:] for name, place in Backups(journal).places.items()}
                 ).items():
-                    if os.path.isfile(place) and not os.path.islink(place):
+                    if (
+                        (status := status_of(place))
+                        and stat.S_ISREG(status.st_mode)
+                        and not place.endswith(backups.PARTIAL)
+                    ):
                         self._by_name.setdefault(_stem(name), []).append(place)
-                        self._by_size.setdefault(os.path.getsize(place), []).append(place)
+                        self._by_size.setdefault(status.st_size, []).append(place)
         if content.size not in self._by_digest:
             self._by_digest[content.size] = {}
             for place in self._by_size.get(content.size, ()):

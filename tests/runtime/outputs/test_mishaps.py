@@ -145,13 +145,15 @@ def test_a_later_run_overwrites_the_files_and_both_come_out_whole(tmp_path):
         assert (folder / "log.txt").read_text() == "".join(f"['{name}'] {step}\n" for step in range(10))
 
 
-def test_a_row_that_another_run_added_to_a_table_stays(tmp_path):
+@pytest.mark.parametrize("set_up", ["", "done = json.loads(Path('rows.json').read_text())"], ids=["output", "input"])
+def test_a_row_that_another_run_added_to_a_table_stays(tmp_path, set_up):
     body = """
-        rows = json.loads(Path('rows.json').read_text()) if os.path.exists('rows.json') else {}
+        rows = json.loads(Path('rows.json').read_text())
         Path('rows.json').write_text(json.dumps(rows | {sys.argv[1]: step}))"""
-    folder, _ = killed(tmp_path, "a", body=body)
+    folder, _ = killed(tmp_path, "a", prepare=lambda at: (at / "rows.json").write_text("{}"), set_up=set_up, body=body)
     train(folder, "b")
-    assert train(folder, "a").resumed
+    run = train(folder, "a")
+    assert run.resumed and len(run.steps) < 10
     assert json.loads((folder / "rows.json").read_text()) == {"a": 9, "b": 9}
 
 
@@ -168,12 +170,13 @@ def test_an_evaluation_gets_the_files_that_the_kill_left(tmp_path, test, times):
     assert_ends_whole(folder, whole)
 
 
-def test_a_full_disk_stops_the_resume_before_any_harm(tmp_path):
-    folder, whole = killed(tmp_path, **LOG)
+@pytest.mark.parametrize("room", [200, 100_000], ids=["before set-up", "at the link"])
+def test_a_full_disk_stops_the_resume_before_any_harm(tmp_path, room):
+    folder, whole = killed(tmp_path, set_up=LOG["set_up"], body="print('x' * 50_000, file=log)")
     before = tree(folder)
 
     def limit():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (200, 200))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))
 
     done = subprocess.run(PYTHON, cwd=folder, env=environment(), preexec_fn=limit, capture_output=True, text=True)
     assert (done.returncode, tree(folder)) == (2, before)
