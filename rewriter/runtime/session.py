@@ -318,6 +318,8 @@ class Session:
 
     def fall_back(self, reason: str) -> NoReturn:
         """Start the process again without the latest link, which proved unusable after the state was touched."""
+        if self.changed and len(self.active) <= 1:  # The link is sound, and its own script may still want it.
+            raise messages.stop(f"the checkpoint cannot be forced on this script: {reason}")
         self.process.warn("fallback", f"{reason}; falling back on an earlier state")
         self.wait()
         assert self.restored

@@ -81,6 +81,13 @@ def test_last_takes_the_run_that_saved_last_whatever_changed(stopped):
     assert (again.steps, again.result, len(runs(stopped))) == (["8"], ["9.0"], 3)
 
 
+def test_a_checkpoint_that_a_changed_command_cannot_use_is_not_spoilt(stopped):
+    assert train(stopped).result == ["20.0"]
+    shorter = train(stopped, "5", DETRAIN_RESUME="last")
+    assert shorter.status == 2 and "cannot be forced" in shorter.stderr
+    assert train(stopped, "22", DETRAIN_RESUME="last").steps == ["20", "21"]
+
+
 def test_last_with_nothing_saved_is_a_new_run(tmp_path):
     project(tmp_path, SCRIPT, f"--loop={tmp_path / 'train.py'}:4")
     assert train(tmp_path, DETRAIN_RESUME="last").result == ["20.0"]
