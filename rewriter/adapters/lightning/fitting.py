@@ -38,6 +38,8 @@ def install(process: Process, package: ModuleType) -> None:
     for cls in (loops._FitLoop, loops._TrainingEpochLoop):
         if "done" not in cls.run.__code__.co_names or not isinstance(vars(cls).get("done"), property):
             raise Moved(f"this release has another `{cls.__name__}`; upgrade detrain-rewrite, or use an older release")
+    if "_data_fetcher" not in loops._FitLoop.__init__.__code__.co_names:
+        raise Moved("this release's `_FitLoop` has no `_data_fetcher`; upgrade detrain-rewrite, or use an older one")
     stop = part("utilities.exceptions").SIGTERMException
     Epochs(process, stop).install(loops._FitLoop)
     Batches(process, stop).install(loops._TrainingEpochLoop)

@@ -22,6 +22,7 @@ import xxhash
 from rewriter.runtime.state.baseline import CHANGING, Baseline, Node
 from rewriter.runtime.state.code import Running
 from rewriter.runtime.state.kind import Handle, Kind, Memory, Unsavable, Weight, window
+from rewriter.runtime.variables import left_by_sets
 
 if TYPE_CHECKING:
     from rewriter.runtime.session import Session
@@ -104,8 +105,10 @@ class _Sampler:
                 yield "@trainer", "", owner, holder, False
             elif kind := self._kind_of(holder):
                 scope = holder.frame.f_code.co_name if isinstance(holder, Running) else ""
-                for name, value in kind.read(holder).items():
-                    if isinstance(name, str):
+                values, is_running = kind.read(holder), scope or owner == "@module __main__"
+                unordered = left_by_sets(self._process.project, holder, values) if is_running else ()
+                for name, value in values.items():
+                    if isinstance(name, str) and name not in unordered:
                         yield owner, scope, name, value, owner in scopes
 
     def _walk(self, owner: str, scope: str, name: str, value: Any, is_users: bool) -> None:

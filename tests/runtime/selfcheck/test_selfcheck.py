@@ -154,6 +154,26 @@ def test_timers_and_meters_raise_no_alarm(tmp_path):
     assert not resumed.warnings and "steps matched" in resumed.stderr and "leaving aside `polls`" in resumed.stderr
 
 
+def test_what_a_loop_over_a_set_leaves_behind_raises_no_alarm(tmp_path):
+    body = """
+        class Layer:
+            def __init__(self, n):
+                self.n, self.w = n, np.zeros(3)
+            def __hash__(self):  # Like an address, it is another in the next process.
+                return self.n * direction % 8
+        direction = 1 if os.path.exists("die") else -1
+        layers = [Layer(n) for n in range(1, 5)]
+        decayed = set(layers)
+        for step in range(16):
+            die(step)
+            for layer in decayed:
+                change = layer.w * 0.1 + layer.n
+                layer.w -= change
+    """
+    resumed = killed(tmp_path, body)()
+    assert not resumed.warnings and "steps matched" in resumed.stderr
+
+
 def test_timers_do_not_hide_a_divergence_beside_them(tmp_path):
     (warning,) = killed(tmp_path, timers("hidden()"))().warnings
     assert "in `w`, so" in warning
