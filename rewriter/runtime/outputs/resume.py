@@ -291,7 +291,7 @@ class OutputFiles(Observer):
                 self._note_chain(tracker, self._resumed_from.number)
             if self._plan is None:
                 planner = Planner(tracker)
-                carry_out([Rollback(tracker, planner, planner.without_link(self._run_began), careful=False)])
+                carry_out([Rollback(tracker, planner, planner.without_link(self._run_began))])
                 tracker.go_on_from(ORIGIN)
                 self._troubles = planner.troubles
             if come_back(tracker, forced=self._session.forced):

@@ -79,12 +79,15 @@ def _stem(path: str) -> str:
 
 
 class Rollback:
-    """One rank's part. With `careful`, a fault of the storage raises OSError; otherwise all that can be done is."""
+    """One rank's part. A fault of the storage raises OSError, unless the resume is being given up.
+
+    Then all that can be done is done, and a file that C code holds open is replaced like any other.
+    """
 
     STEPS = 6
 
-    def __init__(self, tracker: Tracker, planner: Planner, plan: Plan, *, careful: bool = True) -> None:
-        self._tracker, self._journal, self._planner, self._careful = tracker, tracker.journal, planner, careful
+    def __init__(self, tracker: Tracker, planner: Planner, plan: Plan, *, giving_up: bool = False) -> None:
+        self._tracker, self._journal, self._planner, self._goes_on = tracker, tracker.journal, planner, not giving_up
         self._plan, self.troubles = plan, planner.troubles
         self._coming: dict[str, Content] = {}
         self._alike: dict[str, Content] = {}
@@ -101,7 +104,7 @@ class Rollback:
         paths = sorted(self._plan.keys() & self._planner.own)
         in_use = self._planner.in_use([path for path in paths if tracker.records[path].foreign >= 0])
         ours = {handle.descriptor for handle in tracker.handles if handle.is_open()}
-        held = {found for descriptor, found in writing_descriptors() if descriptor not in ours}
+        held = {found for descriptor, found in writing_descriptors() if descriptor not in ours and self._goes_on}
         for path in paths:
             content, record, status = self._plan[path], tracker.records[path], status_of(path)
             is_raw = status is not None and inode(status) in held
@@ -147,6 +150,8 @@ class Rollback:
             self.troubles[path] = "held"
         if found and record.last and record.last.name != found.name and found.name in tracker.backups.places:
             tracker.keep(path, found, THEIRS)
+            if is_raw and path not in tracker.raw:
+                self.troubles.setdefault(path, "held")
             if record.appended and not is_raw and path in tracker.disturbed:
                 start = record.origin.size if record.origin else 0
                 backups.copy_into(tracker.backups.places[found.name], path, found.size, start=start)
@@ -171,7 +176,7 @@ class Rollback:
             self._journal.change(path, coming=content._replace(modified=0))
         for path in self._in_place:
             self._journal.change(path, busy=ANYHOW)
-        if self._changing and self._careful:
+        if self._changing and self._goes_on:
             self._journal.check(durable=True)
         self._each(sorted(self._changing), clear)
 
@@ -264,7 +269,7 @@ class Rollback:
                 if self.troubles.get(path) != "stuck":
                     step(path)
             except OSError as error:
-                if self._careful and error.errno in _STORAGE_FAULTS:
+                if self._goes_on and error.errno in _STORAGE_FAULTS:
                     raise
                 self.troubles[path] = "stuck"
 
@@ -312,7 +317,7 @@ def put_back(trackers: list[Tracker], *, keep_new: bool = True, but: Iterable[st
             last = record.last if record.changed >= began and not same(record.last, found) else None
             if last and last.size and last.name not in tracker.journal.kept:  # It may tell why set-up failed.
                 tracker.keep(path, last, REDONE, written_again=True)
-        rollbacks.append(Rollback(tracker, planner, planner.as_found(keep_new=keep_new, but=set(but)), careful=False))
+        rollbacks.append(Rollback(tracker, planner, planner.as_found(keep_new=keep_new, but=set(but)), giving_up=True))
     carry_out(rollbacks)
     troubles = {path: kind for rollback in rollbacks for path, kind in rollback.troubles.items()}
     for tracker in trackers:
