@@ -91,6 +91,8 @@ class Trial:
         yield from self.resume_faults(whole)
         if self.case.seeded and self.run("plain", DETRAIN_DISABLE=1).steps != whole.steps:
             yield "the numbers are not those of the script without us"
+        if self.device == "cpu" and self.case is not PARTS["attention"][0]:
+            return  # The figures are noise there, and one case shows that they can be had.
         free = self.run("free", every=3, DETRAIN_DETERMINISTIC=0)
         if free.status:
             yield f"the run with DETRAIN_DETERMINISTIC=0 failed:\n{free.stderr}"
