@@ -53,7 +53,9 @@ class OutputFiles(Observer):
         """That of the last link that was restored."""
         self._troubles: dict[str, str] = {}
         self._first_names: dict[str, Any] = {}
-        self._hides_later = self._is_whole = False
+        self._hides_later = False
+        self._is_whole = False
+        """A link's files have been restored, all of them."""
 
     @property
     def _session(self) -> Session:
@@ -125,11 +127,8 @@ class OutputFiles(Observer):
             hooks.discovery.scan()
             tracker.look_again()
             tracker.in_set_up, hooks.discovery.since = False, time.time_ns() - TICK
-            for path in {
-                *tracker.raw,
-                *tracker.holders,
-                *(str(each.path) for each in tracker.handles),
-            } & tracker.records.keys():
+            held = {*tracker.raw, *tracker.holders, *(str(each.path) for each in tracker.handles)}
+            for path in held & tracker.records.keys():
                 tracker.journal.change(path, in_steps=True)
                 hooks.discovery.use(os.path.dirname(path), DECLARED)
             if tracker.records and not self._resumed_from:
@@ -146,8 +145,9 @@ class OutputFiles(Observer):
             self._go_on()
 
     def starting_process(self, original: Callable[..., None], child: Any) -> None:
+        """The parent of `mp.spawn` enters no loop, and its ranks must find the files that are not its own."""
         tracker = self.hooks.tracker
-        if tracker and tracker.in_set_up and not self._resumed_from and not child.daemon:
+        if tracker and tracker.is_away and not self._resumed_from and not child.daemon:
             self.end_set_up()
         original(child)
 
