@@ -109,6 +109,9 @@ class Inputs:
             "set_ups": [*set_ups[: _MOST_SET_UPS - 1], [self._began, self._ended or self._began]],
         }
 
+    def absent_paths(self) -> list[str]:
+        return [os.path.realpath(self._path(name)) for name in self._absent or ()]
+
     def asked(self, before: dict[str, Any]) -> Asked:
         real = {name: os.path.realpath(self._path(name)) for name in before.get("asked", ())}
         read = (os.path.realpath(self._path(name)) for name in before.get("files", ()))

@@ -7,6 +7,7 @@ so. `start` and `resume` tie that to a run; `verify` and `trace` use the same pa
 
 from __future__ import annotations
 
+import functools
 import importlib
 import os
 import shutil
@@ -19,6 +20,7 @@ from rewriter.runtime.outputs.handles import Holder
 from rewriter.runtime.outputs.hooks import resolve
 from rewriter.runtime.outputs.resume import OutputFiles
 from rewriter.runtime.outputs.tracker import Tracker
+from rewriter.runtime.patcher import Patcher
 
 if TYPE_CHECKING:
     from rewriter.runtime.process import Process
@@ -37,9 +39,8 @@ def install(process: Process) -> None:
         process.add_ambient("outputs", files.read, files.write)
         patcher.wrap(shutil, "rmtree", files.remove_tree)
         process.on_import("http.client", lambda client: _note_downloads(files, client))
-        process.on_import(
-            "multiprocessing.process", lambda module: patcher.wrap(module.BaseProcess, "start", files.starting_process)
-        )
+        for name, call in (("start", files.starting_process), ("join", files.hooks.join_process)):
+            process.on_import("multiprocessing.process", functools.partial(_wrap_process, patcher, name, call))
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=files.forked)
     process.add_ambient("open files", lambda: None, lambda _: None if files else opened.settle())
@@ -84,6 +85,10 @@ def _output_files(process: Process) -> OutputFiles | None:
     if files is None and is_following(process):
         process.observers.append(files := OutputFiles(process))
     return files
+
+
+def _wrap_process(patcher: Patcher, name: str, call: Callable[..., Any], module: ModuleType) -> None:
+    patcher.wrap(module.BaseProcess, name, call)
 
 
 def _note_downloads(files: OutputFiles, client: ModuleType) -> None:

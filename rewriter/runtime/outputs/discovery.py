@@ -65,6 +65,8 @@ class Discovery:
         self.since = tracker.began - TICK
         """A file that has not changed since then is not this process's."""
         self.run_began = tracker.began
+        self.claimed: set[str] = set()
+        """What set-up has looked for or tried to delete, in vain. It is an output if a child process makes it."""
         self._running: list[Child] = []
         self._bystanders: set[str] = set()
         self._passed_over: set[str] = set()
@@ -161,7 +163,10 @@ class Discovery:
         if tracker.in_set_up and not self._has_searched:
             self._has_searched = True
             if tracker.is_away:
-                self.protect(list(self._journal.found))
+                journals = (self._journal, *tracker.others.ranks())
+                made = [path for each in journals for path, found in each.found.items() if found and found.is_folder]
+                inside = [path for folder in made for path, _ in walk(folder, self._scope)]
+                self.protect([*self._journal.found, *inside])
                 self.protect_recent([self._journal.root.rstrip(os.sep), os.getcwd()], deep=True)
             else:
                 rivals = filter(is_unfinished, tracker.others.runs())
@@ -216,8 +221,16 @@ class Discovery:
         if child in self._running:
             self._running.remove(child)
             windows, now = self._journal.notes.get("children", []), time.time_ns()
-            if self._tracker.records or self._journal.folders or any(map(os.path.lexists, child.absent)):
+            if (
+                self._tracker.records
+                or self._journal.folders
+                or any(map(os.path.lexists, [*child.absent, *self.claimed]))
+            ):
                 self._journal.note("children", [*windows[-_MOST_NAMED:], [child.began - TICK, now]])
+            for path in self.claimed:
+                record, found = self._tracker.records.get(path), look(path)
+                if found and self._tracker.is_childs(found) and not (record and record.last):
+                    self._adopt(path, origin=None, unseen=True)
             self._take_named(child, is_running=False)
 
     def _take_named(self, child: Child, *, is_running: bool) -> None:
@@ -247,7 +260,11 @@ class Discovery:
             for path, status in found
             if self.run_began <= status.st_ctime_ns and status.st_mtime_ns < self._tracker.began - TICK
         )
-        self.protect(path for path in recent if deep or path not in self._tracker.records)
+        self.protect(
+            path
+            for path in recent
+            if deep or (path not in self._tracker.records and os.path.isfile(path) and not path.endswith(_CODE))
+        )
 
     def protect(self, paths: Iterable[str], room: int = _MOST_SPARE_BYTES) -> None:
         """Back up files that set-up has no call for, but that its C code or children could destroy.
@@ -255,13 +272,13 @@ class Discovery:
         Once the copies have filled `room`, a file gets a hard link, which saves it from deletion only.
         """
         tracker = self._tracker
-        sizes = {path: status.st_size for path in paths if (status := status_of(path)) and stat.S_ISREG(status.st_mode)}
-        is_output = {path: not (path.endswith(_CODE) or os.path.basename(path).startswith(".")) for path in sizes}
-        sizes = {path: size for path, size in sizes.items() if is_output[path] or path in tracker.records}
-        busy = (*tracker.others.ranks(), *filter(is_live, tracker.others.runs())) if sizes else ()
+        # A hidden file beside the script is likelier to be a credential than an output.
+        paths = [p for p in paths if not (os.path.basename(p)[0] == "." and self._scope.is_common(os.path.dirname(p)))]
+        sizes = {path: status.st_size for path in paths if (status := status_of(path))}
+        busy = list(filter(is_live, tracker.others.runs())) if sizes else []
         taken = tracker.others.open_elsewhere(sizes).union(*(each.records for each in busy)) if sizes else set()
         for path in sorted(sizes, key=sizes.__getitem__):
-            if path not in tracker.records and path not in taken and os.access(path, os.R_OK):
+            if path not in tracker.records and path not in taken and (os.access(path, os.R_OK) or os.path.islink(path)):
                 tracker.enter(path, "bystander")
                 self._bystanders.add(path)
                 if tracker.is_away:
@@ -271,13 +288,14 @@ class Discovery:
 
     def release_bystanders(self) -> None:
         """Set-up is over. What it has deleted or emptied stays in the journal, and a file that is whole is let go."""
-        tracker, ranks = self._tracker, self._tracker.others.ranks() if self._bystanders else []
+        tracker = self._tracker
         for path in self._bystanders.intersection(tracker.records).difference(tracker.touched):
             was, now = tracker.records[path].last, look(path)
             is_whole = same(now, was) or extends(path, now, was)
-            if was and now and now.size < was.size:
+            is_emptied = was and now and now.size < was.size and not path.endswith(_CODE)  # Code is being edited.
+            if was and is_emptied:
                 tracker.keep(path, was, THEIRS)
-            if was is None or now is None or now.size < was.size or any(path in each.records for each in ranks):
+            if was is None or now is None or is_emptied:
                 tracker.settle(path, ours=True)
                 continue
             tracker.backups.drop(was.name) if is_whole else tracker.keep(path, was, THEIRS)

@@ -112,9 +112,10 @@ class OpenFile:
             with contextlib.suppress(OSError, ValueError, RuntimeError):  # The script meets the fault at its own flush.
                 file.flush()
 
-    def point(self, path: str) -> None:
+    def point(self, path: str | None) -> None:
+        """Go on at the end of the file at `path`, or with None, of the one that is open."""
         if (file := self.file() or self._raw()) is not None:
-            point(file, path)
+            point(file, path) if path else file.seek(0, os.SEEK_END)
             self.offset = self.tell()
 
     def _is_ours(self) -> bool:

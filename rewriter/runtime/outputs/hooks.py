@@ -285,6 +285,8 @@ class Hooks:
             self.standing.add(doomed)
             return
         with self.changing(path, REMOVE, "remove", dir_fd) as found:
+            if found and self.discovery and self.tracker and self.tracker.in_set_up and not os.path.lexists(found):
+                self.discovery.claimed.add(found)
             original(path, dir_fd=dir_fd)
             if found:
                 self.attempt(lambda tracker: tracker.moved(found, None))
@@ -368,6 +370,17 @@ class Hooks:
             raise
         if child is not None:
             self._children[process] = child
+
+    def start_process(self, original: Call, process: Any) -> None:
+        child = self._starting((), None)
+        original(process)
+        if child is not None:
+            self._children[process] = child
+
+    def join_process(self, original: Call, process: Any, *args: Any, **kwargs: Any) -> None:
+        original(process, *args, **kwargs)
+        if process in self._children and process.exitcode is not None:
+            self._ended(self._children.pop(process))
 
     def _wait(self, original: Call, process: Any, *args: Any, **kwargs: Any) -> Any:
         status = original(process, *args, **kwargs)

@@ -102,6 +102,7 @@ class Others:
 def note_child(folder: Path) -> None:
     """A rank, or a forked worker that may outlive a kill, must not be taken for another job that writes our files."""
     with contextlib.suppress(OSError):
+        disk.make_folder(folder)
         descriptor = os.open(folder / _CHILDREN, os.O_WRONLY | os.O_CREAT | os.O_APPEND, disk.FILE_MODE)
         try:
             os.write(descriptor, b"%d\n" % os.getpid())

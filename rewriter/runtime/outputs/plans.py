@@ -72,6 +72,7 @@ class Planner:
         rivals = [each for each in rivals if each.changed > record.settled and (record.unseen or not each.unseen)]
         is_sure = not record.unseen and not (record.busy and record.limit is None and not same(now, record.last))
         is_explained = any(explains(each, path, now, times=times) for each in records)
+        is_explained |= record.unseen and record.last is None  # A step that was done again has made it again.
         if now is None or now.is_folder or ((is_explained or self._tracker.is_childs(now)) and (is_sure or not rivals)):
             return "ours"
         # A run that has read the file first, or added to it, has made it a common one.
@@ -143,13 +144,14 @@ class Planner:
             is_prepared |= is_partial and "ready" in notes and path not in asked.all
             if is_prepared and not any(record.in_steps for record in records):
                 del plan[path]
-        for folder in sorted(made.intersection(asked.all)):
+        # A child's `mkdir` would fail on a folder that stays, as the script's own test for it would.
+        for folder in sorted(path for path in made if path in asked.all or self._first(path).site == "child"):
             if not any(is_under(each, folder) for each in downloads):
                 self._empty(folder, plan, notes.get("ready", 0))
         return {path: content for path, content in plan.items() if content != UNKNOWN}
 
     def _empty(self, folder: str, plan: Plan, ready: int) -> None:
-        """Set-up has asked whether this folder exists, so other people's files in it must go with it for the while."""
+        """Set-up needs this folder to be absent, so other people's files in it must go with it for the while."""
         inside = [os.path.join(home, name) for home, folders, files in os.walk(folder) for name in folders + files]
         rest = [path for path in inside if plan.get(path, UNKNOWN) is not None]
         ours = [path for path in self.claims if is_under(path, folder) and path != folder]

@@ -81,7 +81,7 @@ class OutputFiles(Observer):
         if self._resumed_from:
             journal.notes.setdefault(AWAY, tracker.began)
             hooks.forgives_all = not journal.marks  # The journal is lost, or set-up made no folder.
-        if self.process.ranks > 1 and journal.folder.is_dir():
+        if self.process.ranks > 1 and self._resumed_from:
             others.note_child(journal.folder)
         hooks.standing = Planner(tracker).made_folders()
         if tracker.is_away and not self.process.rank:
@@ -122,6 +122,7 @@ class OutputFiles(Observer):
 
         def end(tracker: Tracker) -> None:
             assert hooks.discovery
+            hooks.discovery.claimed.update(self._session.opening.identity.inputs.absent_paths())
             tracker.has_ranks = self.process.ranks > 1  # A trainer may have started the others by now.
             hooks.discovery.release_bystanders()
             hooks.discovery.scan()
@@ -149,7 +150,7 @@ class OutputFiles(Observer):
         tracker = self.hooks.tracker
         if tracker and tracker.is_away and not self._resumed_from and not child.daemon:
             self.end_set_up()
-        original(child)
+        self.hooks.start_process(original, child)
 
     def read(self) -> Saved:
         if not self._is_catching_up():
@@ -292,7 +293,7 @@ class OutputFiles(Observer):
             if self._plan is None:
                 planner = Planner(tracker)
                 carry_out([Rollback(tracker, planner, planner.without_link(self._run_began))])
-                tracker.go_on_from(ORIGIN)
+                tracker.dirty.update(tracker.records)
                 self._troubles = planner.troubles
             if come_back(tracker, forced=self._session.forced):
                 self.process.say(words.of_kept(tracker))
@@ -418,7 +419,7 @@ class OutputFiles(Observer):
         tracker = self.hooks.tracker
         self.hooks.forked()
         self._hides_later = False
-        if tracker and tracker.handles:
+        if tracker and (tracker.handles or tracker.raw or tracker.holders):
             others.note_child(tracker.journal.folder)
 
     def _is_catching_up(self) -> bool:

@@ -103,6 +103,7 @@ class Rollback:
         tracker, finder, wanted = self._tracker, Finder(self._tracker), Plan()
         paths = sorted(self._plan.keys() & self._planner.own)
         in_use = self._planner.in_use([path for path in paths if tracker.records[path].foreign >= 0])
+        with_children = tracker.others.open_elsewhere(tracker.touched) if self._goes_on and tracker.touched else set()
         ours = {handle.descriptor for handle in tracker.handles if handle.is_open()}
         held = {found for descriptor, found in writing_descriptors() if descriptor not in ours and self._goes_on}
         for path in paths:
@@ -125,12 +126,16 @@ class Rollback:
                     self._journal.change(path, last=record.last._replace(name=content.name))
                     tracker.needed.add(content.name)
                 self._alike.update({path: content} if content and content != record.last else {})
-            elif tracker.is_unsettled(path) or (is_raw and record.unseen and not record.appended):
+            elif (
+                (path in with_children and not tracker.handles_of(path))
+                or tracker.is_unsettled(path)
+                or (is_raw and record.unseen and not record.appended)
+            ):  # We cannot move their place in it.
                 self.troubles[path] = "held"
             elif tracker.holder_of(path) or not tracker.is_held(path):
                 wanted[path] = content
                 if content and content.is_file and status and record.last and record.last.is_file:
-                    is_others = hasattr(os, "getuid") and status.st_uid != os.getuid()
+                    is_others = path in with_children or (hasattr(os, "getuid") and status.st_uid != os.getuid())
                     self._in_place.update([path] if is_raw or is_others or status.st_ino == record.linked else ())
         self._changing = set(wanted)
         self._coming = {path: content for path, content in wanted.items() if content}
@@ -256,8 +261,10 @@ class Rollback:
             status = status_of(path := str(handle.path))
             if status is None:
                 handle.path = None
-            elif path in self._in_place or not os.path.samestat(status, os.fstat(handle.descriptor)):
+            elif not os.path.samestat(status, os.fstat(handle.descriptor)):
                 handle.point(path)
+            elif path in self._in_place:
+                handle.point(None)
         for path in (
             {*self._changing, *self._alike} | (tracker.records.keys() - self._planner.own)
         ) & tracker.records.keys():

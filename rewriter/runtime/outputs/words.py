@@ -17,7 +17,8 @@ _TROUBLES = {
     "steps may stand twice; what the script overwrites there is kept in {aside}",
     "missing": "what {files} held at the checkpoint is gone, so it could not be put back",
     "unsettled": "a library had {files} open at the checkpoint, so we cannot bring that to what it was then",
-    "held": "a library keeps {files} open, so it lacks what was written before the checkpoint; that is kept in {aside}",
+    "held": "a library or a child process keeps {files} open, so it lacks what was written before the checkpoint; "
+    "that is kept in {aside}",
     "stuck": "we could not move {files}; nothing is deleted, and what was set aside is in {aside}",
 }
 

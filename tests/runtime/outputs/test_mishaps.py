@@ -99,6 +99,22 @@ HELD = {
         "body": "os.system(f'echo {w} >> log.txt')",
         "result": "Path('log.txt').read_text()",
     },
+    "a file that set-up looks for and a child makes": {
+        "set_up": "if os.path.exists('log.txt'): os.remove('log.txt')\nPath('add.sh').write_text('echo $1 >> log.txt')",
+        "body": "subprocess.run(['sh', 'add.sh', str(w)])",
+        "result": "Path('log.txt').read_text()",
+    },
+    "a folder that a child makes": {
+        "set_up": "subprocess.run('mkdir out && cp train.py out/code', shell=True, check=True)",
+        "body": "Path(f'out/{step}').touch()",
+        "result": "sorted(os.listdir('out'))",
+    },
+    "a forked worker": {
+        "set_up": "import multiprocessing; Path('log.txt').write_text('')\n"
+        "def add(w): print(w, file=open('log.txt', 'a'), flush=True)",
+        "body": "worker = multiprocessing.Process(target=add, args=[w]); worker.start(); worker.join(); del worker",
+        "result": "Path('log.txt').read_text()",
+    },
     "a file that a child's command does not name": {
         "set_up": "os.mkdir('out'); Path('add.sh').write_text('echo $1 >> out/log.txt; mkdir out/$2; echo > out/$2/x')",
         "body": "subprocess.run(['sh', 'add.sh', str(w), str(step)], check=True)",
@@ -245,3 +261,15 @@ def test_a_run_that_never_saved_does_not_take_a_later_runs_results(tmp_path):
     train(folder, "a", every=None, stop_at=steps[5])
     assert len(runs(folder)) == 4
     assert (folder / "final").read_text() == "b"
+
+
+def test_whatever_a_user_put_in_a_folder_outlasts_a_shell_that_empties_it(tmp_path):
+    folder, _ = killed(tmp_path, set_up="os.system('rm -rf out; mkdir out')", body="Path(f'out/{step}').touch()")
+    for name in ("plot.py", ".notes"):
+        (folder / "out" / name).write_text(name)
+    (folder / "out" / "link").symlink_to("plot.py")
+    (folder / "out" / "empty").mkdir()
+    before = tree(folder)
+    run = train(folder)
+    assert (run.resumed, run.warnings) == (True, [])
+    assert before.items() < tree(folder).items()

@@ -322,7 +322,7 @@ def test_a_file_that_a_library_keeps_open_is_named_and_kept(tmp_path):
     before = (folder / "log.gz").read_bytes()
     run = train(folder)
     assert run.status == 0
-    assert "a library keeps log.gz open" in run.warnings[0]
+    assert "keeps log.gz open" in run.warnings[0]
     assert before in set_aside(folder)
 
 
