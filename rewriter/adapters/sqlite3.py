@@ -62,8 +62,9 @@ class Database:
             saved = sqlite3.Connection(f"{Path(source).as_uri()}?immutable=1", uri=True)
             with contextlib.closing(saved), contextlib.closing(sqlite3.Connection(self._path)) as target:
                 saved.backup(target, progress=_refuse_to_wait)
-        except sqlite3.Error as error:
-            raise OSError(errno.EINVAL, f"{self._path}: {error}") from error
+        except sqlite3.Error as error:  # Its messages for a fault of the storage, which stops a resume, say "disk".
+            is_storage = "disk" in str(error) and "malformed" not in str(error)
+            raise OSError(errno.EIO if is_storage else errno.EINVAL, f"{self._path}: {error}") from error
 
     def _own(self) -> sqlite3.Connection:
         connection = self._connection()

@@ -167,7 +167,9 @@ class Discovery:
                 made = [path for each in journals for path, found in each.found.items() if found and found.is_folder]
                 inside = [path for folder in made for path, _ in walk(folder, self._scope)]
                 self.protect([*self._journal.found, *inside])
-                self.protect_recent([self._journal.root.rstrip(os.sep), os.getcwd()], deep=True)
+                used = [folder for folder, (how, _) in self._journal.folders.items() if how != COMMON]
+                self.protect_recent([self._journal.root.rstrip(os.sep), os.getcwd(), *used], deep=True)
+                self.protect((path for folder in used for path, _ in walk(folder, self._scope)), room=0)  # Moved in.
             else:
                 rivals = filter(is_unfinished, tracker.others.runs())
                 self.protect(path for rival in rivals for path, record in rival.records.items() if record.changed)

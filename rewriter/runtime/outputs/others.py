@@ -78,7 +78,7 @@ class Others:
                     found.append(self._read[folder][1])
         return found
 
-    def open_elsewhere(self, paths: Collection[str]) -> set[str]:
+    def open_elsewhere(self, paths: Collection[str], *, but_appenders: bool = False) -> set[str]:
         """Return those of `paths` that the shell or another job holds open to write. Only Linux tells."""
         found, ours = set(), set()
         for folder in journal_folders(self._own.run):
@@ -95,7 +95,8 @@ class Others:
                 link = f"/proc/{process}/fd/{descriptor}"
                 with contextlib.suppress(OSError):
                     if (path := os.readlink(link)) in paths and os.lstat(link).st_mode & 0o200:
-                        found.add(path)
+                        flags = Path(f"/proc/{process}/fdinfo/{descriptor}").read_bytes().split()[3]
+                        found.update(() if but_appenders and int(flags, 8) & os.O_APPEND else [path])
         return found
 
 

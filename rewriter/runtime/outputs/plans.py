@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from rewriter.runtime.outputs.contents import UNKNOWN, Content, is_under, parents, same, status_of
-from rewriter.runtime.outputs.journal import AWAY, ORIGIN, PASSING, THEIRS, Journal, Record
+from rewriter.runtime.outputs.journal import ANYHOW, AWAY, ORIGIN, PASSING, THEIRS, Journal, Record
 from rewriter.runtime.outputs.others import arguments, is_live
 from rewriter.runtime.outputs.tracker import Tracker, explains
 
@@ -26,8 +26,9 @@ class Asked(NamedTuple):
 
 
 class Planner:
-    def __init__(self, tracker: Tracker) -> None:
-        self._tracker, self._journal = tracker, tracker.journal
+    def __init__(self, tracker: Tracker, *, are_running: bool = False) -> None:
+        """While the ranks `are_running`, only one that has a file open below Python can restore it."""
+        self._tracker, self._journal, self._are_running = tracker, tracker.journal, are_running
         self.team = sorted([self._journal, *tracker.others.ranks()], key=lambda journal: journal.rank)
         self.claims: dict[str, list[Journal]] = {}
         for journal in self.team:
@@ -38,7 +39,8 @@ class Planner:
         """Why a path will not be as it was at the link."""
 
     def _owner(self, path: str) -> Journal:
-        return next((journal for journal in self.claims[path] if path in journal.found), self.claims[path][0])
+        holding = [each for each in self.claims[path] if self._are_running and each.records[path].busy == ANYHOW]
+        return (*holding, *(each for each in self.claims[path] if path in each.found), *self.claims[path])[0]
 
     def _records(self, path: str) -> list[Record]:
         return [journal.records[path] for journal in self.claims.get(path, ())]
@@ -49,7 +51,7 @@ class Planner:
     def _is_written(self, path: str) -> bool:
         """Tell whether a change by others matters. A file that merely turned up may have been theirs all along."""
         written = [each for each in self._records(path) if each.changed]
-        return any(each.appended or not each.unseen or self._tracker.others.runs(each.changed) for each in written)
+        return any(each.appended or not each.unseen or self._tracker.others.runs(each.entered) for each in written)
 
     def _other_runs(self) -> list[Journal]:
         return self._tracker.others.runs(min((self._first(path).entered for path in self.claims), default=0))

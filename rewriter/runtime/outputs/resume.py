@@ -213,7 +213,7 @@ class OutputFiles(Observer):
             return number if is_known else None, bool(journal.records)
 
         def plan(tracker: Tracker) -> tuple[Planner, Plan]:
-            planner = Planner(tracker)
+            planner = Planner(tracker, are_running=True)
             return planner, planner.at_link(dict(enumerate(marks)), moment, forced=forced)
 
         def prepare(tracker: Tracker) -> None:
@@ -404,10 +404,12 @@ class OutputFiles(Observer):
             self._go_on()
         elif tracker.is_away:
             # A script that ends well with no loop had something else to do, and has done it with the wrong files.
-            is_other = is_clean and in_set_up and not session.forced and any(tracker.journal.found.values())
+            has_moved = not session.forced and any(tracker.journal.found.values())
+            is_other = is_clean and in_set_up and has_moved
             again = is_other and session.opening.can_relaunch()
             self._give_up(keep_own=is_other and not again, keep_new=not again)
-            if is_other:
+            has_failed = hasattr(sys, "last_value") or messages.Stop.was_raised or session.signals.stopped
+            if is_other or (in_set_up and has_moved and not has_failed):
                 self.process.say(words.of_no_training(again))
             if again:
                 session.opening.pass_over()

@@ -104,6 +104,7 @@ class Rollback:
         paths = sorted(self._plan.keys() & self._planner.own)
         in_use = self._planner.in_use([path for path in paths if tracker.records[path].foreign >= 0])
         with_children = tracker.others.open_elsewhere(tracker.touched) if self._goes_on and tracker.touched else set()
+        at_a_place = tracker.others.open_elsewhere(with_children, but_appenders=True) if with_children else set()
         ours = {handle.descriptor for handle in tracker.handles if handle.is_open()}
         held = {found for descriptor, found in writing_descriptors() if descriptor not in ours and self._goes_on}
         for path in paths:
@@ -127,7 +128,7 @@ class Rollback:
                     tracker.needed.add(content.name)
                 self._alike.update({path: content} if content and content != record.last else {})
             elif (
-                (path in with_children and not tracker.handles_of(path))
+                (path in at_a_place and not tracker.handles_of(path))
                 or tracker.is_unsettled(path)
                 or (is_raw and record.unseen and not record.appended)
             ):  # We cannot move their place in it.

@@ -56,5 +56,5 @@ def of_kept(tracker: Tracker) -> str:
 
 
 def of_no_training(again: bool) -> str:
-    then = "running it again with them in place" if again else "run it again with DETRAIN_RESUME=never"
+    then = "running it again with them in place" if again else "if it used them, run it with DETRAIN_RESUME=never"
     return f"the script ended without training, while the interrupted run's files were rolled back; {then}"
