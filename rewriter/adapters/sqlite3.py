@@ -33,7 +33,8 @@ class Database:
 
     def close(self) -> None:
         with contextlib.suppress(sqlite3.Error):
-            sqlite3.Connection.close(self._own())
+            if connection := self._connection():
+                sqlite3.Connection.close(connection)
 
     def has_changed(self) -> bool:
         before, self._stamp = self._stamp, self._look()
@@ -41,11 +42,11 @@ class Database:
 
     def save(self, target: str) -> None:
         """Rows that are not committed yet are saved too, since the steps that added them are not done again."""
-        connection = self._own()
+        connection = self._connection()  # The collector may have taken it since it was last asked about.
         try:
-            if connection.in_transaction and not hasattr(connection, "serialize"):
+            if connection and connection.in_transaction and not hasattr(connection, "serialize"):
                 raise OSError(errno.ENOTSUP, f"{self._path} has rows that are not committed; Python 3.11 can save them")
-            if connection.in_transaction:
+            if connection and connection.in_transaction:
                 Path(target).write_bytes(connection.serialize())
                 return
             source = sqlite3.Connection(self._path)  # The script's may be another thread's.
@@ -57,8 +58,8 @@ class Database:
 
     def load(self, source: str) -> None:
         try:
-            if self._own().in_transaction:
-                self._own().rollback()
+            if (connection := self._connection()) and connection.in_transaction:
+                connection.rollback()
             saved = sqlite3.Connection(f"{Path(source).as_uri()}?immutable=1", uri=True)
             with contextlib.closing(saved), contextlib.closing(sqlite3.Connection(self._path)) as target:
                 saved.backup(target, progress=_refuse_to_wait)
@@ -66,15 +67,10 @@ class Database:
             is_storage = "disk" in str(error) and "malformed" not in str(error)
             raise OSError(errno.EIO if is_storage else errno.EINVAL, f"{self._path}: {error}") from error
 
-    def _own(self) -> sqlite3.Connection:
-        connection = self._connection()
-        assert connection is not None
-        return connection
-
     def _look(self) -> list[Any]:
         stamp: list[Any] = []
         with contextlib.suppress(sqlite3.Error):
-            stamp.append(self._own().total_changes)
+            stamp.append((connection := self._connection()) and connection.total_changes)
         for ending in ("", "-wal"):
             with contextlib.suppress(OSError):
                 status = os.stat(self._path + ending)

@@ -80,7 +80,7 @@ class Others:
 
     def open_elsewhere(self, paths: Collection[str], *, but_appenders: bool = False) -> set[str]:
         """Return those of `paths` that the shell or another job holds open to write. Only Linux tells."""
-        found, ours = set(), set()
+        found, ours = set[str](), set[str]()
         for folder in journal_folders(self._own.run):
             with contextlib.suppress(OSError):
                 ours.update((folder / _CHILDREN).read_bytes().decode().split())
