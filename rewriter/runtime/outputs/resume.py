@@ -389,9 +389,10 @@ class OutputFiles(Observer):
             tracker.look_again()
             leftovers.give_back(tracker, [OWED])
             chains = journal.notes.get(_CHAINS, {})
-            if finished and chains:
+            is_over = session.run.record.get("state") == "finished"  # One rank may finish while another has crashed.
+            if is_over and chains:
                 tracker.collect(self._chain().union(chains[max(chains, key=int)]))
-            for record in tracker.records.values() if finished else ():
+            for record in tracker.records.values() if is_over else ():
                 if record.origin and record.last and record.origin.name == record.last.name:
                     tracker.backups.drop(record.origin.name)
             tracker.backups.tidy()

@@ -135,9 +135,9 @@ def test_other_devices_are_a_difference():
 
 def test_a_record_that_cannot_be_written_does_not_end_the_training(tmp_path, steps):
     block = """\
-import rewriter.runtime as detrain
+import subprocess, rewriter.runtime as detrain
 run = detrain.log_folder().parent
-(run / "events.jsonl").unlink()
+subprocess.run(["rm", run / "events.jsonl"])  # The script's own calls would pass over a run's files.
 (run / "events.jsonl").mkdir()
 """
     outcome = harness.train(plain(tmp_path, block + LOOP), command=RUN, every=1)
