@@ -71,6 +71,8 @@ class Discovery:
         self._bystanders: set[str] = set()
         self._passed_over: set[str] = set()
         self._has_searched = False
+        self._downloaded: dict[str, int] = {}
+        """The times of set-up's downloads, since the last of them may be too close to `since` to be told by it."""
 
     def use(self, folder: str, how: str) -> None:
         """Note a folder that was there already, with the names in it."""
@@ -105,9 +107,10 @@ class Discovery:
                     tracker.dirty.add(path)
         new: dict[str, bool] = {}
         for folder, (how, names) in folders.items():
-            is_open = (
-                how == DECLARED and not only_childs and not (tracker.in_set_up and folder in self._scope.downloads)
-            )
+            is_open = how == DECLARED and not only_childs
+            if is_open and tracker.in_set_up and folder in self._scope.downloads:
+                is_open, statuses = False, {path: status_of(path) for path in self._new_in(folder, True)}
+                self._downloaded.update((path, status.st_mtime_ns) for path, status in statuses.items() if status)
             if how != COMMON and (is_open or had_children) and folder not in self._passed_over:
                 found = [os.path.basename(path) for path in self._new_in(folder, is_open)]
                 old = set(names).intersection(found) if found else set()
@@ -136,6 +139,7 @@ class Discovery:
             if status is None or stat.S_IFMT(status.st_mode) not in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK):
                 continue
             is_recent = is_open and status.st_mtime_ns >= self.since and not stat.S_ISDIR(status.st_mode)
+            is_recent = is_recent and self._downloaded.get(path) != status.st_mtime_ns
             is_ours = is_recent or self._tracker.is_childs(Content("", modified=status.st_mtime_ns))
             if is_ours and self._scope.admits(path) and not (path.endswith(_CODE) or self._scope.is_stream(path)):
                 yield path
