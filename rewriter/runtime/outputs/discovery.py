@@ -247,7 +247,8 @@ class Discovery:
                 self._journal.change(path, unseen=True)
         child.existing = []
         for folder in child.folders if tracker.in_set_up else ():
-            if folder not in tracker.records and os.path.isdir(folder) and not os.listdir(folder):  # It was emptied.
+            was_there = folder not in tracker.records or folder in self._bystanders
+            if was_there and os.path.isdir(folder) and not os.listdir(folder):  # It was emptied.
                 self._journal.put("folder", folder, [DECLARED, []])
         for path in filter(os.path.lexists, child.absent):
             if path in tracker.records:
