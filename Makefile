@@ -35,7 +35,7 @@ soak: compiled  ## 200 kills at random moments
 	$(BIN)/python -m benchmarks.soak
 
 fuzz: compiled  ## 200 generated training scripts, each killed and resumed
-	PROGRAMS=200 $(BIN)/pytest -q -n 2 tests/runtime/test_generated.py
+	PROGRAMS=200 $(BIN)/pytest -q -n 2 tests/engine/test_generated.py
 
 # Tests start hundreds of processes, and each would compile the package where PYTHONDONTWRITEBYTECODE is set.
 compiled: .venv/ready

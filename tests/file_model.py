@@ -27,10 +27,10 @@ import types
 from pathlib import Path
 
 import rewriter.adapters.sqlite3
+import rewriter.distributed.coordinator
+import rewriter.engine.wrappers
 import rewriter.runtime
-import rewriter.runtime.ranks.team
 import rewriter.runtime.startup
-import rewriter.runtime.wrappers
 from rewriter.cli.main import main as command
 from rewriter.store import disk, list_runs
 
@@ -208,7 +208,7 @@ def run(tag, rank, peer, kill, full):
     def step():
         os.write(1, b"@step\n")
         if kill and kill[0] == "step" and next(count) == kill[1]:
-            rewriter.runtime.process.current().session.wait()
+            rewriter.process.current().session.wait()
             os.killpg(0, signal.SIGKILL)
         if kill and kill[0] == "crash" and next(count) == kill[1]:
             raise RuntimeError("a crash")

@@ -15,7 +15,7 @@ from harness import Outcome, environment
 
 
 def preload(*modules):
-    for module in (*modules, "rewriter.runtime.startup", "rewriter.runtime.wrappers"):
+    for module in (*modules, "rewriter.runtime.startup", "rewriter.engine.wrappers"):
         importlib.import_module(module)
     gc.freeze()  # Or each run would spend most of its time collecting the framework at its exit.
 

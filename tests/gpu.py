@@ -123,7 +123,7 @@ class Trial:
 
 
 def pauses_of(folder):
-    from rewriter.runtime.record import events
+    from rewriter.record import events
 
     found = (event for run in harness.runs(folder) for event in events.read(run))
     return [event["pause_seconds"] for event in found if "pause_seconds" in event]

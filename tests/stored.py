@@ -4,7 +4,7 @@ import os
 import random
 from pathlib import Path
 
-from rewriter.store import Link, Run, Tensor, Writer, create_run
+from rewriter.store import LoopSnapshot, Run, Tensor, Writer, create_run
 
 RECORD = {"key": "k", "script": "train.py", "args": [], "seed": 42, "ranks": 1, "name": None, "state": "unfinished"}
 
@@ -13,22 +13,22 @@ def noise(seed: object, size: int = 4096) -> bytes:
     return random.Random(str(seed)).randbytes(size)
 
 
-def link(name: str, meta: dict | None = None, **contents: bytes) -> Link:
+def snapshot(name: str, meta: dict | None = None, **contents: bytes) -> LoopSnapshot:
     """A link of byte tensors; by default one, whose bytes follow from the link's name."""
     contents = contents or {"w": noise(name)}
     tensors = [Tensor(key, "U8", (len(data),), memoryview(data)) for key, data in contents.items()]
-    return Link(name, meta or {"loop": "train.py:3", "count": 1}, f"objects of {name}".encode(), tensors)
+    return LoopSnapshot(name, meta or {"loop": "train.py:3", "count": 1}, f"objects of {name}".encode(), tensors)
 
 
-def chain(number: int, rank: int = 0) -> list[Link]:
+def chain(number: int, rank: int = 0) -> list[LoopSnapshot]:
     """What a run with three steps to an epoch would submit."""
-    return [link(f"epoch {number // 3} of {rank}"), link(f"step {number} of {rank}")]
+    return [snapshot(f"epoch {number // 3} of {rank}"), snapshot(f"step {number} of {rank}")]
 
 
-def contents(links: list[Link]) -> list[tuple]:
+def contents(snapshots: list[LoopSnapshot]) -> list[tuple]:
     return [
         (each.id, each.meta, each.objects, [(t.name, t.dtype, t.shape, bytes(t.data)) for t in each.tensors])
-        for each in links
+        for each in snapshots
     ]
 
 
@@ -40,11 +40,11 @@ class Recorder(Writer):
         self.commits: list[int] = []
         super().__init__(run, on_failure=self.failures.append, on_commit=lambda n, _: self.commits.append(n), **options)
 
-    def start(self, number: int, links: list[Link] | None = None) -> None:
-        self.submit(number, links or chain(number, self._rank), {"step": number, "position": f"batch {number}"})
+    def start(self, number: int, snapshots: list[LoopSnapshot] | None = None) -> None:
+        self.submit(number, snapshots or chain(number, self._rank), {"step": number, "position": f"batch {number}"})
 
-    def save(self, number: int, links: list[Link] | None = None) -> None:
-        self.start(number, links)
+    def save(self, number: int, snapshots: list[LoopSnapshot] | None = None) -> None:
+        self.start(number, snapshots)
         self.wait()
 
 

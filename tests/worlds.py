@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from rewriter.runtime.process import Process
-from rewriter.runtime.state.baseline import Baseline
-from rewriter.runtime.state.restore import restore
-from rewriter.runtime.state.snapshot import capture
+from rewriter.process import Process
+from rewriter.state.baseline import Baseline
+from rewriter.state.restore import restore
+from rewriter.state.snapshot import capture
 from rewriter.workspace.settings import Settings
 
 

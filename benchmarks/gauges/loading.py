@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from benchmarks.gauges import watch, workload
-from rewriter.runtime.state.buffers import address_of, move
-from rewriter.store import Link, list_runs
+from rewriter.state.buffers import address_of, move
+from rewriter.store import LoopSnapshot, list_runs
 
 _RAW, _PICKLED = Path.cwd().parent / "raw", Path.cwd().parent / "state.pt"
 
@@ -44,7 +44,7 @@ def compare(model: Any, optimizer: Any, rounds: int) -> None:
     watch.report_and_die(entry=entry)
 
 
-def _load() -> Link:
+def _load() -> LoopSnapshot:
     return list_runs(Path(".detrain"))[0].checkpoints()[0].load()[0]
 
 

@@ -36,8 +36,8 @@ def in_turn(contenders: Mapping[str, Callable[[], object]], turn: int) -> list[t
 
 def note_commits() -> None:
     """Set the mark `committed` whenever a checkpoint has become durable."""
-    from rewriter.runtime.observer import Observer
-    from rewriter.runtime.process import current
+    from rewriter.process import current
+    from rewriter.process.observer import Observer
 
     class Commits(Observer):
         def committed(self, number: int, seconds: float) -> None:
@@ -50,8 +50,8 @@ def note_commits() -> None:
 
 def save_next_and_time_the_self_check() -> None:
     """Have the first safe point save, and note the CPU time of each of the self-check's looks as `look`."""
-    from rewriter.runtime.observer import Observer
-    from rewriter.runtime.process import current
+    from rewriter.process import current
+    from rewriter.process.observer import Observer
 
     class Saver(Observer):
         def entered(self, loop: Any) -> None:

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from rewriter.runtime.state.code import imported
-from rewriter.runtime.state.kind import Leftover, Recipe
-from rewriter.runtime.state.opaque import Pickled
+from rewriter.state.code import imported
+from rewriter.state.handler import Leftover, Recipe
+from rewriter.state.opaque import Pickled
 
 if TYPE_CHECKING:
-    from rewriter.runtime.process import Process
+    from rewriter.process import Process
 
 
 def install(process: Process) -> None:
-    process.on_import("PIL.Image", lambda module: process.kinds.register(module.Image, Image()))
+    process.on_import("PIL.Image", lambda module: process.handlers.register(module.Image, Image()))
 
 
 class Image(Pickled):

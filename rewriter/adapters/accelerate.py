@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState, PartialState
 
-from rewriter.runtime.state.registry import HANDLE
+from rewriter.state.registry import HANDLE
 
 if TYPE_CHECKING:
-    from rewriter.runtime.process import Process
+    from rewriter.process import Process
 
 _OPAQUE = ("DEEPSPEED", "MEGATRON_LM", "XLA")
 
@@ -24,5 +24,5 @@ def install(process: Process) -> None:
         return original(accelerator, *args, **kwargs)
 
     for cls in (AcceleratorState, PartialState):  # They describe this launch: its devices, ranks and backend.
-        process.kinds.register(cls, HANDLE)
+        process.handlers.register(cls, HANDLE)
     process.patcher.wrap(Accelerator, "prepare", prepare)

@@ -6,7 +6,6 @@ from constants, so such a script was repeatable already, and keeps its numbers.
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import os
 import re
@@ -14,12 +13,13 @@ from collections.abc import Callable
 from importlib.machinery import ExtensionFileLoader
 from typing import TYPE_CHECKING, Any
 
-from rewriter.runtime.entropy import derive
-from rewriter.runtime.pools import streams_of
-from rewriter.runtime.project import read_bytes
+from rewriter import debug
+from rewriter.determinism.pools import streams_of
+from rewriter.process.entropy import derive
+from rewriter.script.project import read_bytes
 
 if TYPE_CHECKING:
-    from rewriter.runtime.process import Process
+    from rewriter.process import Process
 
 State = dict[str, bytes]
 
@@ -39,14 +39,14 @@ def install(process: Process) -> None:
 
     def look_into(path: object) -> None:
         if isinstance(path, (str, os.PathLike)) and process.project.owns(os.fspath(path)):
-            with contextlib.suppress(OSError):
+            with debug.suppress(OSError):
                 if _SYMBOL.search(read_bytes(os.fspath(path))):
                     follow()
 
     def look_up(original: Callable[..., Any], library: Any, name: Any) -> Any:
         function = original(library, name)
         if isinstance(name, str) and re.fullmatch(_NAMES, name):
-            process.kinds.excluded[id(function)] = function  # Unlike other C functions, it hides no state from us.
+            process.handlers.excluded[id(function)] = function  # Unlike other C functions, it hides no state from us.
             follow()
         return function
 
@@ -71,7 +71,7 @@ def _follow(process: Process) -> None:
     rngs = Glibc(libc)
     if streams_of(process).runs_tasks:
         rngs.seed(process.seed)
-    process.add_ambient("libc", rngs.read, rngs.write, rngs.seed)
+    process.add_global_state("libc", rngs.read, rngs.write, rngs.seed)
 
 
 class Glibc:

@@ -15,12 +15,13 @@ from typing import TYPE_CHECKING, Any
 
 import cv2
 
-from rewriter.runtime.entropy import derive
-from rewriter.runtime.pools import PerThread, streams_of
+from rewriter import debug
+from rewriter.determinism.pools import PerThread, streams_of
+from rewriter.process.entropy import derive
 from rewriter.workspace.settings import Settings
 
 if TYPE_CHECKING:
-    from rewriter.runtime.process import Process
+    from rewriter.process import Process
 
 _UNSEEDED = 0xFFFFFFFF
 _PROOFS = (0x5EED1234, 0x1234F00D)
@@ -43,7 +44,7 @@ def install(process: Process) -> None:
         seed(process.seed)
     streams.add(PerThread("cv2", seed))
     if rng:
-        process.add_ambient("cv2", rng.read, rng.write, seed)
+        process.add_global_state("cv2", rng.read, rng.write, seed)
         return
 
     def draw(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -127,6 +128,7 @@ def _reader() -> Iterator[Callable[[int, str], tuple[int, ...]]]:
             copied = os.write(sink, (ctypes.c_char * struct.calcsize(layout)).from_address(address))
             return struct.unpack(layout, os.read(source, copied))
         except (OSError, struct.error):
+            debug.swallowed()
             return ()
 
     try:

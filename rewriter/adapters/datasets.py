@@ -8,25 +8,25 @@ from typing import TYPE_CHECKING, Any
 
 from datasets import iterable_dataset
 
-from rewriter.runtime.patcher import require
-from rewriter.runtime.state.instances import Instance
-from rewriter.runtime.state.iterators import GENERATOR
-from rewriter.runtime.state.kind import Hidden, Kind
+from rewriter.patching.patcher import require
+from rewriter.state.handler import Hidden, TypeHandler
+from rewriter.state.instances import Instance
+from rewriter.state.iterators import GENERATOR
 
 if TYPE_CHECKING:
-    from rewriter.runtime.process import Process
+    from rewriter.process import Process
 
 
 def install(process: Process) -> None:
     stream = Stream("a streaming dataset is resumed only where the loop itself iterates over it")
 
-    def choose(generator: Any) -> Kind:
+    def choose(generator: Any) -> TypeHandler:
         return stream if generator.gi_code.co_filename == iterable_dataset.__file__ else GENERATOR
 
     require(iterable_dataset, "_BaseExamplesIterable")  # The stages of a stream have no public class.
-    process.kinds.register(types.GeneratorType, choose)
+    process.handlers.register(types.GeneratorType, choose)
     for cls in (iterable_dataset.IterableDataset, iterable_dataset._BaseExamplesIterable):
-        process.kinds.register(cls, Stage())
+        process.handlers.register(cls, Stage())
 
 
 class Stream(Hidden):

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 from faker import generator
 
-from rewriter.runtime.entropy import derive
+from rewriter.process.entropy import derive
 
 if TYPE_CHECKING:
-    from rewriter.runtime.process import Process
+    from rewriter.process import Process
 
 
 def install(process: Process) -> None:
@@ -18,7 +18,7 @@ def install(process: Process) -> None:
         generator.random.seed(derive(value, "faker"))
 
     seed(process.seed)
-    process.add_ambient(
+    process.add_global_state(
         "faker",
         lambda: pickle.dumps(generator.random.getstate()),
         lambda state: generator.random.setstate(pickle.loads(state)),

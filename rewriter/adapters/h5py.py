@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 import h5py
 
-from rewriter.runtime import outputs
-from rewriter.runtime.outputs import backups
+from rewriter import outputs
+from rewriter.outputs import backups
 
 if TYPE_CHECKING:
-    from rewriter.runtime.process import Process
+    from rewriter.process import Process
 
 
 class Archive:
@@ -69,7 +69,7 @@ def install(process: Process) -> None:
         original(file)
         outputs.release(process)
 
-    process.kinds.register_handles("h5py")
+    process.handlers.register_handles("h5py")
     if outputs.is_following(process):
         process.patcher.wrap(h5py.File, "__init__", begin)
         process.patcher.wrap(h5py.File, "close", close)

@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING
 
-from rewriter.runtime import outputs
-from rewriter.runtime.observer import Observer
+from rewriter import outputs
+from rewriter.process.observer import Observer
 
 if TYPE_CHECKING:
-    from rewriter.runtime.loops import Loop
-    from rewriter.runtime.process import Process
+    from rewriter.engine.loops import Loop
+    from rewriter.process import Process
 
 
 def install(process: Process) -> None:

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 
 from imgaug import random
 
-from rewriter.runtime.entropy import derive
-from rewriter.runtime.patcher import require
-from rewriter.runtime.pools import streams_of
+from rewriter.determinism.pools import streams_of
+from rewriter.patching.patcher import require
+from rewriter.process.entropy import derive
 
 if TYPE_CHECKING:
-    from rewriter.runtime.process import Process
+    from rewriter.process import Process
 
 
 def install(process: Process) -> None:
@@ -34,4 +34,4 @@ def install(process: Process) -> None:
 
     if streams_of(process).runs_tasks:
         seed(process.seed)
-    process.add_ambient("imgaug", read, write, seed)
+    process.add_global_state("imgaug", read, write, seed)

@@ -6,19 +6,19 @@ from typing import TYPE_CHECKING, Any
 
 import lightgbm  # type: ignore[import-not-found,unused-ignore]
 
-from rewriter.runtime.state.kind import Kind, Parts
+from rewriter.state.handler import Parts, TypeHandler
 
 if TYPE_CHECKING:
-    from rewriter.runtime.process import Process
+    from rewriter.process import Process
 
 _COLUMNS = ("label", "weight", "init_score", "group")
 
 
 def install(process: Process) -> None:
-    process.kinds.register(lightgbm.Dataset, Dataset())
+    process.handlers.register(lightgbm.Dataset, Dataset())
 
 
-class Dataset(Kind):
+class Dataset(TypeHandler):
     phase = 4  # After the columns, which the library copies.
 
     def read(self, obj: Any) -> Parts:

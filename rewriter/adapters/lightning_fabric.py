@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from rewriter.adapters.lightning import install_fabric
 
 if TYPE_CHECKING:
-    from rewriter.runtime.process import Process
+    from rewriter.process import Process
 
 
 def install(process: Process) -> None:

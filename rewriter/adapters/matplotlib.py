@@ -17,14 +17,14 @@ import matplotlib
 from matplotlib.artist import Artist
 from matplotlib.cbook import CallbackRegistry
 
-from rewriter.runtime.patcher import require
-from rewriter.runtime.state.code import imported, is_importable
-from rewriter.runtime.state.kind import Kind, Parts, Recipe, Unsavable
-from rewriter.runtime.state.opaque import Remade
-from rewriter.runtime.state.registry import HANDLE
+from rewriter.patching.patcher import require
+from rewriter.state.code import imported, is_importable
+from rewriter.state.handler import Parts, Recipe, TypeHandler, Unsavable
+from rewriter.state.opaque import Remade
+from rewriter.state.registry import HANDLE
 
 if TYPE_CHECKING:
-    from rewriter.runtime.process import Process
+    from rewriter.process import Process
 
 _PACKAGES = ("matplotlib", "mpl_toolkits")
 _REGISTRIES = ("rcParams", "rcParamsDefault", "colormaps", "color_sequences")
@@ -34,33 +34,33 @@ _LATEST = 3
 
 
 def install(process: Process) -> None:
-    kinds, copied = process.kinds, Copied(process)
+    handlers, copied = process.handlers, Copied(process)
     shared = {id(getattr(matplotlib, name)): name for name in _REGISTRIES if hasattr(matplotlib, name)}
     by_name = Remade(lambda obj: (imported, ("matplotlib", shared[id(obj)])))
 
-    def choose(obj: Any) -> Kind:
+    def choose(obj: Any) -> TypeHandler:
         return by_name if id(obj) in shared else HANDLE if process.child and process.session is None else copied
 
     def on_backends(module: types.ModuleType) -> None:
-        kinds.register(module.FigureCanvasBase, OfFigure())
-        kinds.register(module.FigureManagerBase, OfFigure())
-        kinds.register(module.RendererBase, HANDLE)  # Each drawing fills it anew.
+        handlers.register(module.FigureCanvasBase, OfFigure())
+        handlers.register(module.FigureManagerBase, OfFigure())
+        handlers.register(module.RendererBase, HANDLE)  # Each drawing fills it anew.
 
     def on_pyplot(_: types.ModuleType) -> None:
         # pyplot has no public way to list its figures without making each the current one, or to adopt a figure.
         require(_figures(), "figs", "_set_new_active_manager")
-        kinds.register(Pyplot, Open(process))
+        handlers.register(Pyplot, Open(process))
         process.library_objects["@pyplot"] = PYPLOT
 
     for package in _PACKAGES:
-        kinds.register_named(package, choose)
+        handlers.register_named(package, choose)
     # A `with` block goes on holding the writer that set-up made, so that one must get the frames.
-    kinds.register_named("matplotlib.animation.AbstractMovieWriter", None)
-    kinds.register(matplotlib.RcParams, lambda obj: by_name if id(obj) in shared else copied)
-    kinds.before_capture.append(copied.begin)
+    handlers.register_named("matplotlib.animation.AbstractMovieWriter", None)
+    handlers.register(matplotlib.RcParams, lambda obj: by_name if id(obj) in shared else copied)
+    handlers.before_capture.append(copied.begin)
     process.on_import("matplotlib.backend_bases", on_backends)
     process.on_import("matplotlib.pyplot", on_pyplot)
-    process.add_ambient("matplotlib", _Settings().read, _write_settings)
+    process.add_global_state("matplotlib", _Settings().read, _write_settings)
 
 
 class _Settings:
@@ -185,11 +185,11 @@ def copy(source: _Reader, before: Any, data: bytes, *outside: Any) -> Any:
     return source.take(data, outside)
 
 
-class Copied(Kind):
+class Copied(TypeHandler):
     def __init__(self, process: Process) -> None:
         self._process = process
         self._open: tuple[_Stream, _Writer] | None = None
-        process.kinds.register(_Stream, Remade(lambda _: (reader, ())))
+        process.handlers.register(_Stream, Remade(lambda _: (reader, ())))
 
     def begin(self) -> None:
         self._open = None
@@ -206,7 +206,7 @@ class Copied(Kind):
             raise Unsavable(f"this {type(obj).__name__} of matplotlib's cannot be pickled") from error
 
 
-class OfFigure(Kind):
+class OfFigure(TypeHandler):
     """A canvas or a window, which is found again through its figure."""
 
     def fixed(self, obj: Any) -> object:
@@ -237,7 +237,7 @@ def pyplot() -> Pyplot:
     return PYPLOT
 
 
-class Open(Kind):
+class Open(TypeHandler):
     """The figures by their numbers, the current one last. Many scripts leave one open in each epoch, for good."""
 
     def __init__(self, process: Process) -> None:

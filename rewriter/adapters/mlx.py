@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 
 from mlx.core import random
 
-from rewriter.runtime.entropy import derive
+from rewriter.process.entropy import derive
 
 if TYPE_CHECKING:
-    from rewriter.runtime.process import Process
+    from rewriter.process import Process
 
 
 def install(process: Process) -> None:
@@ -30,4 +30,4 @@ def install(process: Process) -> None:
         random.seed(derive(value, "mlx") % 2**64)
 
     seed(process.seed)
-    process.add_ambient("mlx", read, write, seed)
+    process.add_global_state("mlx", read, write, seed)

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 from monai.transforms import Randomizable
 
-from rewriter.runtime.entropy import derive
+from rewriter.process.entropy import derive
 
 if TYPE_CHECKING:
-    from rewriter.runtime.process import Process
+    from rewriter.process import Process
 
 
 def install(process: Process) -> None:
@@ -18,7 +18,7 @@ def install(process: Process) -> None:
         Randomizable.R.seed(derive(value, "monai") % 2**32)
 
     seed(process.seed)
-    process.add_ambient(
+    process.add_global_state(
         "monai",
         lambda: pickle.dumps(Randomizable.R.get_state()),
         lambda state: Randomizable.R.set_state(pickle.loads(state)),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import io
 import multiprocessing
 import os
@@ -14,16 +13,17 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from rewriter.runtime.patcher import require
-from rewriter.runtime.state.buffers import address_of
-from rewriter.runtime.state.code import imported
-from rewriter.runtime.state.handles import Flag, Link, is_closed
-from rewriter.runtime.state.kind import Inexact, Kind, Leftover, Memory, Parts, Recipe, Unsavable
-from rewriter.runtime.state.opaque import Remade
-from rewriter.runtime.state.registry import HANDLE
+from rewriter import debug
+from rewriter.patching.patcher import require
+from rewriter.state.buffers import address_of
+from rewriter.state.code import imported
+from rewriter.state.handler import Inexact, Leftover, Memory, Parts, Recipe, TypeHandler, Unsavable
+from rewriter.state.handles import Flag, Link, is_closed
+from rewriter.state.opaque import Remade
+from rewriter.state.registry import HANDLE
 
 if TYPE_CHECKING:
-    from rewriter.runtime.process import Process
+    from rewriter.process import Process
 
 _RECEIVED = "_detrain_received"
 _GRACE = 120.0
@@ -32,39 +32,41 @@ _PATIENCE = 0.1
 
 
 def install(process: Process) -> None:
-    def here(kind: Kind) -> Callable[[Any], Kind]:
+    def here(kind: TypeHandler) -> Callable[[Any], TypeHandler]:
         """A loader's worker saves its own copy of the dataset. What it shares is saved by the main process."""
         return lambda _: HANDLE if process.child and process.session is None else kind
 
     def on_connection(module: ModuleType) -> None:
         for name in ("recv", "recv_bytes", "recv_bytes_into"):
             process.patcher.wrap(module.Connection, name, _receive)
-        process.kinds.register(module.Connection, here(Channel(lambda end: end, _pipe_has_items)))
+        process.handlers.register(module.Connection, here(Channel(lambda end: end, _pipe_has_items)))
 
     def on_queues(module: ModuleType) -> None:
         for cls in (module.Queue, module.SimpleQueue):  # A queue shows its end of the pipe under no public name.
-            process.kinds.register(cls, here(Channel(lambda queue: getattr(queue, "_reader", None), _has_items)))
+            process.handlers.register(cls, here(Channel(lambda queue: getattr(queue, "_reader", None), _has_items)))
 
     def on_synchronize(module: ModuleType) -> None:
-        process.kinds.register(module.Event, here(Flag(new_event)))
+        process.handlers.register(module.Event, here(Flag(new_event)))
         for name in ("Lock", "RLock"):
-            process.kinds.register(getattr(module, name), Remade(lambda lock: (new_lock, (type(lock).__name__,))))
+            process.handlers.register(getattr(module, name), Remade(lambda lock: (new_lock, (type(lock).__name__,))))
 
     def on_managers(module: ModuleType) -> None:
         require(module.BaseProxy, "_callmethod", "_getvalue")  # Documented, in spite of the underscores.
         queue, shared, served = Channel(lambda proxy: proxy, _has_items), Shared(), Served()
-        kinds = {**dict.fromkeys(_WRITERS, shared), **dict.fromkeys(_LOCKS, Link()), "Pool": HANDLE}
-        kinds |= {"Queue": queue, "JoinableQueue": queue}
+        handlers = {**dict.fromkeys(_WRITERS, shared), **dict.fromkeys(_LOCKS, Link()), "Pool": HANDLE}
+        handlers |= {"Queue": queue, "JoinableQueue": queue}
         process.patcher.wrap(module.BaseProxy, "_callmethod", _call)
-        process.kinds.register(module.BaseProxy, lambda proxy: here(kinds.get(_type_of(proxy), served))(proxy))
+        process.handlers.register(module.BaseProxy, lambda proxy: here(handlers.get(_type_of(proxy), served))(proxy))
         process.patcher.wrap(module.Server, "serve_forever", _serve)
-        process.kinds.register(module.SyncManager, Manager())
+        process.handlers.register(module.SyncManager, Manager())
 
     process.on_import("multiprocessing.connection", on_connection)
     process.on_import("multiprocessing.queues", on_queues)
     process.on_import("multiprocessing.synchronize", on_synchronize)
     process.on_import("multiprocessing.managers", on_managers)
-    process.on_import("multiprocessing.shared_memory", lambda m: process.kinds.register(m.SharedMemory, here(Block())))
+    process.on_import(
+        "multiprocessing.shared_memory", lambda m: process.handlers.register(m.SharedMemory, here(Block()))
+    )
 
 
 def new_event(is_set: bool) -> Any:
@@ -113,6 +115,7 @@ def _has_items(queue: Any) -> bool:
     try:
         return queue.qsize() > 0  # Unlike `empty`, it counts what is still on its way into the pipe.
     except (AttributeError, NotImplementedError):
+        debug.swallowed()
         return not queue.empty()
 
 
@@ -120,7 +123,7 @@ def _has_workers() -> bool:
     return any("Manager" not in child.name for child in multiprocessing.active_children())
 
 
-class Channel(Kind):
+class Channel(TypeHandler):
     """A pipe or a queue. One that the loop only sends to, and that is read as fast, holds nothing."""
 
     def __init__(self, end_of: Callable[[Any], Any], has_items: Callable[[Any], bool]) -> None:
@@ -131,7 +134,7 @@ class Channel(Kind):
 
     def unreadable(self, obj: Any) -> str | None:
         deadline = time.monotonic() + _PATIENCE
-        with contextlib.suppress(OSError, EOFError, ValueError):  # It has been closed.
+        with debug.suppress(OSError, EOFError, ValueError):  # It has been closed.
             while self._has_items(obj):
                 if time.monotonic() > deadline:
                     return "what waits in it cannot be read without taking it out"
@@ -168,6 +171,7 @@ def block(name: str, size: int) -> Any:
     try:
         return make(name, create=True, size=size)
     except FileExistsError:
+        debug.swallowed()
         return make(name)
 
 
@@ -253,7 +257,7 @@ def new_proxy(manager: Any, name: str, code: str = "i") -> Any:
     return getattr(manager, name)(*{"Value": (code, 0), "Array": (code, ())}.get(name, ()))
 
 
-class Shared(Kind):
+class Shared(TypeHandler):
     """A manager's dictionary, list, value or namespace. It is written through the proxy, so workers see it too."""
 
     def read(self, obj: Any) -> Parts:

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from rewriter.runtime.state.kind import Hidden
-from rewriter.runtime.state.opaque import PICKLED
+from rewriter.state.handler import Hidden
+from rewriter.state.opaque import PICKLED
 
 if TYPE_CHECKING:
-    from rewriter.runtime.process import Process
+    from rewriter.process import Process
 
 
 def install(process: Process) -> None:
-    process.kinds.register(pd.Index, PICKLED)  # Immutable, and its attributes are caches that cannot be pickled.
-    process.kinds.register(pd.io.parsers.TextFileReader, Hidden("pandas hides how far it has read"))
+    process.handlers.register(pd.Index, PICKLED)  # Immutable, and its attributes are caches that cannot be pickled.
+    process.handlers.register(pd.io.parsers.TextFileReader, Hidden("pandas hides how far it has read"))

@@ -13,16 +13,16 @@ from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
-from rewriter.runtime.entropy import derive
-from rewriter.runtime.state.opaque import PICKLED
+from rewriter.process.entropy import derive
+from rewriter.state.opaque import PICKLED
 
 if TYPE_CHECKING:
-    from rewriter.runtime.process import Process
+    from rewriter.process import Process
 
 
 def install(process: Process) -> None:
     for cls in (pl.DataFrame, pl.LazyFrame, pl.Series, pl.Expr):
-        process.kinds.register(cls, PICKLED)  # The Rust object inside each can be pickled only through it.
+        process.handlers.register(cls, PICKLED)  # The Rust object inside each can be pickled only through it.
     pl.set_random_seed(derive(process.seed, "polars") % 2**64)
     seeded_by_script: list[bool] = []
 

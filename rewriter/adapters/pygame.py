@@ -6,17 +6,17 @@ from typing import TYPE_CHECKING, Any
 
 import pygame  # type: ignore[import-not-found,unused-ignore]
 
-from rewriter.runtime.state.kind import Kind, Leftover, Parts, Recipe
+from rewriter.state.handler import Leftover, Parts, Recipe, TypeHandler
 
 if TYPE_CHECKING:
-    from rewriter.runtime.process import Process
+    from rewriter.process import Process
 
 
 def install(process: Process) -> None:
-    process.kinds.register(pygame.Surface, Surface())
+    process.handlers.register(pygame.Surface, Surface())
 
 
-class Surface(Kind):
+class Surface(TypeHandler):
     def read(self, obj: Any) -> Parts:
         try:
             if (parent := obj.get_parent()) is not None:

@@ -11,13 +11,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from rewriter import debug, outputs
 from rewriter.adapters.probes.writers import SQLITE_COMPANIONS, database_file
-from rewriter.runtime import outputs
-from rewriter.runtime.state.kind import Handle
-from rewriter.runtime.state.opaque import PICKLED
+from rewriter.state.handler import Handle
+from rewriter.state.opaque import PICKLED
 
 if TYPE_CHECKING:
-    from rewriter.runtime.process import Process
+    from rewriter.process import Process
 
 
 class Database:
@@ -32,7 +32,7 @@ class Database:
             return "thread" in str(error)
 
     def close(self) -> None:
-        with contextlib.suppress(sqlite3.Error):
+        with debug.suppress(sqlite3.Error):
             if connection := self._connection():
                 sqlite3.Connection.close(connection)
 
@@ -69,10 +69,10 @@ class Database:
 
     def _look(self) -> list[Any]:
         stamp: list[Any] = []
-        with contextlib.suppress(sqlite3.Error):
+        with debug.suppress(sqlite3.Error):
             stamp.append((connection := self._connection()) and connection.total_changes)
         for ending in ("", "-wal"):
-            with contextlib.suppress(OSError):
+            with debug.suppress(OSError):
                 status = os.stat(self._path + ending)
                 stamp += (status.st_size, status.st_mtime_ns) if status.st_size else ()
         return stamp
@@ -115,7 +115,7 @@ def install(process: Process) -> None:
     handle, cursor = Handle(), Cursor()
     if outputs.is_following(process):
         # A database in memory is state that we cannot save, and must be named as such.
-        process.kinds.register(sqlite3.Connection, lambda each: handle if each in on_disk else PICKLED)
-        process.kinds.register(sqlite3.Cursor, lambda each: cursor if each.connection in on_disk else PICKLED)
+        process.handlers.register(sqlite3.Connection, lambda each: handle if each in on_disk else PICKLED)
+        process.handlers.register(sqlite3.Cursor, lambda each: cursor if each.connection in on_disk else PICKLED)
         process.patcher.wrap(sqlite3, "connect", connect)
         process.patcher.wrap(sqlite3.dbapi2, "connect", connect)

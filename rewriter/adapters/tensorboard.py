@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import weakref
 from collections.abc import Callable
 from types import ModuleType, SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
-from rewriter.runtime import outputs
-from rewriter.runtime.patcher import require
+from rewriter import debug, outputs
+from rewriter.patching.patcher import require
 
 if TYPE_CHECKING:
-    from rewriter.runtime.process import Process
+    from rewriter.process import Process
 
 
 def install(process: Process) -> None:
-    process.kinds.register_handles("torch.utils.tensorboard")
+    process.handlers.register_handles("torch.utils.tensorboard")
     if outputs.is_following(process):
         process.on_import("tensorboard.summary.writer.event_file_writer", lambda module: _follow(process, module))
 
@@ -41,7 +40,7 @@ def _follow(process: Process, module: ModuleType) -> None:
 
     def flush() -> None:
         for writer in list(writers):
-            with contextlib.suppress(OSError):  # It has been closed.
+            with debug.suppress(OSError):  # It has been closed.
                 writer.flush()
 
     files = SimpleNamespace(makedirs=make_folders, GFile=open_file)

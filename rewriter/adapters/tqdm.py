@@ -6,17 +6,17 @@ from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
-from rewriter.runtime.state.kind import Kind, Parts, Recipe
+from rewriter.state.handler import Parts, Recipe, TypeHandler
 
 if TYPE_CHECKING:
-    from rewriter.runtime.process import Process
+    from rewriter.process import Process
 
 
 def install(process: Process) -> None:
-    process.kinds.register(tqdm, Bar())
+    process.handlers.register(tqdm, Bar())
 
 
-class Bar(Kind):
+class Bar(TypeHandler):
     selective = True
 
     def read(self, obj: Any) -> Parts:

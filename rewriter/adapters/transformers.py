@@ -15,17 +15,18 @@ from collections.abc import Callable
 from types import CodeType, FrameType, ModuleType
 from typing import TYPE_CHECKING, Any
 
-from rewriter.runtime.honesty import ITERATOR
-from rewriter.runtime.patcher import Patcher
-from rewriter.runtime.state.code import Running
-from rewriter.runtime.state.instances import Instance
-from rewriter.runtime.state.kind import Inexact, Parts
-from rewriter.runtime.state.registry import HANDLE
+from rewriter import debug
+from rewriter.engine.unsavable import ITERATOR
+from rewriter.patching.patcher import Patcher
+from rewriter.state.code import Running
+from rewriter.state.handler import Inexact, Parts
+from rewriter.state.instances import Instance
+from rewriter.state.registry import HANDLE
 
 if TYPE_CHECKING:
-    from rewriter.runtime.loops import Loop
-    from rewriter.runtime.process import Process
-    from rewriter.runtime.session import Session
+    from rewriter.engine.loops import Loop
+    from rewriter.engine.session import Session
+    from rewriter.process import Process
 
 _METHODS = ("_inner_training_loop", "_run_epoch")
 _EPOCHS, _UPDATES = "on_epoch_begin", "get_batch_samples"
@@ -35,9 +36,10 @@ _OWNER, _THIS_PROCESS = "_generator_pid", "this process"
 
 
 def install(process: Process) -> None:
-    process.kinds.register_handles("huggingface_hub", "transformers.utils.notebook")
+    process.handlers.register_handles("huggingface_hub", "transformers.utils.notebook")
     process.on_import(
-        "transformers.data.data_collator", lambda module: process.kinds.register(module.DataCollatorMixin, Collator())
+        "transformers.data.data_collator",
+        lambda module: process.handlers.register(module.DataCollatorMixin, Collator()),
     )
     process.on_import("transformers.trainer", lambda module: _install_trainer(process, module))
 
@@ -89,7 +91,7 @@ def _install_trainer(process: Process, module: ModuleType) -> None:
     wrap(handler, "on_epoch_end", before(lambda each: each.close(_UPDATES), lambda trainer: trainer.callback_handler))
     if hasattr(module.Trainer, "_finalize_training"):  # Without it a resume does the last epoch's end again.
         wrap(module.Trainer, "_finalize_training", before(lambda each: each.close(_EPOCHS), lambda trainer: trainer))
-    process.kinds.register(module.TrainerMemoryTracker, HANDLE)
+    process.handlers.register(module.TrainerMemoryTracker, HANDLE)
     process.trainers.append(driver)
 
 
@@ -103,6 +105,7 @@ def _find_loops(cls: type) -> dict[tuple[CodeType, str, int], str]:
             lines, first = inspect.getsourcelines(function)
             tree = ast.parse(textwrap.dedent("".join(lines)))
         except (OSError, TypeError, SyntaxError):
+            debug.swallowed()
             continue
         for node in ast.walk(tree):
             if isinstance(node, ast.For) and ast.unparse(node.iter).startswith("range("):

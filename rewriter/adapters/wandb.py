@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 import wandb
 
-from rewriter.runtime.entropy import derive
-from rewriter.runtime.observer import Observer
+from rewriter.process.entropy import derive
+from rewriter.process.observer import Observer
 
 if TYPE_CHECKING:
-    from rewriter.runtime.process import Process
+    from rewriter.process import Process
 
 _OWN_CHOICE = ("resume_from", "fork_from")
 _CHOSEN_OUTSIDE = ("WANDB_RUN_ID", "WANDB_SWEEP_ID")
@@ -25,7 +25,7 @@ def install(process: Process) -> None:
         return
     ids = Ids(process)
     process.observers.append(ids)
-    process.add_ambient("wandb", ids.read, ids.write)
+    process.add_global_state("wandb", ids.read, ids.write)
     process.patcher.wrap(wandb, "init", ids.init)
     for name in ("wandb.util", "wandb.sdk.lib.runid"):
         process.on_import(name, ids.follow_generator)

@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import xgboost  # type: ignore[import-not-found,unused-ignore]
 
-from rewriter.runtime.state.kind import Kind, Parts
+from rewriter.state.handler import Parts, TypeHandler
 
 if TYPE_CHECKING:
-    from rewriter.runtime.process import Process
+    from rewriter.process import Process
 
 _COLUMNS = ("label", "weight", "base_margin", "label_lower_bound", "label_upper_bound")
 _SAMPLING = re.compile(
@@ -27,7 +27,7 @@ _RESEEDING = re.compile(r'"seed_per_iteration": ?"1"')
 
 
 def install(process: Process) -> None:
-    process.kinds.register(xgboost.DMatrix, Matrix())
+    process.handlers.register(xgboost.DMatrix, Matrix())
     last_steps = weakref.WeakKeyDictionary[Any, int]()
 
     def train(original: Callable[..., Any], booster: Any, *args: Any, **kwargs: Any) -> Any:
@@ -46,7 +46,7 @@ def install(process: Process) -> None:
         process.patcher.wrap(xgboost.Booster, name, train)
 
 
-class Matrix(Kind):
+class Matrix(TypeHandler):
     def read(self, obj: Any) -> Parts:
         return {name: obj.get_float_info(name).tobytes() for name in _COLUMNS}
 

@@ -1,11 +1,11 @@
 """`detrain-rewrite check`: keep instrumented files and our backups out of commits."""
 
 import argparse
-import contextlib
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from rewriter import debug
 from rewriter.cli.console import show
 from rewriter.errors import DetrainError
 from rewriter.source.remove import is_instrumented, strip
@@ -66,7 +66,7 @@ def _is_our_backup(path: Path, data: bytes, manifests: dict[Path, Manifest]) -> 
         if entry := manifest.entries.get(original):
             return path in entry.own_backups()
     # A fresh clone has no manifest, but a backup is still what its neighbour would be without our calls.
-    with contextlib.suppress(DetrainError):
+    with debug.suppress(DetrainError):
         neighbour = read_bytes(original, shown(original))
         return neighbour != data and strip(neighbour) == data
     return False

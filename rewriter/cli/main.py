@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from rewriter import __version__
+from rewriter import __version__, debug
 from rewriter.cli.console import tell
 from rewriter.errors import DetrainError
 
@@ -52,6 +52,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return status
     except BrokenPipeError:
         # The reader (`| head`) has gone; keep the interpreter's last flush from complaining too.
+        debug.swallowed()
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except DetrainError as error:

@@ -5,10 +5,11 @@ import math
 from collections.abc import Callable
 from pathlib import Path
 
+from rewriter import debug
 from rewriter.cli.scripts import find_scripts, named_places, warn_of_obstacles
-from rewriter.diagnose.launch.order import Order
-from rewriter.diagnose.launch.target import Target
 from rewriter.errors import DetrainError
+from rewriter.launch.order import Order
+from rewriter.launch.target import Target
 from rewriter.source.modules import Library
 from rewriter.source.plan import parse_place
 from rewriter.workspace.paths import real, shown
@@ -21,6 +22,7 @@ def positive(kind: type[int] | type[float]) -> Callable[[str], float]:
         try:
             number = kind(text)
         except ValueError:
+            debug.swallowed()
             number = 0
         if not 0 < number < math.inf:
             raise argparse.ArgumentTypeError(f"{text!r} is not a {'whole ' * (kind is int)}number above 0")

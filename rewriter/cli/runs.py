@@ -24,7 +24,7 @@ def is_finished(run: "Run") -> bool:
 
 
 def title(run: "Run") -> str:
-    from rewriter.runtime import credentials  # Records of earlier releases hold the arguments as given.
+    from rewriter import credentials
 
     arguments = run.record.get("args")
     arguments = credentials.to_show(list(map(str, arguments)), os.environ) if isinstance(arguments, list) else []
@@ -34,7 +34,7 @@ def title(run: "Run") -> str:
 
 def self_check(run: "Run") -> str | None:
     """Say what the run's resumes found when they did steps again. None if it was never resumed."""
-    from rewriter.runtime.record import events
+    from rewriter.record import events
 
     try:
         course = events.read(run.folder, "resume", "check")

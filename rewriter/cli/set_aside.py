@@ -7,9 +7,9 @@ from pathlib import Path
 from rewriter.cli.console import show, tell
 from rewriter.cli.runs import is_finished, stored_runs
 from rewriter.diagnose.scratch import Scratch, stale_scratches
-from rewriter.runtime.outputs import leftovers
-from rewriter.runtime.outputs.journal import JOURNAL, OWED, REDONE
-from rewriter.runtime.outputs.leftovers import Leftover
+from rewriter.outputs import leftovers
+from rewriter.outputs.journal import JOURNAL, OWED, REDONE
+from rewriter.outputs.leftovers import Leftover
 from rewriter.store import Run, locks
 from rewriter.workspace.paths import shown
 from rewriter.workspace.settings import load_settings

@@ -15,7 +15,7 @@ from rewriter.diagnose.verify.state import GENERATOR, VALUE
 from rewriter.diagnose.verify.trials import Trials
 from rewriter.diagnose.verify.verdict import Finding, ScriptFailed, Verdict, Verification
 from rewriter.errors import DetrainError
-from rewriter.runtime.messages import some
+from rewriter.messages import some
 from rewriter.workspace.paths import shown
 
 VERSION = 1

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from rewriter import debug
 from rewriter.errors import DetrainError
 
 
@@ -39,7 +40,7 @@ def started(command: Sequence[str], env: Mapping[str, str], output: Path) -> Ite
 
 def kill_group(leader: int) -> bool:
     if hasattr(os, "killpg"):
-        with contextlib.suppress(ProcessLookupError, PermissionError):
+        with debug.suppress(ProcessLookupError, PermissionError):
             os.killpg(leader, signal.SIGKILL)
             return True
     return False
@@ -63,7 +64,7 @@ def signals_as_interrupts() -> Iterator[None]:
 
 def how_it_ended(status: int) -> str:
     if status < 0:
-        with contextlib.suppress(ValueError):
+        with debug.suppress(ValueError):
             return f"was killed by {signal.Signals(-status).name}"
     return f"exited with status {status}"
 
@@ -80,4 +81,5 @@ def read_lines(path: Path) -> list[Any]:
     try:
         return [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]]
     except FileNotFoundError:
+        debug.swallowed()
         return []

@@ -15,19 +15,20 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from rewriter import debug
 from rewriter.diagnose import child
-from rewriter.diagnose.launch.order import Order
-from rewriter.diagnose.launch.target import Target
 from rewriter.errors import DetrainError
-from rewriter.runtime.outputs import backups
-from rewriter.runtime.outputs.contents import status_of
-from rewriter.runtime.outputs.discovery import walk
-from rewriter.runtime.outputs.journal import JOURNAL, Journal
-from rewriter.runtime.outputs.others import journal_folders
-from rewriter.runtime.outputs.plans import Planner
-from rewriter.runtime.outputs.rollback import Rollback, carry_out
-from rewriter.runtime.outputs.scope import Scope
-from rewriter.runtime.outputs.tracker import Tracker, explains
+from rewriter.launch.order import Order
+from rewriter.launch.target import Target
+from rewriter.outputs import backups
+from rewriter.outputs.contents import status_of
+from rewriter.outputs.discovery import walk
+from rewriter.outputs.journal import JOURNAL, Journal
+from rewriter.outputs.others import journal_folders
+from rewriter.outputs.plans import Planner
+from rewriter.outputs.rollback import Rollback, carry_out
+from rewriter.outputs.scope import Scope
+from rewriter.outputs.tracker import Tracker, explains
 from rewriter.store import list_runs, locks
 from rewriter.workspace.paths import real, shown
 from rewriter.workspace.project import DEFAULT_FOLDER, checkpoint_folder, find_root, prepare_checkpoint_folder
@@ -69,7 +70,7 @@ def scratch_for(target: Target, tell: Callable[[str], None]) -> Iterator["Scratc
                 if missing and home.name == DEFAULT_FOLDER and os.listdir(home) == [".gitignore"]:
                     (home / ".gitignore").unlink()
                 for folder in missing:
-                    with contextlib.suppress(OSError):
+                    with debug.suppress(OSError):
                         folder.rmdir()
 
 
@@ -177,7 +178,7 @@ class Scratch:
         self._look, self._before = look_around, look_around()
         for path, (size, _) in sorted(self._before.items(), key=lambda item: -item[1][1])[:_MOST_SPARES]:
             if size <= room:
-                with contextlib.suppress(OSError):
+                with debug.suppress(OSError):
                     backups.copy(path, spare := str(self.folder / f"spare-{len(self._spares)}"), durable=False)
                     self._spares[path], room = spare, room - size
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import xxhash
 
+from rewriter import debug
 from rewriter.adapters.probes.arrays import as_array
 
 SIMPLE = (type(None), bool, int, float, complex, str, bytes, range)
@@ -65,6 +66,7 @@ def _feed(state: xxhash.xxh3_64, value: Any, depth: int) -> bool:
         try:
             content = array.content()
         except Exception:  # It has no values: it is symbolic, lazy, or on the meta device.
+            debug.swallowed()
             return False
         state.update(repr(array[:2]).encode())
         state.update(content)

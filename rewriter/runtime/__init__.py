@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING
 from rewriter.runtime.header import start
 
 if TYPE_CHECKING:
+    from rewriter.engine.wrappers import fit, loop, loop_exit, loop_while
+    from rewriter.record import log_folder, model_folder, tensorboard_writer
     from rewriter.runtime.extending import exclude, register
-    from rewriter.runtime.record import log_folder, model_folder, tensorboard_writer
-    from rewriter.runtime.wrappers import fit, loop, loop_exit, loop_while
 
 _HOMES = {
-    **dict.fromkeys(("exclude", "register"), "extending"),
+    **dict.fromkeys(("exclude", "register"), "runtime.extending"),
     **dict.fromkeys(("log_folder", "model_folder", "tensorboard_writer"), "record"),
-    **dict.fromkeys(("fit", "loop", "loop_exit", "loop_while"), "wrappers"),
+    **dict.fromkeys(("fit", "loop", "loop_exit", "loop_while"), "engine.wrappers"),
 }
 
 __all__ = [
@@ -34,5 +34,5 @@ def __getattr__(name: str) -> object:
     """Load on first use: `start` may begin the process again, and what was imported before that is wasted."""
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    function = globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    function = globals()[name] = getattr(importlib.import_module(f"rewriter.{_HOMES[name]}"), name)
     return function

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from rewriter.runtime.process import current
-from rewriter.runtime.state.opaque import ByFunctions
+from rewriter.process import current
+from rewriter.state.opaque import ByFunctions
 
 T = TypeVar("T")
 
@@ -26,7 +26,7 @@ def register(
     if not isinstance(cls, type) or not callable(save) or not callable(load):
         raise TypeError("register takes a class, a function that saves an instance, and a function that loads one")
     if process := current():
-        process.kinds.register(cls, ByFunctions(save, load, make))
+        process.handlers.register(cls, ByFunctions(save, load, make))
 
 
 def exclude(*what: object) -> None:
@@ -34,6 +34,6 @@ def exclude(*what: object) -> None:
     if process := current():
         for each in what:
             if isinstance(each, str):
-                process.kinds.excluded_names.add(each)
+                process.handlers.excluded_names.add(each)
             else:
-                process.kinds.excluded[id(each)] = each
+                process.handlers.excluded[id(each)] = each

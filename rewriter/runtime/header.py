@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import sys
 from pathlib import Path
 from types import FrameType
 
+from rewriter import debug
 from rewriter.errors import DetrainError
-from rewriter.runtime.relaunch import Launch
+from rewriter.script.relaunch import Launch
 from rewriter.workspace.project import find_root
 from rewriter.workspace.settings import load_settings
 
@@ -21,7 +21,7 @@ def start(name: str, *, seed: int | str | None = None, every: str | None = None,
     """
     frame = sys._getframe(1)
     if name == "__main__" and "rewriter.runtime.startup" not in sys.modules:
-        with contextlib.suppress(DetrainError):  # `start_in` meets it again, and reports it.
+        with debug.suppress(DetrainError):  # `start_in` meets it again, and reports it.
             settings = load_settings(find_root(Path(script_of(frame))), seed=seed, every=every)
             if not (settings.disable or settings.trace):
                 fix_hash_seed(Launch(frame), settings.seed)

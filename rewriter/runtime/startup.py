@@ -7,15 +7,17 @@ import os
 from pathlib import Path
 from types import FrameType
 
+from rewriter import messages, outputs, record
+from rewriter.determinism import pools, readings, seeding
+from rewriter.distributed import joining, spawned
+from rewriter.distributed.rank_info import RankInfo
+from rewriter.engine import ending
+from rewriter.engine.selection import RunSelector
+from rewriter.engine.session import Session
 from rewriter.errors import DetrainError
-from rewriter.runtime import ending, messages, outputs, pools, readings, record, seeding
+from rewriter.process import Current, Process
 from rewriter.runtime.header import fix_hash_seed, script_of
-from rewriter.runtime.opening import Opening
-from rewriter.runtime.process import Current, Process
-from rewriter.runtime.ranks import joining, spawned
-from rewriter.runtime.ranks.seat import Seat
-from rewriter.runtime.relaunch import Launch
-from rewriter.runtime.session import Session
+from rewriter.script.relaunch import Launch
 from rewriter.workspace.project import find_root
 from rewriter.workspace.settings import load_settings
 
@@ -63,12 +65,12 @@ def start_in(
 
 
 def _open(process: Process, launch: Launch, frame: FrameType, saves: bool) -> None:
-    opening = Opening(process, launch)
-    opening.saves = saves
-    opening.open()
-    session = process.session = Session(process, opening)
+    selector = RunSelector(process, launch)
+    selector.saves = saves
+    selector.open()
+    session = process.session = Session(process, selector)
     Current.process = process
-    seeding.install(process, opening.seed)
+    seeding.install(process, selector.seed)
     for part in (pools, readings, outputs, record):
         part.install(process)
     process.observers.append(spawned.Parent(process))
@@ -82,17 +84,17 @@ def _open(process: Process, launch: Launch, frame: FrameType, saves: bool) -> No
         )
 
 
-def start_rank(process: Process, seat: Seat) -> bool:
+def start_rank(process: Process, rank_info: RankInfo) -> bool:
     """Open a run in a child process that has turned out to be one of several ranks. It is seeded already."""
-    opening = spawned.opening_for(process, seat)
-    if opening is None:
+    selector = spawned.opening_for(process, rank_info)
+    if selector is None:
         return False
     try:
-        opening.open()
+        selector.open()
     except DetrainError as error:
         raise messages.stop(error) from None
-    session = process.session = Session(process, opening)
-    for part in () if "open files" in process.ambient else (outputs, record):  # A forked child has its parent's.
+    session = process.session = Session(process, selector)
+    for part in () if "open files" in process.global_state else (outputs, record):  # A forked child has its parent's.
         part.install(process)
     _begin(process, session)
     spawned.close_at_exit(session)
@@ -100,9 +102,9 @@ def start_rank(process: Process, seat: Seat) -> bool:
 
 
 def _begin(process: Process, session: Session) -> None:
-    if process.team:
-        process.team.attach(session)
+    if process.coordinator:
+        process.coordinator.attach(session)
     session.signals.install()
     for observer in process.observers:
-        observer.opened(session.run, session.opening.checkpoint)
-    session.opening.identity.watch()
+        observer.opened(session.run, session.selector.checkpoint)
+    session.selector.identity.watch()

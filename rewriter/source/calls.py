@@ -10,12 +10,12 @@ from rewriter.source.nodes import children, walk
 ALIAS = "_detrain"
 RUNTIME = "rewriter.runtime"
 
-Kind = Literal["for", "while", "call"]
+TypeHandler = Literal["for", "while", "call"]
 Wrappable = ast.For | ast.AsyncFor | ast.While | ast.Call
 
-WRAPPERS: dict[Kind, str] = {"for": "loop", "while": "loop_while", "call": "fit"}
+WRAPPERS: dict[TypeHandler, str] = {"for": "loop", "while": "loop_while", "call": "fit"}
 EXIT = f"{ALIAS}.loop_exit()"
-_FIELDS: dict[Kind, str] = {"for": "iter", "while": "test", "call": "func"}
+_FIELDS: dict[TypeHandler, str] = {"for": "iter", "while": "test", "call": "func"}
 
 
 @dataclass(frozen=True)
@@ -26,12 +26,12 @@ class Site:
     our calls. `line` is for people, and is that of the file as it was read.
     """
 
-    kind: Kind
+    kind: TypeHandler
     line: int
     index: int
 
 
-def kind_of(node: Wrappable) -> Kind:
+def kind_of(node: Wrappable) -> TypeHandler:
     return "call" if isinstance(node, ast.Call) else "while" if isinstance(node, ast.While) else "for"
 
 

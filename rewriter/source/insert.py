@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import libcst as cst
 
+from rewriter import debug
 from rewriter.errors import DetrainError
 from rewriter.source import calls
 from rewriter.source.calls import ALIAS, Site
@@ -47,6 +48,7 @@ def instrument(data: bytes, sites: Sequence[Site], *, start: str | None, name: s
         written.check_compiles()
         proven = same_tree(written.tree, wanted) and cut_calls(written) == bare
     except DetrainError:
+        debug.swallowed()
         current.check_compiles()  # the fault may be the file's own
         proven = False
     if not proven:
@@ -99,5 +101,6 @@ def _stands_as_argument(text: str) -> bool:
     try:
         call = cst.parse_expression("f(" + NEWLINE.sub("\n", text) + ")")
     except (cst.ParserSyntaxError, cst.CSTValidationError, RecursionError):
+        debug.swallowed()
         return False
     return isinstance(call, cst.Call) and len(call.args) == 1 and not isinstance(call.args[0].comma, cst.Comma)

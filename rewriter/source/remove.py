@@ -1,11 +1,11 @@
 """Taking our calls out of a file's bytes. It goes by structure, so edits and reformatting do not hinder it."""
 
 import ast
-import contextlib
 import re
 import warnings
 from collections.abc import Iterator
 
+from rewriter import debug
 from rewriter.errors import DetrainError
 from rewriter.source import calls
 from rewriter.source.calls import ALIAS
@@ -23,6 +23,7 @@ def is_instrumented(data: bytes) -> bool:
     try:
         return calls.has_calls(Source(data).tree)
     except DetrainError:
+        debug.swallowed()
         return bool(_TEXTUAL_SIGN.search(data))  # a file in the middle of an edit or a merge
 
 
@@ -47,7 +48,7 @@ def strip(data: bytes, name: str = "<source>") -> bytes:
     # Dropping the parentheses is wrong only where the user has built a larger expression around our call.
     for keep_parentheses in (False, True):
         result = cut_calls(source, keep_parentheses=keep_parentheses)
-        with contextlib.suppress(DetrainError):
+        with debug.suppress(DetrainError):
             if same_tree(Source(result, name).tree, wanted):
                 return result
     raise DetrainError(f"cannot take our calls out of {name} without changing its meaning; remove `{ALIAS}` by hand")
@@ -102,6 +103,7 @@ def _parses(text: str) -> bool:
             warnings.simplefilter("ignore")
             ast.parse(NEWLINE.sub("\n", text))
     except SyntaxError:
+        debug.swallowed()
         return False
     return True
 

@@ -4,6 +4,8 @@ import ast
 import functools
 import re
 
+from rewriter import debug
+
 
 def vocabulary(text: str) -> frozenset[str]:
     return frozenset(text.split())
@@ -55,5 +57,6 @@ def quote(node: ast.AST, limit: int = 60) -> str:
     try:
         text = " ".join(ast.unparse(node).split())
     except (RecursionError, ValueError):
+        debug.swallowed()
         text = "..."
     return text if len(text) <= limit else f"{text[: limit - 3]}..."

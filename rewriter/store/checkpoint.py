@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import stat
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from rewriter import debug
 from rewriter.errors import DetrainError
 from rewriter.store import disk, names
-from rewriter.store.link import Link, StoredLink, Tensor
 from rewriter.store.part import read_part
 from rewriter.store.problems import Damaged, Unreadable, Untrusted
 from rewriter.store.reading import MappedFiles, Progress
+from rewriter.store.snapshot import LoopSnapshot, StoredSnapshot, Tensor
 
 if TYPE_CHECKING:
     from rewriter.store.run import Run
@@ -49,7 +49,7 @@ class Checkpoint:
     def size(self) -> int:
         return sum(map(disk.size_of, self.files()))
 
-    def describe(self, rank: int = 0) -> list[StoredLink]:
+    def describe(self, rank: int = 0) -> list[StoredSnapshot]:
         """Return a rank's links as the manifest has them, outermost first, without reading their data."""
         if self.problem:
             for entry in self._group.entries:
@@ -59,12 +59,12 @@ class Checkpoint:
             raise Damaged(self.problem)
         if rank not in self._group.parts:
             raise DetrainError(f"{self.path} has no rank {rank}; its ranks are 0 to {self.ranks - 1}")
-        return self._group.parts[rank].links
+        return self._group.parts[rank].snapshots
 
     def check_readable(self) -> None:
         """Raise `OSError` if the filesystem fails to give the start of any file. This does not look for damage."""
         for path in self.files():
-            with contextlib.suppress(FileNotFoundError, PermissionError), open(path, "rb", buffering=0) as file:
+            with debug.suppress(FileNotFoundError, PermissionError), open(path, "rb", buffering=0) as file:
                 file.read(1)
 
     def check_trust(self) -> None:
@@ -75,6 +75,7 @@ class Checkpoint:
             try:
                 status = os.stat(path)
             except FileNotFoundError:
+                debug.swallowed()
                 continue  # `load` tells of this.
             if status.st_uid != os.geteuid():
                 reason = f"belongs to another user (uid {status.st_uid})"
@@ -87,19 +88,21 @@ class Checkpoint:
                 "or DETRAIN_TRUST=1 where the filesystem shows every file so"
             )
 
-    def load(self, rank: int = 0, *, progress: Progress | None = None, check_all_ranks: bool = True) -> list[Link]:
+    def load(
+        self, rank: int = 0, *, progress: Progress | None = None, check_all_ranks: bool = True
+    ) -> list[LoopSnapshot]:
         """Check every checksum, then return the rank's links, outermost first, with their tensors mapped.
 
         The other ranks' data is checked as well, so that all ranks reach the same verdict without talking.
         A caller that shares the verdict among the ranks itself can spare that reading.
         """
         own = self.describe(rank)
-        everyone = [link for part in self._group.parts.values() for link in part.links]
+        everyone = [snapshot for part in self._group.parts.values() for snapshot in part.snapshots]
         files = MappedFiles(self.path.parent, everyone if check_all_ranks else own)
         files.check(progress)
-        links = []
+        snapshots = []
         for stored in own:
             tensors = [Tensor(name, dtype, shape, files.view(extent)) for name, dtype, shape, extent in stored.tensors]
-            links.append(Link(stored.id, stored.meta, bytes(files.view(stored.objects)), tensors))
-            links[-1].stored = stored
-        return links
+            snapshots.append(LoopSnapshot(stored.id, stored.meta, bytes(files.view(stored.objects)), tensors))
+            snapshots[-1].stored = stored
+        return snapshots

@@ -1,9 +1,10 @@
 """Creating files so that they outlast a power cut, and so that only their owner may change them."""
 
-import contextlib
 import errno
 import os
 from pathlib import Path
+
+from rewriter import debug
 
 # A umask can only take bits away from these, so what we create always passes the trust check.
 FILE_MODE = 0o644
@@ -65,7 +66,7 @@ def replace(path: Path, data: bytes) -> None:
         write(aside, data)
         os.replace(aside, path)
     except BaseException:
-        with contextlib.suppress(OSError):
+        with debug.suppress(OSError):
             os.unlink(aside)
         raise
 
@@ -82,7 +83,7 @@ def make_folder(folder: Path) -> None:
 
 def remove(path: Path) -> None:
     """Delete a file that another rank may be deleting too."""
-    with contextlib.suppress(FileNotFoundError):
+    with debug.suppress(FileNotFoundError):
         os.unlink(path)
 
 
@@ -90,4 +91,5 @@ def size_of(path: Path) -> int:
     try:
         return os.lstat(path).st_size
     except FileNotFoundError:
+        debug.swallowed()
         return 0

@@ -9,8 +9,8 @@ from typing import Any, Literal
 
 from rewriter.errors import DetrainError
 from rewriter.store import disk
-from rewriter.store.link import Link, StoredLink, Tensor
 from rewriter.store.problems import Damaged
+from rewriter.store.snapshot import LoopSnapshot, StoredSnapshot, Tensor
 from rewriter.store.tensorfile import ITEM_SIZES, TensorFile, aligned_order
 
 _CODES: dict[int, Literal["B", "H", "I", "Q"]] = {1: "B", 2: "H", 4: "I", 8: "Q"}
@@ -19,7 +19,7 @@ _CODES: dict[int, Literal["B", "H", "I", "Q"]] = {1: "B", 2: "H", 4: "I", 8: "Q"
 Source = tuple[int, dict[str, Any]] | None
 
 
-def find_models(links: Sequence[StoredLink]) -> dict[str, dict[str, Source]]:
+def find_models(snapshots: Sequence[StoredSnapshot]) -> dict[str, dict[str, Source]]:
     """Return each model's weights by `state_dict` key, as of the last link that has the model."""
     models: dict[str, dict[str, Source]] = {}
     by_digest: dict[str, tuple[int, str]] = {}
@@ -33,17 +33,17 @@ def find_models(links: Sequence[StoredLink]) -> dict[str, dict[str, Source]]:
         holder = by_digest.get(view["digest"])
         return holder and (holder[0], view | {"tensor": holder[1]})
 
-    for index, link in enumerate(links):
-        by_digest.update((tensor.extent.digest, (index, tensor.name)) for tensor in link.tensors)
-        for name, views in link.meta.get("models", {}).items():
+    for index, snapshot in enumerate(snapshots):
+        by_digest.update((tensor.extent.digest, (index, tensor.name)) for tensor in snapshot.tensors)
+        for name, views in snapshot.meta.get("models", {}).items():
             before = models.get(name, {})
             models[name] = {key: locate(view, index, before.get(key)) for key, view in views.items()}
     return models
 
 
-def gather(links: list[Link], weights: dict[str, Source]) -> list[Tensor]:
+def gather(snapshots: list[LoopSnapshot], weights: dict[str, Source]) -> list[Tensor]:
     """Return the weights that are stored, each laid out in row order under its key."""
-    held = [{tensor.name: tensor.data for tensor in link.tensors} for link in links]
+    held = [{tensor.name: tensor.data for tensor in snapshot.tensors} for snapshot in snapshots]
     tensors = []
     for key, source in weights.items():
         if source is None:

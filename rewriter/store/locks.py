@@ -4,13 +4,13 @@ These are `lockf` locks, because a forked worker would keep its dead parent's `f
 any descriptor of the file drops the lock, so a file that this process holds is never opened again.
 """
 
-import contextlib
 import errno
 import os
 import re
 import sys
 from pathlib import Path
 
+from rewriter import debug
 from rewriter.store import disk
 
 LOCK_NAME = re.compile(r"rank(\d+)\.lock")
@@ -28,6 +28,7 @@ def acquire(folder: Path, rank: int) -> bool:
         descriptor = os.open(key[1], os.O_RDWR | os.O_CREAT, disk.FILE_MODE)
     except OSError:
         # A read-only or full folder can still be resumed from. The writer takes the lock once it can.
+        debug.swallowed()
         return not is_held(folder, rank)
     try:
         _lock(descriptor)
@@ -36,7 +37,7 @@ def acquire(folder: Path, rank: int) -> bool:
             os.close(descriptor)
             return False
         # This filesystem has no locks. A signature at least keeps processes on one host apart.
-        with contextlib.suppress(OSError):
+        with debug.suppress(OSError):
             os.ftruncate(descriptor, 0)
             os.lseek(descriptor, 0, os.SEEK_SET)
             os.write(descriptor, f"{os.getpid()} {host()}".encode())
@@ -55,7 +56,7 @@ def renew(folder: Path, rank: int) -> bool:
 def release(folder: Path, rank: int) -> None:
     descriptor = _held.pop(_key(folder, rank), None)
     if descriptor is not None:
-        with contextlib.suppress(OSError):
+        with debug.suppress(OSError):
             os.ftruncate(descriptor, 0)
         os.close(descriptor)
 
@@ -67,6 +68,7 @@ def is_held(folder: Path, rank: int) -> bool:
     try:
         descriptor = os.open(key[1], os.O_RDONLY)
     except OSError:
+        debug.swallowed()
         return False
     try:
         _lock(descriptor, only_test=True)
@@ -85,6 +87,7 @@ def ranks_seen(folder: Path) -> list[int]:
     try:
         return sorted(int(match[1]) for match in map(LOCK_NAME.fullmatch, os.listdir(folder)) if match)
     except OSError:
+        debug.swallowed()
         return []
 
 

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from rewriter import debug
 from rewriter.store import disk
 
 FOLDER = "checkpoints"
@@ -43,5 +44,6 @@ def scan(folder: Path) -> list[Entry]:
     try:
         found = os.listdir(folder)
     except (FileNotFoundError, NotADirectoryError):
+        debug.swallowed()
         return []
     return sorted(entry for entry in map(parse, found) if entry)

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from rewriter.store import names, sealed
-from rewriter.store.link import DataFile, Extent, StoredLink, StoredTensor
 from rewriter.store.problems import Damaged, read_failure
+from rewriter.store.snapshot import DataFile, Extent, StoredSnapshot, StoredTensor
 
 
 @dataclass
@@ -19,11 +19,11 @@ class Part:
     attempt: int
     time: float
     meta: dict[str, Any]
-    links: list[StoredLink]
+    snapshots: list[StoredSnapshot]
 
     @cached_property
     def files(self) -> dict[str, DataFile]:
-        return {name: file for link in self.links for name, file in link.files.items()}
+        return {name: file for snapshot in self.snapshots for name, file in snapshot.files.items()}
 
     def encode(self) -> bytes:
         return sealed.seal(
@@ -36,8 +36,8 @@ class Part:
                 "meta": self.meta,
                 "files": self.files,
                 "links": [
-                    {"id": link.id, "meta": link.meta, "objects": link.objects, "tensors": link.tensors}
-                    for link in self.links
+                    {"id": snapshot.id, "meta": snapshot.meta, "objects": snapshot.objects, "tensors": snapshot.tensors}
+                    for snapshot in self.snapshots
                 ],
             }
         )
@@ -53,8 +53,8 @@ def read_part(path: Path) -> Part:
         raise read_failure(path, error) from error
     try:
         files = {name: DataFile(*file) for name, file in body["files"].items() if names.parse(name)}
-        links = [_decode_link(link, files) for link in body["links"]]
-        part = Part(body["number"], body["rank"], body["ranks"], body["attempt"], body["time"], body["meta"], links)
+        snapshots = [_decode_link(snapshot, files) for snapshot in body["links"]]
+        part = Part(body["number"], body["rank"], body["ranks"], body["attempt"], body["time"], body["meta"], snapshots)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise Damaged(f"{path} is not a checkpoint's manifest") from error
     entry = names.parse(path.name)
@@ -63,8 +63,8 @@ def read_part(path: Path) -> Part:
     return part
 
 
-def _decode_link(body: dict[str, Any], files: dict[str, DataFile]) -> StoredLink:
+def _decode_link(body: dict[str, Any], files: dict[str, DataFile]) -> StoredSnapshot:
     tensors = [StoredTensor(name, dtype, tuple(shape), Extent(*place)) for name, dtype, shape, place in body["tensors"]]
-    link = StoredLink(body["id"], body["meta"], Extent(*body["objects"]), tensors, {})
-    link.files = {extent.file: files[extent.file] for extent in link.extents()}
-    return link
+    snapshot = StoredSnapshot(body["id"], body["meta"], Extent(*body["objects"]), tensors, {})
+    snapshot.files = {extent.file: files[extent.file] for extent in snapshot.extents()}
+    return snapshot

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from rewriter import debug
 from rewriter.store import disk, locks, names, retention
 from rewriter.store.checkpoint import Checkpoint
 from rewriter.store.problems import Damaged, Unreadable
@@ -123,6 +124,7 @@ def _sound(run: Run, found: Survey, count: int) -> list[Group]:
         except Unreadable:  # A read that fails now may not fail later.
             raise
         except Damaged:
+            debug.swallowed()
             continue
     return sound
 
@@ -130,7 +132,7 @@ def _sound(run: Run, found: Survey, count: int) -> list[Group]:
 def _what_stays(run: Run, going: list[str]) -> list[str]:
     ours = {*going, names.FOLDER, *(path.name for path in run.record_files())}
     left = [name for name in os.listdir(run.folder) if name not in ours and not locks.LOCK_NAME.fullmatch(name)]
-    with contextlib.suppress(FileNotFoundError):
+    with debug.suppress(FileNotFoundError):
         left += [f"{names.FOLDER}/{name}" for name in os.listdir(run.folder / names.FOLDER) if not names.parse(name)]
     return sorted(left)
 
@@ -149,7 +151,7 @@ def _remove_others(run: Run, others: list[str], *, whole: bool) -> None:
         for rank in locks.ranks_seen(run.folder):
             disk.remove(locks.path(run.folder, rank))
         for folder in (run.folder / names.FOLDER, run.folder):
-            with contextlib.suppress(OSError):  # It holds somebody else's files.
+            with debug.suppress(OSError):  # It holds somebody else's files.
                 folder.rmdir()
 
 

@@ -1,6 +1,5 @@
 """Mapping data files into memory, and checking them against their manifests."""
 
-import contextlib
 import errno
 import mmap
 import os
@@ -10,8 +9,9 @@ from pathlib import Path
 
 import xxhash
 
-from rewriter.store.link import DataFile, Extent, StoredLink
+from rewriter import debug
 from rewriter.store.problems import Damaged, read_failure
+from rewriter.store.snapshot import DataFile, Extent, StoredSnapshot
 
 Progress = Callable[[int, int], None]
 
@@ -23,13 +23,13 @@ _MOST_THREADS = 8
 class MappedFiles:
     """The data of some links. The mappings last as long as any view of them."""
 
-    def __init__(self, folder: Path, links: Iterable[StoredLink]) -> None:
+    def __init__(self, folder: Path, snapshots: Iterable[StoredSnapshot]) -> None:
         self._folder = folder
         self._views: dict[str, memoryview] = {}
         self._extents: set[Extent] = set()
-        for link in links:
-            self._extents.update(link.extents())
-            for name, file in link.files.items():
+        for snapshot in snapshots:
+            self._extents.update(snapshot.extents())
+            for name, file in snapshot.files.items():
                 if name not in self._views:
                     self._views[name] = _map(folder / name, file)
                     self._extents.add(Extent(name, 0, file.header_size, file.header_digest))
@@ -50,6 +50,7 @@ class MappedFiles:
                 try:
                     extent = todo.pop()
                 except IndexError:
+                    debug.swallowed()
                     return
                 view, hasher = self.view(extent), xxhash.xxh3_128()
                 for start in range(0, extent.size, _CHUNK):
@@ -84,7 +85,7 @@ def _map(path: Path, expected: DataFile) -> memoryview:
             # A private mapping is writable, which frameworks ask for, and still shares the page cache. The system may
             # refuse one that is larger than memory, and some FUSE filesystems refuse any.
             for access in (mmap.ACCESS_COPY, mmap.ACCESS_READ):
-                with contextlib.suppress(OSError):
+                with debug.suppress(OSError):
                     return memoryview(mmap.mmap(file.fileno(), 0, access=access))
             return memoryview(bytearray(file.readall()))
     except OSError as error:

@@ -4,15 +4,15 @@ Rank 0 hashes first and lists its digests in its pending manifest. The others wr
 wait for rank 0 to commit, and refer to its files for the rest. If it is slow, fails or dies, they write everything.
 """
 
-import contextlib
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from rewriter import debug
 from rewriter.store import locks, names, sealed
-from rewriter.store.link import StoredLink
 from rewriter.store.part import read_part
 from rewriter.store.problems import Damaged
+from rewriter.store.snapshot import StoredSnapshot
 
 # Seconds to wait for the list, when rank 0 is seen to be running and when it is not.
 _PATIENCE = 10.0
@@ -41,26 +41,27 @@ class Leader:
         """Return the digests of what rank 0 stores."""
         for _ in self._polls(_PATIENCE + self._size / _SLOWEST_HASH if self._was_live else _BLIND_PATIENCE):
             if self._committed.exists():
-                return {extent.digest for link in self._links() for extent in link.extents()}
-            with contextlib.suppress(OSError, Damaged):  # Not there yet, or half written.
+                return {extent.digest for snapshot in self._links() for extent in snapshot.extents()}
+            with debug.suppress(OSError, Damaged):  # Not there yet, or half written.
                 body = sealed.unseal(self._pending.read_bytes(), self._pending)
                 if body.get("attempt") == self._attempt and "offer" in body:
                     return set(body["offer"])
         return set()
 
-    def await_links(self) -> list[StoredLink]:
+    def await_links(self) -> list[StoredSnapshot]:
         """Return what rank 0 committed, or nothing if it did not."""
         for _ in self._polls(_PATIENCE + self._size / _SLOWEST_DISK):
             if not self._pending.exists():
                 break
         return self._links()
 
-    def _links(self) -> list[StoredLink]:
+    def _links(self) -> list[StoredSnapshot]:
         try:
             part = read_part(self._committed)
         except (OSError, Damaged):
+            debug.swallowed()
             return []
-        return part.links if part.attempt == self._attempt else []
+        return part.snapshots if part.attempt == self._attempt else []
 
     def _polls(self, seconds: float) -> Iterator[None]:
         deadline, pause = time.monotonic() + seconds, 0.001

@@ -1,9 +1,9 @@
 """Which checkpoints to keep, and removing the others so that a kill at any point harms none that stay."""
 
-import contextlib
 import os
 from pathlib import Path
 
+from rewriter import debug
 from rewriter.store import disk, names
 from rewriter.store.survey import Group, Survey, lost_manifests
 
@@ -108,7 +108,7 @@ def set_aside(folder: Path, after: int) -> None:
 
 
 def _rename(old: Path, new: Path) -> None:
-    with contextlib.suppress(FileNotFoundError):  # Another rank was quicker.
+    with debug.suppress(FileNotFoundError):  # Another rank was quicker.
         os.replace(old, new)
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from rewriter import debug
 from rewriter.errors import DetrainError
 from rewriter.store import disk, locks, names, sealed
 from rewriter.store.checkpoint import Checkpoint
@@ -50,6 +51,7 @@ class Run:
         try:
             self.record.update(open_run(self.folder).record)  # Another rank may have added to it.
         except DetrainError:
+            debug.swallowed()
             disk.make_folder(self.folder)
         self.record.update(self._unsaved)
         data = sealed.seal({"created": self.created, "record": self.record}, indent=1)
@@ -87,6 +89,7 @@ class Run:
             except Unreadable:
                 raise
             except Damaged:
+                debug.swallowed()
                 continue
             return checkpoint.meta.get("step") or 0, checkpoint.time or 0.0
         return 0, 0.0
@@ -114,6 +117,7 @@ def create_run(ckpt_dir: Path, record: dict[str, Any]) -> Run:
         try:
             run.folder.mkdir(disk.FOLDER_MODE)
         except FileExistsError:
+            debug.swallowed()
             continue
         break
     run.update()
@@ -142,6 +146,7 @@ def open_run(folder: Path) -> Run:
             record = sealed.loose(data).get("record")
             return Run(folder, record if isinstance(record, dict) else {}, folder.stat().st_mtime, str(error))
         except (FileNotFoundError, NotADirectoryError):
+            debug.swallowed()
             continue
         except (Damaged, KeyError, IsADirectoryError, PermissionError) as error:  # The last is another user's run.
             problem = problem or error
@@ -160,6 +165,7 @@ def list_runs(ckpt_dir: Path, on_damaged: Callable[[Damaged], None] | None = Non
     try:
         found = sorted(os.listdir(home))
     except (FileNotFoundError, NotADirectoryError):
+        debug.swallowed()
         return []
     runs = []
     for name in found:
@@ -170,6 +176,7 @@ def list_runs(ckpt_dir: Path, on_damaged: Callable[[Damaged], None] | None = Non
             if on_damaged and _RUN_NAME.fullmatch(name):
                 on_damaged(error)
         except DetrainError:
+            debug.swallowed()
             continue
     return sorted(runs, key=lambda run: (run.created, run.folder.name), reverse=True)
 

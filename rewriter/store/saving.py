@@ -7,10 +7,11 @@ from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
+from rewriter import debug
 from rewriter.errors import DetrainError
 from rewriter.store import disk, names, replicas, sealed
-from rewriter.store.link import DataFile, Extent, Link, StoredLink, StoredTensor, Tensor
 from rewriter.store.part import Part
+from rewriter.store.snapshot import DataFile, Extent, LoopSnapshot, StoredSnapshot, StoredTensor, Tensor
 from rewriter.store.tensorfile import TensorFile, aligned_order, flat
 
 OBJECTS = "__objects__"
@@ -27,11 +28,11 @@ _WORTH_KEEPING = 0.25
 class Save:
     """Fills in `part.links`. `earlier` are links on disk that this process wrote or checked, and so may refer to."""
 
-    def __init__(self, folder: Path, part: Part, earlier: Iterable[StoredLink]) -> None:
+    def __init__(self, folder: Path, part: Part, earlier: Iterable[StoredSnapshot]) -> None:
         self._folder = folder
         self._part = part
         self._pending = folder / names.manifest(part.number, part.rank, "pending")
-        self._earlier = {link.id: link for link in earlier}
+        self._earlier = {snapshot.id: snapshot for snapshot in earlier}
         self._created: list[Path] = []
         self._files: dict[str, DataFile] = {}
         self._known: dict[str, Extent] = {}
@@ -40,11 +41,11 @@ class Save:
         self._leader: replicas.Leader | None = None
         self._offered: set[str] = set()
 
-    def commit(self, links: list[Link]) -> None:
+    def commit(self, snapshots: list[LoopSnapshot]) -> None:
         """Return once the part is durable. On failure nothing of it is left, which matters most on a full disk."""
         try:
             disk.write(self._pending, b"", durable=False)
-            self._part.links = self._write_links(links)
+            self._part.snapshots = self._write_links(snapshots)
             self._part.time = time.time()
             disk.write(self._pending, self._part.encode())
         except BaseException:
@@ -60,59 +61,62 @@ class Save:
         disk.sync_folder(self._folder)
 
     def _clear(self) -> None:
-        with contextlib.suppress(OSError):
+        with debug.suppress(OSError):
             for path in (*self._created, self._pending):
                 disk.remove(path)
 
-    def _write_links(self, links: list[Link]) -> list[StoredLink]:
+    def _write_links(self, snapshots: list[LoopSnapshot]) -> list[StoredSnapshot]:
         for earlier in self._earlier.values():
             if self._is_present(earlier):
                 self._learn(earlier, needed=False)
-        done: dict[str, StoredLink] = {}
-        new: dict[str, tuple[Link, list[Tensor]]] = {}
-        for link in links:
-            stored = self._earlier.get(link.id) or link.stored
+        done: dict[str, StoredSnapshot] = {}
+        new: dict[str, tuple[LoopSnapshot, list[Tensor]]] = {}
+        for snapshot in snapshots:
+            stored = self._earlier.get(snapshot.id) or snapshot.stored
             if stored and self._is_present(stored):
-                done[link.id] = stored
+                done[snapshot.id] = stored
                 self._learn(stored, needed=True)
             else:
-                new[link.id] = link, self._contents(link, stored)
+                new[snapshot.id] = snapshot, self._contents(snapshot, stored)
         if self._part.ranks > 1:
-            self._meet_ranks([(link, tensor) for link, tensors in new.values() for tensor in tensors])
-        for link, tensors in new.values():
-            done[link.id] = self._write_link(link, tensors)
-        return [done[link.id] for link in links]
+            self._meet_ranks([(snapshot, tensor) for snapshot, tensors in new.values() for tensor in tensors])
+        for snapshot, tensors in new.values():
+            done[snapshot.id] = self._write_link(snapshot, tensors)
+        return [done[snapshot.id] for snapshot in snapshots]
 
-    def _is_present(self, link: StoredLink) -> bool:
-        return all(disk.size_of(self._folder / name) == file.size for name, file in link.files.items())
+    def _is_present(self, snapshot: StoredSnapshot) -> bool:
+        return all(disk.size_of(self._folder / name) == file.size for name, file in snapshot.files.items())
 
-    def _learn(self, link: StoredLink, *, needed: bool) -> None:
-        self._files.update(link.files)
-        self._known.update((extent.digest, extent) for extent in link.extents())
+    def _learn(self, snapshot: StoredSnapshot, *, needed: bool) -> None:
+        self._files.update(snapshot.files)
+        self._known.update((extent.digest, extent) for extent in snapshot.extents())
         if needed:
-            self._needed.update(link.files)
+            self._needed.update(snapshot.files)
 
-    def _contents(self, link: Link, stored: StoredLink | None) -> list[Tensor]:
-        tensors = [*map(flat, link.tensors), Tensor(OBJECTS, "U8", (len(link.objects),), memoryview(link.objects))]
+    def _contents(self, snapshot: LoopSnapshot, stored: StoredSnapshot | None) -> list[Tensor]:
+        tensors = [
+            *map(flat, snapshot.tensors),
+            Tensor(OBJECTS, "U8", (len(snapshot.objects),), memoryview(snapshot.objects)),
+        ]
         if len({"__metadata__", *(tensor.name for tensor in tensors)}) <= len(tensors):
-            raise ValueError(f"link {link.id} has a tensor whose name is repeated or reserved")
+            raise ValueError(f"link {snapshot.id} has a tensor whose name is repeated or reserved")
         # Once a link is committed its buffers may be reused, so they count only if they still hold the same bytes.
-        if stored and [self._digest(link, each) for each in tensors] != [each.digest for each in stored.extents()]:
+        if stored and [self._digest(snapshot, each) for each in tensors] != [each.digest for each in stored.extents()]:
             raise DetrainError(
                 f"files that this checkpoint builds on have gone from {self._folder}; "
                 "saving works again when the enclosing loop starts its next iteration"
             )
         return tensors
 
-    def _digest(self, link: Link, tensor: Tensor) -> str:
-        key = link.id, tensor.name
+    def _digest(self, snapshot: LoopSnapshot, tensor: Tensor) -> str:
+        key = snapshot.id, tensor.name
         if key not in self._digests:
             self._digests[key] = sealed.digest(tensor.data)
         return self._digests[key]
 
-    def _meet_ranks(self, contents: list[tuple[Link, Tensor]]) -> None:
-        large = [(link, tensor) for link, tensor in contents if tensor.data.nbytes >= _SMALLEST_SHARED]
-        digests = {self._digest(link, tensor) for link, tensor in large}
+    def _meet_ranks(self, contents: list[tuple[LoopSnapshot, Tensor]]) -> None:
+        large = [(snapshot, tensor) for snapshot, tensor in contents if tensor.data.nbytes >= _SMALLEST_SHARED]
+        digests = {self._digest(snapshot, tensor) for snapshot, tensor in large}
         size = sum(tensor.data.nbytes for _, tensor in large)
         if self._part.rank == 0:
             disk.write(self._pending, replicas.encode_offer(self._part.attempt, digests), durable=False)
@@ -120,28 +124,28 @@ class Save:
             self._leader = replicas.Leader(self._folder, self._part.number, self._part.attempt, size)
             self._offered = self._leader.await_offer()
 
-    def _write_link(self, link: Link, tensors: list[Tensor]) -> StoredLink:
+    def _write_link(self, snapshot: LoopSnapshot, tensors: list[Tensor]) -> StoredSnapshot:
         places: dict[str, Extent] = {}
-        held_back = self._write_file(link, aligned_order(tensors), places, elsewhere={*self._known, *self._offered})
-        if self._leader and any(self._digest(link, tensor) in self._offered for tensor in held_back):
+        held_back = self._write_file(snapshot, aligned_order(tensors), places, elsewhere={*self._known, *self._offered})
+        if self._leader and any(self._digest(snapshot, tensor) in self._offered for tensor in held_back):
             for theirs in self._leader.await_links():
                 if self._is_present(theirs):
                     self._learn(theirs, needed=True)
             self._leader, self._offered = None, set()
-        found = {self._known.get(self._digest(link, tensor)) for tensor in held_back}
+        found = {self._known.get(self._digest(snapshot, tensor)) for tensor in held_back}
         wanted: Counter[str] = Counter()
         for extent in filter(None, found):
             wanted[extent.file] += extent.size
         self._needed.update(name for name, size in wanted.items() if size >= _WORTH_KEEPING * self._files[name].size)
         usable = {extent.digest for extent in found if extent and extent.file in self._needed}
-        for tensor in self._write_file(link, held_back, places, elsewhere=usable):
-            places[tensor.name] = self._known[self._digest(link, tensor)]
+        for tensor in self._write_file(snapshot, held_back, places, elsewhere=usable):
+            places[tensor.name] = self._known[self._digest(snapshot, tensor)]
         described = [StoredTensor(each.name, each.dtype, each.shape, places[each.name]) for each in tensors[:-1]]
         files = {extent.file: self._files[extent.file] for extent in places.values()}
-        return StoredLink(link.id, link.meta, places[OBJECTS], described, files)
+        return StoredSnapshot(snapshot.id, snapshot.meta, places[OBJECTS], described, files)
 
     def _write_file(
-        self, link: Link, tensors: list[Tensor], places: dict[str, Extent], *, elsewhere: set[str]
+        self, snapshot: LoopSnapshot, tensors: list[Tensor], places: dict[str, Extent], *, elsewhere: set[str]
     ) -> list[Tensor]:
         """Hash and write the tensors in turn, noting their places. Return those whose bytes are stored already."""
         name = names.new_data_file(self._part.number, self._part.rank)
@@ -149,13 +153,13 @@ class Save:
         with contextlib.ExitStack() as stack:
             file = None
             for tensor in tensors:
-                digest = self._digest(link, tensor)
+                digest = self._digest(snapshot, tensor)
                 if digest in elsewhere and tensor.data.nbytes >= _SMALLEST_SHARED:
                     skipped.append(tensor)
                     continue
                 if file is None:
                     self._created.append(self._folder / name)
-                    file = stack.enter_context(TensorFile(self._folder / name, tensors, {"link": link.id}))
+                    file = stack.enter_context(TensorFile(self._folder / name, tensors, {"link": snapshot.id}))
                 places[tensor.name] = self._known[digest] = Extent(name, file.add(tensor), tensor.data.nbytes, digest)
                 elsewhere.add(digest)
             if file:

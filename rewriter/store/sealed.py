@@ -7,6 +7,7 @@ from typing import Any
 
 import xxhash
 
+from rewriter import debug
 from rewriter.store.problems import Damaged, NewerFormat
 
 FORMAT = 1
@@ -50,6 +51,7 @@ def loose(data: bytes) -> dict[str, Any]:
     try:
         body = json.loads(data)
     except (ValueError, RecursionError):
+        debug.swallowed()
         return {}
     return body if isinstance(body, dict) else {}
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from rewriter import debug
 from rewriter.store import names
 from rewriter.store.part import Part, read_part
 from rewriter.store.problems import Damaged
@@ -58,6 +59,7 @@ def survey(folder: Path, cache: dict[str, Part] | None = None) -> Survey:
             if entry.name not in cache:
                 cache[entry.name] = read_part(folder / entry.name)
         except FileNotFoundError:
+            debug.swallowed()
             continue
         except Damaged as error:
             problem = str(error)

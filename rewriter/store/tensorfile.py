@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from rewriter.store import disk
-from rewriter.store.link import DataFile, Tensor
 from rewriter.store.sealed import digest
+from rewriter.store.snapshot import DataFile, Tensor
 
 ITEM_SIZES = {
     **dict.fromkeys(("BOOL", "U8", "I8", "F8_E4M3", "F8_E5M2", "F8_E8M0"), 1),

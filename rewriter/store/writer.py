@@ -8,12 +8,13 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from rewriter import debug
 from rewriter.errors import DetrainError
 from rewriter.store import names, retention
-from rewriter.store.link import Link, StoredLink
 from rewriter.store.part import Part
 from rewriter.store.run import Run
 from rewriter.store.saving import Save
+from rewriter.store.snapshot import LoopSnapshot, StoredSnapshot
 from rewriter.store.survey import Survey, survey
 
 
@@ -59,7 +60,7 @@ class Writer:
         """Whether `submit` would have to wait."""
         return os.getpid() == self._process and not self._idle.is_set()
 
-    def submit(self, number: int, links: list[Link], meta: dict[str, Any]) -> None:
+    def submit(self, number: int, snapshots: list[LoopSnapshot], meta: dict[str, Any]) -> None:
         """Wait for the save before, then start this one. Numbers rise, and all ranks submit the same ones."""
         if os.getpid() != self._process:  # A forked child has a copy of us, but the run is its parent's.
             return
@@ -68,12 +69,12 @@ class Writer:
             self._attempt = number
         with self._reporting():
             part = Part(number, self._rank, self._ranks, self._attempt, 0.0, copy.deepcopy(meta), [])
-            job = (part, list(links), time.perf_counter(), threading.Event())
+            job = (part, list(snapshots), time.perf_counter(), threading.Event())
             # Not a daemon, so the interpreter waits for it at exit; and gone between saves, so most forks meet none.
             thread = threading.Thread(target=self._work, args=job, name="detrain-writer", daemon=False)
             # Once the interpreter has begun to exit, nobody would wait for a thread.
             if threading.main_thread().is_alive():
-                with contextlib.suppress(RuntimeError):
+                with debug.suppress(RuntimeError):
                     self._thread, self._idle = thread, job[-1]
                     thread.start()
                     return
@@ -110,24 +111,26 @@ class Writer:
             retention.set_aside(self._folder, self._undiscarded)
             self._undiscarded = None
 
-    def _work(self, part: Part, links: list[Link], started: float, done: threading.Event) -> None:
+    def _work(self, part: Part, snapshots: list[LoopSnapshot], started: float, done: threading.Event) -> None:
         try:
             with self._reporting():
                 self.run.prepare()
                 self._discard()
-                Save(self._folder, part, self._last.links if self._last else self._inherit(links)).commit(links)
-                for link, stored in zip(links, part.links, strict=True):
-                    link.stored = stored
+                Save(self._folder, part, self._last.snapshots if self._last else self._inherit(snapshots)).commit(
+                    snapshots
+                )
+                for snapshot, stored in zip(snapshots, part.snapshots, strict=True):
+                    snapshot.stored = stored
                 self._last = self._manifests[names.manifest(part.number, part.rank)] = part
                 with self._reporting():
                     self._on_commit(part.number, time.perf_counter() - started)
                 if self._rank == 0:
                     self._prune(survey(self._folder, self._manifests))
         finally:
-            links.clear()
+            snapshots.clear()
             done.set()
 
-    def _inherit(self, links: list[Link]) -> list[StoredLink]:
+    def _inherit(self, snapshots: list[LoopSnapshot]) -> list[StoredSnapshot]:
         """Clear the remains of killed writers, which may be what fills the disk, and find the links that were loaded.
 
         Other stored links have not been checked by this process, so nothing new may build on them.
@@ -136,13 +139,13 @@ class Writer:
         # The pending manifests stay until a later one is committed: `next_number` must not go down meanwhile.
         left = retention.remains(found, self._rank, self._attempt or 0)
         retention.remove(found, [entry for entry in left if entry.kind == "safetensors"])
-        loaded = {link.id for link in links}
+        loaded = {snapshot.id for snapshot in snapshots}
         parts = [group.parts[self._rank] for group in reversed(found.groups) if self._rank in group.parts]
-        return [stored for part in parts for stored in part.links if stored.id in loaded]
+        return [stored for part in parts for stored in part.snapshots if stored.id in loaded]
 
     def _prune(self, found: Survey) -> None:
         # Windows refuses to delete a file that is mapped or open. It goes at a later save.
-        with contextlib.suppress(*([PermissionError] if os.name == "nt" else [])):
+        with debug.suppress(*([PermissionError] if os.name == "nt" else [])):
             kept = retention.worth_keeping(found, self._keep, self._max_size)
             retention.remove(found, retention.surplus(found, kept))
         if len(retention.waiting(found)) > retention.MOST_WAITING and not self._told_of_ranks:
@@ -158,5 +161,5 @@ class Writer:
             yield
         except Exception as error:
             # The usual cause of a failing callback is a closed or full standard error, which leaves nobody to tell.
-            with contextlib.suppress(Exception):
+            with debug.suppress(Exception):
                 self._on_failure(error)

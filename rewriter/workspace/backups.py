@@ -1,6 +1,5 @@
 """Rewriting files with their backups and manifest entries, in an order that a kill cannot spoil."""
 
-import contextlib
 import copy
 import itertools
 import os
@@ -8,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from rewriter import debug
 from rewriter.errors import DetrainError
 from rewriter.workspace.manifest import Entry, Manifest, digest
 from rewriter.workspace.replace import Replacement, replace_all, sweep, write_whole
@@ -52,11 +52,11 @@ def apply_changes(changes: Sequence[Change], *, backup: bool) -> dict[Path, Path
     except (DetrainError, OSError):
         for manifest, entries in zip(manifests, earlier, strict=True):
             manifest.entries = entries
-            with contextlib.suppress(OSError):
+            with debug.suppress(OSError):
                 manifest.save()
         raise
     # The work is done, and a manifest that still claims too much is harmless.
-    with contextlib.suppress(OSError):
+    with debug.suppress(OSError):
         for change in changes:
             entry = change.entry
             entry.written, entry.scripts = entry.written[-1:], list(change.scripts)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from rewriter import debug
 from rewriter.workspace.paths import import_boundary, is_environment, is_python, real
 from rewriter.workspace.project import DEFAULT_FOLDER, find_root
 
@@ -60,6 +61,7 @@ def _ignore_rules(folder: Path) -> list[tuple[Path, "GitIgnoreSpec"]]:
                 try:
                     GitIgnoreSpec.from_lines([line])
                 except ValueError:
+                    debug.swallowed()
                     continue  # git, too, passes over a malformed pattern
                 lines.append(line)
             found.append((folder, GitIgnoreSpec.from_lines(lines)))

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from rewriter import debug
 from rewriter.workspace.lock import locked
 from rewriter.workspace.manifest import HASHES_NAME, LIST_NAME, Entry, Manifest
 from rewriter.workspace.paths import is_environment, is_project, real
@@ -50,7 +51,7 @@ def _folders_below(root: Path) -> list[Path]:
     for folder in pending:
         if _in_use(folder / DEFAULT_FOLDER):
             found.append(folder / DEFAULT_FOLDER)
-        with contextlib.suppress(OSError), os.scandir(folder) as listing:
+        with debug.suppress(OSError), os.scandir(folder) as listing:
             for _, entry in zip(range(_MOST_FOLDERS_SEARCHED), listing, strict=False):
                 path = folder / entry.name
                 if len(pending) < _MOST_FOLDERS_SEARCHED and entry.is_dir(follow_symlinks=False):

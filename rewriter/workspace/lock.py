@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from rewriter import debug
 from rewriter.errors import DetrainError
 from rewriter.workspace.project import DEFAULT_FOLDER, prepare_checkpoint_folder
 
@@ -25,7 +26,7 @@ def locked(folder: Path) -> Iterator[None]:
     try:
         yield
     finally:
-        with contextlib.suppress(OSError):
+        with debug.suppress(OSError):
             path.unlink()
         _tidy(folder, existed)
         os.close(descriptor)
@@ -43,7 +44,7 @@ def _acquire(path: Path) -> int:
             continue  # the last holder has just tidied the folder away
         _wait_for(descriptor)
         # The last holder unlinks the file, and a lock on that one would keep nobody out.
-        with contextlib.suppress(FileNotFoundError):
+        with debug.suppress(FileNotFoundError):
             if os.path.samestat(os.fstat(descriptor), path.stat()):
                 prepare_checkpoint_folder(path.parent)
                 return descriptor
@@ -68,7 +69,7 @@ def _wait_for(descriptor: int) -> None:
 
 def _tidy(folder: Path, existed: bool) -> None:
     """Leave no folder behind that holds nothing."""
-    with contextlib.suppress(OSError):
+    with debug.suppress(OSError):
         ignore = folder / ".gitignore"
         is_default = folder.name == DEFAULT_FOLDER and not folder.is_symlink()
         if is_default and os.listdir(folder) == [ignore.name] and ignore.read_bytes().strip() in (b"*", b""):

@@ -1,6 +1,5 @@
 """`inst.file`, which lists the rewritten files, and the hashes beside it, which say which backups are ours."""
 
-import contextlib
 import hashlib
 import json
 import os
@@ -9,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from rewriter import debug
 from rewriter.errors import DetrainError
 from rewriter.workspace.paths import real
 from rewriter.workspace.replace import sweep, write_whole
@@ -24,7 +24,7 @@ def digest(data: bytes) -> str:
 
 
 def digest_of(path: Path) -> str | None:
-    with contextlib.suppress(OSError):
+    with debug.suppress(OSError):
         if path.is_file() and not path.is_symlink():
             return digest(path.read_bytes())
     return None
@@ -60,6 +60,7 @@ class Manifest:
         try:
             lines = [os.fsdecode(line) for line in (self.folder / LIST_NAME).read_bytes().splitlines()]
         except (FileNotFoundError, NotADirectoryError):
+            debug.swallowed()
             lines = []
         # DETrain's, or ours if the hashes are lost.
         self.unhashed = list(dict.fromkeys(line for line in lines if line.strip() and line not in known))
@@ -121,6 +122,7 @@ class Manifest:
                 raise DetrainError(f"{path} has version {stored['version']}, which is newer; upgrade detrain-rewrite")
             return [self._decode(item) for item in stored["files"]]
         except (FileNotFoundError, NotADirectoryError):
+            debug.swallowed()
             return []
         except (ValueError, KeyError, TypeError):
             raise DetrainError(f"{path} is damaged; delete it, and `restore` will go by the files themselves") from None

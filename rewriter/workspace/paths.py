@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+from rewriter import debug
+
 _INSTALLED = frozenset(("site-packages", "dist-packages", "__pypackages__"))
 
 
@@ -15,6 +17,7 @@ def shown(path: Path) -> str:
     try:
         return os.path.relpath(path)
     except ValueError:  # on another drive
+        debug.swallowed()
         return str(path)
 
 

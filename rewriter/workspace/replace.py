@@ -1,6 +1,5 @@
 """Replacing files so that each is whole at every moment, and several change together or not at all."""
 
-import contextlib
 import os
 import re
 import shutil
@@ -9,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from rewriter import debug
 from rewriter.errors import DetrainError
 from rewriter.workspace.paths import shown
 
@@ -71,7 +71,7 @@ def replace_all(replacements: Sequence[Replacement]) -> None:
     finally:
         for one in replacements:
             for kind in ("old", "new"):
-                with contextlib.suppress(OSError):
+                with debug.suppress(OSError):
                     _temporary(one.path, kind).unlink()
     for folder in {one.path.parent for one in replacements}:
         _sync_folder(folder)
@@ -83,7 +83,7 @@ def sweep(paths: Iterable[Path]) -> None:
     for path in paths:
         names[path.parent].add(path.name)
     for folder, wanted in names.items():
-        with contextlib.suppress(OSError):
+        with debug.suppress(OSError):
             for name in os.listdir(folder):
                 if (match := _TEMPORARY.fullmatch(name)) and match[1] in wanted:
                     os.unlink(folder / name)
@@ -103,10 +103,10 @@ def _stage(path: Path, data: bytes, like: Path | None = None) -> None:
             status = like.stat()
             if hasattr(os, "chown"):
                 for owner in (status.st_uid, -1):  # only root may give a file away, but the group can still be kept
-                    with contextlib.suppress(OSError):
+                    with debug.suppress(OSError):
                         os.chown(path, owner, status.st_gid)
                         break
-            with contextlib.suppress(PermissionError):  # some mounts have no modes
+            with debug.suppress(PermissionError):  # some mounts have no modes
                 shutil.copystat(like, path)
                 if path.suffix == ".new":
                     os.utime(path)  # or Python could take its cached bytecode for current
@@ -114,7 +114,7 @@ def _stage(path: Path, data: bytes, like: Path | None = None) -> None:
 
 
 def _sync_folder(folder: Path) -> None:
-    with contextlib.suppress(OSError):  # Windows and some network mounts cannot
+    with debug.suppress(OSError):  # Windows and some network mounts cannot
         descriptor = os.open(folder, os.O_RDONLY)
         try:
             os.fsync(descriptor)

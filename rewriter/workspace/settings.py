@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from rewriter import debug
 from rewriter.errors import DetrainError
 
 TABLE = "detrain-rewrite"
@@ -159,6 +160,7 @@ def _read_table(path: Path) -> dict[str, object]:
     try:
         data = path.read_bytes()
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        debug.swallowed()
         return {}
     except OSError as error:
         raise DetrainError(f"cannot read the settings in {path}: {error.strerror}; make it readable") from None

@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
-from stored import Recorder, chain, contents, files, flip, link, numbers, saved_run, strays, tree
+from stored import Recorder, chain, contents, files, flip, numbers, saved_run, snapshot, strays, tree
 
 from rewriter.cli.main import main
-from rewriter.runtime.outputs.journal import Journal
+from rewriter.outputs.journal import Journal
 from rewriter.store import list_runs, sealed
 from rewriter.workspace.project import find_root
 
@@ -43,7 +43,7 @@ def model_run(home):
             {"name": "best", "type": "float", "bytes": 0},
         ]
         models = {"net": {"stem": None, "body": None, "head": None, "tied": None} | weights}
-        return link(
+        return snapshot(
             name, {"loop": loop, "count": 2, "ended": False, "variables": variables, "models": models}, s=data.tobytes()
         )
 
@@ -132,15 +132,17 @@ def test_export_does_not_mix_in_a_model_that_the_variable_held_before(command, h
     def unchanged(array):
         return view | {"tensor": None, "digest": sealed.digest(array.tobytes())}
 
-    earlier = link("fold", {"models": {"net": {"stem": view, "body": view}}}, s=WEIGHT.tobytes())
+    earlier = snapshot("fold", {"models": {"net": {"stem": view, "body": view}}}, s=WEIGHT.tobytes())
     weights = {"stem": unchanged(-WEIGHT), "body": unchanged(WEIGHT)}
-    Recorder(saved_run(home)).save(1, [earlier, link("step", {"models": {"net": weights}})])
+    Recorder(saved_run(home)).save(1, [earlier, snapshot("step", {"models": {"net": weights}})])
     assert command("export").err.splitlines()[1:] == ["  stem"]
     np.testing.assert_equal(load_file(tmp_path / "net.safetensors"), {"body": WEIGHT.ravel()})
 
 
 def test_export_refuses_a_model_that_it_cannot_write_whole(command, home):
-    Recorder(saved_run(home)).save(1, [link("a", {"models": {"net": {"shard": {"tensor": None, "dtype": "DTensor"}}}})])
+    Recorder(saved_run(home)).save(
+        1, [snapshot("a", {"models": {"net": {"shard": {"tensor": None, "dtype": "DTensor"}}}})]
+    )
     assert "shard is not a plain tensor (DTensor)" in command("export", status=2).err
 
 

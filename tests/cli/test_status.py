@@ -1,7 +1,7 @@
 # ruff: noqa: F401, F811 - `project` is an imported fixture
 from rewriting import project
 
-from rewriter.store import Link, Writer, create_run
+from rewriter.store import LoopSnapshot, Writer, create_run
 
 
 def test_files(project):
@@ -21,7 +21,7 @@ def test_runs(project):
     writer = Writer(
         create_run(project.root / ".detrain", record), on_failure=failures.append, on_commit=lambda *_: None
     )
-    writer.submit(1, [Link("link", {}, b"not a pickle", [])], {"step": 35, "position": []})
+    writer.submit(1, [LoopSnapshot("link", {}, b"not a pickle", [])], {"step": 35, "position": []})
     writer.wait()
     report = project.run("status").out
     assert not failures and "(train.py --lr 1): can be resumed from step 35" in report and "1 finished" in report

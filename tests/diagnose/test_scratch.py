@@ -7,9 +7,9 @@ import pytest
 from diagnosing import contents, write
 
 from rewriter.cli.main import main
-from rewriter.diagnose.launch.order import Order
-from rewriter.diagnose.launch.target import Target
 from rewriter.diagnose.scratch import Scratch, scratch_for
+from rewriter.launch.order import Order
+from rewriter.launch.target import Target
 
 CHANGES = {
     "overwrite": "open('log.txt', 'w').write('x')",
@@ -61,7 +61,7 @@ def test_a_change_is_undone(folder, change):
 def test_files_that_a_library_announces_by_pattern_are_undone(folder):
     before = contents(folder)
     code = """
-        from rewriter.runtime.outputs.hooks import Hooks
+        from rewriter.outputs.hooks import Hooks
         with Hooks._installed[0].library_call("out", ("/*.txt",), "replace", None):
             for name in ("a", "new", "newer"):
                 io.FileIO(f"out/{name}.txt", "w").write(b"1")

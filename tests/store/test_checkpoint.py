@@ -4,7 +4,7 @@ import json
 import os
 
 import pytest
-from stored import Recorder, chain, contents, files, flip, link, noise, numbers, saved_run, tree
+from stored import Recorder, chain, contents, files, flip, noise, numbers, saved_run, snapshot, tree
 
 from rewriter.store import Damaged, NewerFormat, Untrusted, list_runs, open_checkpoint, reading, sealed
 
@@ -16,7 +16,7 @@ def own_files(run):
 
 def test_every_byte_is_under_a_checksum(tmp_path):
     run = saved_run(tmp_path)
-    Recorder(run).save(1, [link("parent", w=noise(0, 9)), link("child", w=noise(1, 64), b=b"x")])
+    Recorder(run).save(1, [snapshot("parent", w=noise(0, 9)), snapshot("child", w=noise(1, 64), b=b"x")])
     for path in files(run):
         for offset in range(path.stat().st_size):
             flip(path, offset, offset % 8)
@@ -61,7 +61,7 @@ def test_damage_is_found_by_any_of_the_checking_threads(tmp_path, monkeypatch):
     monkeypatch.setattr(reading, "_BYTES_PER_THREAD", 1)
     monkeypatch.setattr(reading, "_CHUNK", 1000)
     run = saved_run(tmp_path)
-    Recorder(run).save(1, [link("a", **{f"t{index}": noise(index) for index in range(8)})])
+    Recorder(run).save(1, [snapshot("a", **{f"t{index}": noise(index) for index in range(8)})])
     seen = []
     run.checkpoints()[0].load(progress=lambda done, total: seen.append((done, total)))
     (path,) = files(run, "*.safetensors")

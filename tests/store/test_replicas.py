@@ -4,7 +4,7 @@ import errno
 import threading
 
 import pytest
-from stored import Recorder, chain, contents, data_size, files, flip, link, noise, numbers, saved_run, strays
+from stored import Recorder, chain, contents, data_size, files, flip, noise, numbers, saved_run, snapshot, strays
 
 from rewriter.store import Damaged, next_number, replicas, tensorfile
 
@@ -24,7 +24,7 @@ def start(run):
 
 
 def state(number, rank):
-    return [link(f"{number}/{rank}", weights=noise(number, BIG), shard=noise((number, rank)))]
+    return [snapshot(f"{number}/{rank}", weights=noise(number, BIG), shard=noise((number, rank)))]
 
 
 def save(writers, number):
@@ -113,7 +113,7 @@ def test_the_others_write_everything_when_rank_0_fails(run, monkeypatch):
     writers, parents = start(run), [state(1, rank) for rank in range(3)]
     for number in (1, 2):
         for rank, writer in enumerate(writers):
-            writer.start(number, [*parents[rank], link(f"child {number}/{rank}")])
+            writer.start(number, [*parents[rank], snapshot(f"child {number}/{rank}")])
         for writer in writers:
             writer.wait()
     assert [writer.commits for writer in writers] == [[2], [1, 2], [1, 2]]

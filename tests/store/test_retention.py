@@ -4,7 +4,7 @@ from itertools import pairwise
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from stored import Recorder, chain, contents, files, link, noise, numbers, saved_run, strays
+from stored import Recorder, chain, contents, files, noise, numbers, saved_run, snapshot, strays
 
 from rewriter.store import next_number
 from rewriter.store.retention import thin
@@ -46,7 +46,7 @@ def test_the_cap_drops_the_oldest_and_never_the_newest(tmp_path):
         run = saved_run(tmp_path)
         writer = Recorder(run, max_size=cap)
         for number in range(1, 8):
-            writer.save(number, [link(str(number), w=noise(number, 100_000))])
+            writer.save(number, [snapshot(str(number), w=noise(number, 100_000))])
         assert numbers(run) == expected
         assert not strays(run)
 
@@ -69,7 +69,7 @@ def test_what_is_discarded_keeps_its_files_and_its_numbers(tmp_path):
     writer.discard_after(1)
     assert (numbers(run), next_number(run)) == ([1], 6)
     for number in range(6, 12):
-        writer.save(number, [link(f"again {number}")])
+        writer.save(number, [snapshot(f"again {number}")])
     writer.finish()
     assert numbers(run) == [11]
     assert all(path.exists() for path in later)

@@ -8,9 +8,22 @@ import threading
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
-from stored import RECORD, Recorder, chain, contents, data_size, files, link, noise, numbers, saved_run, strays, tree
+from stored import (
+    RECORD,
+    Recorder,
+    chain,
+    contents,
+    data_size,
+    files,
+    noise,
+    numbers,
+    saved_run,
+    snapshot,
+    strays,
+    tree,
+)
 
-from rewriter.store import Link, Tensor, Writer, disk, list_runs, next_number, open_run, plan_run
+from rewriter.store import LoopSnapshot, Tensor, Writer, disk, list_runs, next_number, open_run, plan_run
 
 BIG = 200_000
 
@@ -26,13 +39,13 @@ def test_what_is_loaded_is_what_was_submitted_and_safetensors_opens_it(tmp_path)
     }
     tensors = [Tensor(name, code, array.shape, memoryview(array)) for name, (code, array) in arrays.items()]
     tensors.append(Tensor("wide", "C128", (2,), memoryview(bytes(range(32)))))
-    links = [Link("a", {"count": 3}, b"pickle", tensors)]
+    snapshots = [LoopSnapshot("a", {"count": 3}, b"pickle", tensors)]
     run = saved_run(tmp_path)
-    Recorder(run).save(1, links)
+    Recorder(run).save(1, snapshots)
 
     (checkpoint,) = open_run(run.folder).checkpoints()
     loaded = checkpoint.load()
-    assert contents(loaded) == contents(links)
+    assert contents(loaded) == contents(snapshots)
     assert checkpoint.meta == {"step": 1, "position": "batch 1"}
     assert all(np.frombuffer(t.data, arrays[t.name][1].dtype).flags.aligned for t in loaded[0].tensors[:-1])
     opened = load_file(*files(run, "*.safetensors"))
@@ -54,10 +67,10 @@ def test_many_tensors_and_partial_writes(tmp_path, monkeypatch, gathering):
         monkeypatch.setattr(os, "writev", lambda descriptor, pieces: os.write(descriptor, b"".join(pieces)[:25]))
     else:
         monkeypatch.delattr(os, "writev")
-    links = [link("a", **{f"t{index}": noise(index, 10) for index in range(1500)})]
+    snapshots = [snapshot("a", **{f"t{index}": noise(index, 10) for index in range(1500)})]
     run = saved_run(tmp_path)
-    Recorder(run).save(1, links)
-    assert contents(run.checkpoints()[0].load()) == contents(links)
+    Recorder(run).save(1, snapshots)
+    assert contents(run.checkpoints()[0].load()) == contents(snapshots)
 
 
 def test_submit_returns_before_the_write_and_the_next_one_waits(tmp_path, monkeypatch):
@@ -88,27 +101,27 @@ def test_files_are_synced_before_the_rename_and_the_folder_before_pruning(tmp_pa
 
 def test_a_committed_parent_is_written_once_and_not_read_again(tmp_path):
     run, memory = saved_run(tmp_path), bytearray(noise(0, BIG))
-    parent, writer = link("parent", w=memory), Recorder(run)
-    writer.save(1, [parent, link("one")])
+    parent, writer = snapshot("parent", w=memory), Recorder(run)
+    writer.save(1, [parent, snapshot("one")])
     memory[:] = bytes(BIG)
-    writer.save(2, [parent, link("two")])
+    writer.save(2, [parent, snapshot("two")])
     assert run.checkpoints()[0].load()[0].tensors[0].data == noise(0, BIG)
     assert data_size(run) < 1.1 * BIG
 
 
 def test_a_loaded_parent_is_not_written_again(tmp_path):
     run = saved_run(tmp_path)
-    Recorder(run).save(1, [link("parent", w=noise(0, BIG)), link("one")])
+    Recorder(run).save(1, [snapshot("parent", w=noise(0, BIG)), snapshot("one")])
     parent = run.checkpoints()[0].load()[0]
-    Recorder(run).save(2, [Link(parent.id, parent.meta, b"", []), link("two")])
+    Recorder(run).save(2, [LoopSnapshot(parent.id, parent.meta, b"", []), snapshot("two")])
     assert contents(run.checkpoints()[0].load())[0] == contents([parent])[0]
     assert data_size(run) < 1.1 * BIG
 
 
 def test_a_link_loaded_from_another_run_is_copied(tmp_path):
-    links = saved_run(tmp_path, 1).checkpoints()[0].load()
+    snapshots = saved_run(tmp_path, 1).checkpoints()[0].load()
     other = saved_run(tmp_path)
-    Recorder(other).save(1, links)
+    Recorder(other).save(1, snapshots)
     assert contents(other.checkpoints()[0].load()) == contents(chain(1))
 
 
@@ -116,9 +129,9 @@ def test_equal_bytes_are_stored_once_within_and_across_links_and_checkpoints(tmp
     run, best = saved_run(tmp_path), noise(0, BIG)
     writer = Recorder(run)
     for number in (1, 2, 3):
-        links = [link(f"p{number}", a=best, b=best), link(f"c{number}", c=best, d=noise(number))]
-        writer.save(number, links)
-        assert contents(run.checkpoints()[0].load()) == contents(links)
+        snapshots = [snapshot(f"p{number}", a=best, b=best), snapshot(f"c{number}", c=best, d=noise(number))]
+        writer.save(number, snapshots)
+        assert contents(run.checkpoints()[0].load()) == contents(snapshots)
     assert data_size(run) < 1.1 * BIG
 
 
@@ -126,7 +139,7 @@ def test_a_little_shared_data_does_not_keep_a_large_file_alive(tmp_path):
     run = saved_run(tmp_path)
     writer = Recorder(run, keep=0)
     for number in range(1, 6):
-        writer.save(number, [link(f"c{number}", steady=noise("steady", BIG // 10), moving=noise(number, BIG))])
+        writer.save(number, [snapshot(f"c{number}", steady=noise("steady", BIG // 10), moving=noise(number, BIG))])
     assert data_size(run) < 2.15 * BIG
 
 
@@ -184,11 +197,11 @@ def test_a_run_that_could_not_be_created_appears_at_a_later_save(tmp_path):
 @pytest.mark.parametrize("reused", [False, True])
 def test_a_deleted_folder_is_written_again_but_never_from_reused_memory(tmp_path, reused):
     run, memory = saved_run(tmp_path), bytearray(noise(0))
-    parent, writer = link("parent", w=memory), Recorder(run)
-    writer.save(1, [parent, link("one")])
+    parent, writer = snapshot("parent", w=memory), Recorder(run)
+    writer.save(1, [parent, snapshot("one")])
     shutil.rmtree(run.folder)
     memory[0] ^= reused
-    writer.save(2, [parent, link("two")])
+    writer.save(2, [parent, snapshot("two")])
     if reused:
         assert "have gone" in str(*writer.failures)
         assert numbers(run) == []
@@ -199,9 +212,9 @@ def test_a_deleted_folder_is_written_again_but_never_from_reused_memory(tmp_path
 @pytest.mark.parametrize(
     "bad",
     [
-        Link("a", {"not JSON": object()}, b"", []),
-        Link("a", {}, b"", [Tensor("w", "F32", (3,), memoryview(b"1234"))]),
-        Link("a", {}, b"", [Tensor("w", "U8", (1,), memoryview(b"1"))] * 2),
+        LoopSnapshot("a", {"not JSON": object()}, b"", []),
+        LoopSnapshot("a", {}, b"", [Tensor("w", "F32", (3,), memoryview(b"1234"))]),
+        LoopSnapshot("a", {}, b"", [Tensor("w", "U8", (1,), memoryview(b"1"))] * 2),
     ],
 )
 def test_a_malformed_link_is_reported_and_leaves_nothing(tmp_path, bad):

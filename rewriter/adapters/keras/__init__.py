@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 
 import keras
 
-from rewriter.runtime.patcher import Moved
+from rewriter.patching.patcher import Moved
 
 if TYPE_CHECKING:
-    from rewriter.runtime.process import Process
+    from rewriter.process import Process
 
 
 def install(process: Process) -> None:

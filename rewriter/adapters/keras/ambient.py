@@ -9,10 +9,10 @@ import keras
 from keras.src.backend.common import global_state
 from keras.src.random import seed_generator
 
-from rewriter.runtime.patcher import require
+from rewriter.patching.patcher import require
 
 if TYPE_CHECKING:
-    from rewriter.runtime.process import Process
+    from rewriter.process import Process
 
 _NAMES = "object_name_uids"
 _GENERATOR = getattr(seed_generator, "GLOBAL_SEED_GENERATOR", "global_seed_generator")
@@ -21,7 +21,7 @@ _GENERATOR = getattr(seed_generator, "GLOBAL_SEED_GENERATOR", "global_seed_gener
 def install(process: Process) -> None:
     if _GENERATOR not in seed_generator.global_seed_generator.__code__.co_consts:  # Keras 3.12 spells it out there.
         require(seed_generator, "GLOBAL_SEED_GENERATOR")
-    process.add_ambient("keras", _read, _write)
+    process.add_global_state("keras", _read, _write)
 
 
 def _read() -> dict[str, Any]:

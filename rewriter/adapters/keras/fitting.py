@@ -19,12 +19,12 @@ import keras
 from keras.src.trainers.data_adapters import py_dataset_adapter
 from keras.src.trainers.epoch_iterator import EpochIterator
 
-from rewriter.runtime.patcher import Moved, require
+from rewriter.patching.patcher import Moved, require
 
 if TYPE_CHECKING:
-    from rewriter.runtime.loops import Loop
-    from rewriter.runtime.process import Process
-    from rewriter.runtime.session import Session
+    from rewriter.engine.loops import Loop
+    from rewriter.engine.session import Session
+    from rewriter.process import Process
 
 _BACKENDS = ("tensorflow", "torch")
 _LOCALS = {"self", "epoch_iterator", "epochs", "initial_epoch", "validation_data", "validation_steps", "batch_size"}

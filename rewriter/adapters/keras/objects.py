@@ -16,14 +16,14 @@ from keras.src.optimizers import base_optimizer
 from keras.src.trainers import epoch_iterator
 from keras.src.utils import file_utils, tracking
 
-from rewriter.runtime import outputs
-from rewriter.runtime.features import REMEDY, Moved
-from rewriter.runtime.patcher import require
-from rewriter.runtime.state.instances import Instance
-from rewriter.runtime.state.kind import Kind, Leftover, Parts, Recipe, Weight
+from rewriter import outputs
+from rewriter.patching.features import REMEDY, Moved
+from rewriter.patching.patcher import require
+from rewriter.state.handler import Leftover, Parts, Recipe, TypeHandler, Weight
+from rewriter.state.instances import Instance
 
 if TYPE_CHECKING:
-    from rewriter.runtime.process import Process
+    from rewriter.process import Process
 
 _STEP_FUNCTIONS = ("train_function", "test_function", "predict_function")
 _LATE = 2
@@ -37,7 +37,7 @@ def install(process: Process) -> None:
         base_optimizer.BaseOptimizer.__init__.__code__.co_names
     ):
         raise Moved(f"this release's optimizers list their variables in another way; {REMEDY}")
-    register = process.kinds.register
+    register = process.handlers.register
     register(keras.Layer, Layer())
     register(keras.Model, Model(process))
     register(tracking.Tracker, Tracker())
@@ -47,7 +47,7 @@ def install(process: Process) -> None:
     register(keras.callbacks.ProgbarLogger, Ignoring("progbar"))
     register(keras.callbacks.TensorBoard, Ignoring("_writers", "_prev_summary_state"))
     register(keras.callbacks.CSVLogger, CsvLogger())
-    process.kinds.register_handles("keras.src.utils.module_utils", "keras.src.utils.backend_utils")
+    process.handlers.register_handles("keras.src.utils.module_utils", "keras.src.utils.backend_utils")
     process.patcher.wrap(file_utils, "File", _open_as_output)
 
 
@@ -107,7 +107,7 @@ class Model(Layer):
     def weights(self, obj: Any) -> dict[str, Weight] | None:
         found = {}
         for variable in obj.weights:
-            kind = self._process.kinds.of(variable.value)
+            kind = self._process.handlers.of(variable.value)
             if kind and (weight := kind.layout(variable.value)):
                 found[variable.path] = weight
         return found
@@ -164,7 +164,7 @@ class CsvLogger(Ignoring):
             obj.writer = csv.DictWriter(obj.csv_file, ["epoch", *obj.keys], delimiter=obj.sep)
 
 
-class Epochs(Kind):
+class Epochs(TypeHandler):
     """How `fit` goes through its data from one epoch to the next."""
 
     def read(self, obj: Any) -> Parts:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from rewriter.adapters.lightning import fitting, launching
 
 if TYPE_CHECKING:
-    from rewriter.runtime.process import Process
+    from rewriter.process import Process
 
 
 def install(process: Process) -> None:
@@ -16,7 +16,7 @@ def install(process: Process) -> None:
 
 
 def install_fabric(process: Process, package: str) -> None:
-    process.kinds.register_handles("fsspec", f"{package}.plugins.environments", f"{package}.strategies.launchers")
+    process.handlers.register_handles("fsspec", f"{package}.plugins.environments", f"{package}.strategies.launchers")
     process.on_import(package, lambda _: launching.install(process, package))
 
 

@@ -14,15 +14,15 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from rewriter.adapters.torch.models import Module
-from rewriter.runtime.honesty import ITERATOR
-from rewriter.runtime.patcher import Moved, require
-from rewriter.runtime.state.instances import Instance
-from rewriter.runtime.state.kind import Inexact
-from rewriter.runtime.state.registry import HANDLE
+from rewriter.engine.unsavable import ITERATOR
+from rewriter.patching.patcher import Moved, require
+from rewriter.state.handler import Inexact
+from rewriter.state.instances import Instance
+from rewriter.state.registry import HANDLE
 
 if TYPE_CHECKING:
-    from rewriter.runtime.loops import Loop
-    from rewriter.runtime.process import Process
+    from rewriter.engine.loops import Loop
+    from rewriter.process import Process
 
 _DRIVEN = "_detrain_driven"
 """Marks a trainer during a `fit` that the script wrapped. An attribute, so that it reaches spawned ranks."""
@@ -45,13 +45,13 @@ def install(process: Process, package: ModuleType) -> None:
     Batches(process, stop).install(loops._TrainingEpochLoop)
     # These follow what this process has shown or timed, and expect a start for each end.
     for cls in (part("callbacks").ProgressBar, part("profilers").Profiler, signals._SignalConnector):
-        process.kinds.register(cls, HANDLE)
-    process.kinds.register(package.LightningModule, Logging(process))
+        process.handlers.register(cls, HANDLE)
+    process.handlers.register(package.LightningModule, Logging(process))
     for cls in (package.Trainer, part("callbacks").ModelCheckpoint):
-        process.kinds.register(cls, Clocked())
+        process.handlers.register(cls, Clocked())
 
     def notice(original: Callable[..., None], connector: Any, *args: Any) -> None:
-        if process.team and _DRIVEN in vars(connector.trainer):
+        if process.coordinator and _DRIVEN in vars(connector.trainer):
             connector.received_sigterm = True  # The ranks have agreed, and telling them again would cross.
         else:
             original(connector, *args)

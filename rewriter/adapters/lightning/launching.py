@@ -6,11 +6,11 @@ import importlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from rewriter.runtime.patcher import require
-from rewriter.runtime.ranks import joining
+from rewriter.distributed import joining
+from rewriter.patching.patcher import require
 
 if TYPE_CHECKING:
-    from rewriter.runtime.process import Process
+    from rewriter.process import Process
 
 
 def install(process: Process, package: str) -> None:

@@ -16,11 +16,11 @@ from typing import TYPE_CHECKING, Any
 
 from rewriter.adapters.numba.parallel import ParallelThreads
 from rewriter.adapters.numba.states import SEED_BYTES, States, key_for
-from rewriter.runtime.lookalike import Lookalike
-from rewriter.runtime.pools import PerThread, streams_of
+from rewriter.determinism.pools import PerThread, streams_of
+from rewriter.patching.lookalike import Lookalike
 
 if TYPE_CHECKING:
-    from rewriter.runtime.process import Process
+    from rewriter.process import Process
 
 
 def install(process: Process) -> None:
@@ -29,8 +29,8 @@ def install(process: Process) -> None:
     urandom = Lookalike(os, "urandom", rngs.urandom)
     urandom.__module__ = "os"  # Where pickle finds it. The original says `posix`.
     process.patcher.set(os, "urandom", urandom)
-    process.kinds.register_plain(Lookalike)
-    process.add_ambient("numba", rngs.read, rngs.write, rngs.seed)
+    process.handlers.register_plain(Lookalike)
+    process.add_global_state("numba", rngs.read, rngs.write, rngs.seed)
     process.entropy.in_each_child.append(rngs.start_child)
     streams_of(process).add(PerThread("numba", rngs.seed))
 

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 
 from numba import _helperlib
 
-from rewriter.runtime.features import REMEDY, Moved
-from rewriter.runtime.patcher import require
+from rewriter.patching.features import REMEDY, Moved
+from rewriter.patching.patcher import require
 
 _WORDS = 624
 SEED_BYTES = 4 * _WORDS

@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from rewriter.adapters.numpy import arrays
-from rewriter.runtime.pools import streams_of
+from rewriter.determinism.pools import streams_of
 
 if TYPE_CHECKING:
-    from rewriter.runtime.process import Process
+    from rewriter.process import Process
 
 
 def install(process: Process) -> None:

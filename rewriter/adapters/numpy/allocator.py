@@ -12,12 +12,12 @@ import re
 import sys
 from typing import TYPE_CHECKING
 
-from rewriter.runtime.observer import Observer
-from rewriter.runtime.scanning import when_source_has
+from rewriter.process.observer import Observer
+from rewriter.process.scanning import when_source_has
 
 if TYPE_CHECKING:
-    from rewriter.runtime.loops import Loop
-    from rewriter.runtime.process import Process
+    from rewriter.engine.loops import Loop
+    from rewriter.process import Process
 
 _CALL = re.compile(rb"\bndarray\(")
 _GET_HANDLER, _SET_HANDLER = 305, 304

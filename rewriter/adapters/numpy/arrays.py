@@ -9,25 +9,25 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import xxhash
 
-from rewriter.runtime.state.constants import CONSTANT
-from rewriter.runtime.state.instances import attributes
-from rewriter.runtime.state.kind import Kind, Memory, Parts, Recipe, Weight, window
-from rewriter.runtime.state.opaque import PICKLED
+from rewriter.state.constants import CONSTANT
+from rewriter.state.handler import Memory, Parts, Recipe, TypeHandler, Weight, window
+from rewriter.state.instances import attributes
+from rewriter.state.opaque import PICKLED
 
 if TYPE_CHECKING:
-    from rewriter.runtime.process import Process
+    from rewriter.process import Process
 
 _CODES = {"f": "F", "i": "I", "u": "U"}
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
 
 
 def install(process: Process) -> None:
-    process.kinds.register_plain(np.number, np.bool_, np.character, np.datetime64, np.dtype)
-    process.kinds.register(np.ndarray, _choose)
-    process.kinds.register_handles("numpy.lib.npyio", "numpy.lib._npyio_impl", "numpy._core._ufunc_config")
+    process.handlers.register_plain(np.number, np.bool_, np.character, np.datetime64, np.dtype)
+    process.handlers.register(np.ndarray, _choose)
+    process.handlers.register_handles("numpy.lib.npyio", "numpy.lib._npyio_impl", "numpy._core._ufunc_config")
     for function in (np.add, np.concatenate):
         if type(function).__module__.startswith("numpy"):
-            process.kinds.register(
+            process.handlers.register(
                 type(function), lambda each: None if getattr(np, each.__name__, None) is each else CONSTANT
             )
 
@@ -43,7 +43,7 @@ def _root(array: Any) -> Any:
     return root
 
 
-def _choose(array: Any) -> Kind:
+def _choose(array: Any) -> TypeHandler:
     if array.dtype.hasobject:
         return OBJECTS if array.dtype == object else PICKLED
     root = _root(array)
@@ -63,7 +63,7 @@ def _address(array: Any) -> int:
     return int(array.__array_interface__["data"][0])
 
 
-class _Array(Kind):
+class _Array(TypeHandler):
     weak = True
 
     def read(self, obj: Any) -> Parts:
@@ -153,7 +153,7 @@ class Mapped(Memory):
         )
 
 
-class Objects(Kind):
+class Objects(TypeHandler):
     def read(self, obj: Any) -> Parts:
         return dict(enumerate(obj.flat))
 

@@ -7,27 +7,27 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rewriter.runtime.state.kind import Kind, Parts, Recipe
+from rewriter.state.handler import Parts, Recipe, TypeHandler
 
 if TYPE_CHECKING:
-    from rewriter.runtime.process import Process
+    from rewriter.process import Process
 
 
 def install(process: Process) -> None:
     shared = np.random.get_state.__self__  # type: ignore[attr-defined]
     shared.seed(process.seed)
-    process.add_ambient(
+    process.add_global_state(
         "numpy",
         lambda: pickle.dumps(shared.get_state(legacy=False)),
         lambda state: shared.set_state(pickle.loads(state)),
         lambda seed: shared.seed(seed % 2**32),
     )
-    process.kinds.register(np.random.RandomState, Legacy())
-    process.kinds.register(np.random.Generator, Generator())
-    process.kinds.register(np.random.BitGenerator, Bits())
+    process.handlers.register(np.random.RandomState, Legacy())
+    process.handlers.register(np.random.Generator, Generator())
+    process.handlers.register(np.random.BitGenerator, Bits())
 
 
-class Legacy(Kind):
+class Legacy(TypeHandler):
     def read(self, obj: Any) -> Parts:
         return {"@": pickle.dumps(obj.get_state(legacy=False))}
 
@@ -40,7 +40,7 @@ class Legacy(Kind):
         return pickle.loads, (pickle.dumps(obj),)
 
 
-class Generator(Kind):
+class Generator(TypeHandler):
     frozen = True
 
     def read(self, obj: Any) -> Parts:
@@ -50,7 +50,7 @@ class Generator(Kind):
         return type(obj), (obj.bit_generator,)
 
 
-class Bits(Kind):
+class Bits(TypeHandler):
     """The count of children that were spawned is state too."""
 
     def read(self, obj: Any) -> Parts:

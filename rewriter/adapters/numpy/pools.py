@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rewriter.runtime.patcher import require
-from rewriter.runtime.pools import Library, streams_of
+from rewriter.determinism.pools import Library, streams_of
+from rewriter.patching.patcher import require
 
 if TYPE_CHECKING:
-    from rewriter.runtime.process import Process
+    from rewriter.process import Process
 
 _OTHER_NAMES = {"ranf": "random_sample", "sample": "random_sample"}
 

@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rewriter.runtime.lookalike import Lookalike
+from rewriter.patching.lookalike import Lookalike
 
 if TYPE_CHECKING:
-    from rewriter.runtime.process import Process
+    from rewriter.process import Process
 
 
 def install(process: Process) -> None:
@@ -38,6 +38,6 @@ def install(process: Process) -> None:
             ctypes.memset(made.__array_interface__["data"][0], 0, made.nbytes)
         return made
 
-    process.kinds.register_plain(Lookalike)
+    process.handlers.register_plain(Lookalike)
     for wrapper in (empty, empty_like):
         process.patcher.set(np, wrapper.__name__, Lookalike(np, wrapper.__name__, wrapper))

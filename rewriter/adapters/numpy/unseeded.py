@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 
 from numpy.random import bit_generator
 
-from rewriter.runtime.patcher import require
+from rewriter.patching.patcher import require
 
 if TYPE_CHECKING:
-    from rewriter.runtime.process import Process
+    from rewriter.process import Process
 
 
 def install(process: Process) -> None:

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from rewriter.runtime.state.kind import window
+from rewriter.state.handler import window
 
 
 class Array(NamedTuple):

@@ -9,9 +9,9 @@ from types import ModuleType
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-from rewriter.runtime.outputs.hooks import Hooks
-from rewriter.runtime.outputs.tracker import KEEP, REMOVE, REPLACE, UPDATE
-from rewriter.runtime.patcher import Patcher
+from rewriter.outputs.hooks import Hooks
+from rewriter.outputs.tracker import KEEP, REMOVE, REPLACE, UPDATE
+from rewriter.patching.patcher import Patcher
 
 SQLITE_COMPANIONS = ("-journal", "-wal", "-shm")
 

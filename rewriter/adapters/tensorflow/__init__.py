@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING
 
 import tensorflow as tf
 
-from rewriter.runtime.features import Feature, Moved
-from rewriter.runtime.state.kind import Hidden
+from rewriter.patching.features import Feature, Moved
+from rewriter.state.handler import Hidden
 
 if TYPE_CHECKING:
-    from rewriter.runtime.process import Process
+    from rewriter.process import Process
 
 
 def install(process: Process) -> None:
@@ -33,7 +33,7 @@ def install(process: Process) -> None:
         rules = (autograph.DoNotConvert("rewriter"), *autograph.CONVERSION_RULES)
         process.patcher.set(autograph, "CONVERSION_RULES", rules)
     with process.feature("moving a `tf.data` iterator by replay"):
-        process.kinds.register(tf.data.Iterator, Hidden("this release's `tf.data` iterators cannot be read"))
+        process.handlers.register(tf.data.Iterator, Hidden("this release's `tf.data` iterators cannot be read"))
     with process.feature("saving variables and tensors", sole_saver_of=(tf.Variable, tf.Tensor)):
         from rewriter.adapters.tensorflow import tensors
 

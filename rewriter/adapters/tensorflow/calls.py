@@ -10,12 +10,12 @@ from tensorflow.python.eager import context
 from tensorflow.python.eager.polymorphic_function import concrete_function
 
 from rewriter.adapters.tensorflow.nodes import operations
-from rewriter.runtime.observer import Observer
+from rewriter.process.observer import Observer
 
 if TYPE_CHECKING:
     from rewriter.adapters.tensorflow.determinism import Determinism
-    from rewriter.runtime.loops import Loop
-    from rewriter.runtime.process import Process
+    from rewriter.engine.loops import Loop
+    from rewriter.process import Process
 
 _KEEPS_A_COUNTER = re.compile(
     r"Random(Uniform|Standard|Shuffle$|Gamma$|Poisson|Crop)|(Parameterized)?TruncatedNormal|Multinomial"
@@ -47,7 +47,7 @@ class Calls(Observer):
 
     def install(self) -> None:
         self._process.patcher.wrap(concrete_function.ConcreteFunction, "_call_flat", self._call)
-        self._process.add_ambient("tensorflow.graphs", self._constants.copy, self._constants.update)
+        self._process.add_global_state("tensorflow.graphs", self._constants.copy, self._constants.update)
         self._process.observers.append(self)
 
     def restored(self, loop: Loop) -> None:

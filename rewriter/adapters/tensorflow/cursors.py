@@ -17,10 +17,10 @@ from rewriter.adapters.tensorflow.passes import Cursor, cursor_of, is_on_host, o
 from rewriter.adapters.tensorflow.pipelines import Pipelines, stage_of
 from rewriter.adapters.tensorflow.stages import OPS, Stage, Trait
 from rewriter.adapters.tensorflow.streams import Streams
-from rewriter.runtime.patcher import require
+from rewriter.patching.patcher import require
 
 if TYPE_CHECKING:
-    from rewriter.runtime.process import Process
+    from rewriter.process import Process
 
 _IGNORE_EXTERNAL_STATE = 1
 
@@ -142,7 +142,7 @@ class Cursors:
 
     def _own_generators(self, cursor: Cursor) -> dict[str, Any]:
         """A buffer is refilled by running the code again, which must not depend on what the script drew meanwhile."""
-        seeded = {name: each for name, each in self._process.ambient.items() if each.reseed}
+        seeded = {name: each for name, each in self._process.global_state.items() if each.reseed}
         scripts = {name: each.read() for name, each in seeded.items()}
         key = self._streams.key("python", _serials(cursor.stage), cursor.turns)
         for each in seeded.values():
@@ -150,9 +150,9 @@ class Cursors:
         return self._swap(scripts)
 
     def _swap(self, values: dict[str, Any]) -> dict[str, Any]:
-        before = {name: self._process.ambient[name].read() for name in values}
+        before = {name: self._process.global_state[name].read() for name in values}
         for name, value in values.items():
-            self._process.ambient[name].write(value)
+            self._process.global_state[name].write(value)
         return before
 
     def _note_source(self, original: Any, state: Any, key: Any) -> Any:

@@ -12,19 +12,19 @@ import tensorflow as tf
 from tensorflow.python.data.ops import dataset_ops, iterator_ops, multi_device_iterator_ops
 from tensorflow.python.eager.polymorphic_function import polymorphic_function
 
+from rewriter import debug, messages
 from rewriter.adapters.tensorflow.cursors import Cursors
 from rewriter.adapters.tensorflow.graphs import Operators, Traced, TracedKind, operators
 from rewriter.adapters.tensorflow.passes import Cursor, cursor_of
 from rewriter.adapters.tensorflow.pipelines import Pipelines, stage_of, tagged
 from rewriter.adapters.tensorflow.stages import Placeholder, Private, Stage, Trait
 from rewriter.adapters.tensorflow.streams import Streams
-from rewriter.runtime import messages
-from rewriter.runtime.state.instances import Instance, attributes, blank
-from rewriter.runtime.state.kind import Inexact, Kind, Parts, Recipe, Unsavable
-from rewriter.runtime.state.opaque import Remade
+from rewriter.state.handler import Inexact, Parts, Recipe, TypeHandler, Unsavable
+from rewriter.state.instances import Instance, attributes, blank
+from rewriter.state.opaque import Remade
 
 if TYPE_CHECKING:
-    from rewriter.runtime.process import Process
+    from rewriter.process import Process
 
 _Spread = multi_device_iterator_ops.OwnedMultiDeviceIterator
 
@@ -34,16 +34,16 @@ def install(process: Process, streams: Streams) -> None:
     cursors = Cursors(process, streams, pipelines)
     pipelines.install()
     cursors.install()
-    kinds = process.kinds
-    kinds.register_plain(Placeholder, Private)
-    kinds.register(Stage, StageKind(pipelines))
-    kinds.register(Traced, TracedKind())
+    handlers = process.handlers
+    handlers.register_plain(Placeholder, Private)
+    handlers.register(Stage, StageKind(pipelines))
+    handlers.register(Traced, TracedKind())
     operators().__class__ = Operators
-    kinds.register(Operators, Remade(lambda _: (operators, ())))
-    kinds.register(dataset_ops.DatasetV2, Dataset())
-    kinds.register(dataset_ops.DatasetV2._GeneratorState, GeneratorSource())
-    kinds.register(iterator_ops.OwnedIterator, Iterator(process, cursors))
-    kinds.register(_Spread, SpreadIterator(process, cursors))
+    handlers.register(Operators, Remade(lambda _: (operators, ())))
+    handlers.register(dataset_ops.DatasetV2, Dataset())
+    handlers.register(dataset_ops.DatasetV2._GeneratorState, GeneratorSource())
+    handlers.register(iterator_ops.OwnedIterator, Iterator(process, cursors))
+    handlers.register(_Spread, SpreadIterator(process, cursors))
 
     def for_one_pass(value: Any) -> Any:
         if isinstance(value, tf.distribute.DistributedDataset):
@@ -79,7 +79,7 @@ class StageKind(Instance):
             self._pipelines.random.add(obj)
 
 
-class Dataset(Kind):
+class Dataset(TypeHandler):
     phase = 2
 
     def read(self, obj: Any) -> Parts:
@@ -110,7 +110,7 @@ def blank_dataset(name: str, spec: bytes) -> Any:
     return made
 
 
-class GeneratorSource(Kind):
+class GeneratorSource(TypeHandler):
     """The callable of `from_generator`. The generators that it has started belong to the iterators that read them."""
 
     def read(self, obj: Any) -> Parts:
@@ -120,7 +120,7 @@ class GeneratorSource(Kind):
         return type(obj), (obj._generator,)
 
 
-class Iterator(Kind):
+class Iterator(TypeHandler):
     phase = 2
     _HANDLE = "_iterator_resource"
 
@@ -199,6 +199,7 @@ class Iterator(Kind):
                     try:
                         reader.get_next()
                     except tf.errors.OpError:  # The end, or a bad element that the script met as well.
+                        debug.swallowed()
                         continue
                 progress(done, max(missing))
 

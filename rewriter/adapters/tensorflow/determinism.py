@@ -12,11 +12,11 @@ import tensorflow as tf
 from tensorflow.python.framework import config, ops
 
 from rewriter.adapters.tensorflow.nodes import operations
-from rewriter.runtime.patcher import require
+from rewriter.patching.patcher import require
 
 if TYPE_CHECKING:
-    from rewriter.runtime.features import Feature
-    from rewriter.runtime.process import Process
+    from rewriter.patching.features import Feature
+    from rewriter.process import Process
 
 _REFUSAL = re.compile(r"[^\n.]*determinis[^\n]*", re.IGNORECASE)
 _CLOCKS = {"Timestamp"}

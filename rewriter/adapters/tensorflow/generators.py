@@ -9,10 +9,10 @@ from tensorflow.python.framework import ops
 from tensorflow.python.ops import stateful_random_ops
 
 from rewriter.adapters.tensorflow.streams import Streams
-from rewriter.runtime.patcher import require
+from rewriter.patching.patcher import require
 
 if TYPE_CHECKING:
-    from rewriter.runtime.process import Process
+    from rewriter.process import Process
 
 
 def install(process: Process, streams: Streams) -> None:
@@ -31,7 +31,7 @@ def install(process: Process, streams: Streams) -> None:
     process.patcher.set(tf.random.Generator, "from_non_deterministic_state", classmethod(from_entropy))
     for owner in (stateful_random_ops, tf.random, tf.random.experimental, tf.compat.v1.random):
         process.patcher.wrap(owner, "get_global_generator", get_global)
-    process.add_ambient("tensorflow.generator", _read, _write)
+    process.add_global_state("tensorflow.generator", _read, _write)
 
 
 def _read() -> tuple[list[int], int] | None:

@@ -10,20 +10,21 @@ from tensorflow.python.checkpoint import checkpoint, restore
 from tensorflow.python.eager.polymorphic_function import concrete_function, polymorphic_function
 from tensorflow.python.trackable import data_structures, layer_utils
 
+from rewriter import debug
 from rewriter.adapters.tensorflow.tensors import weight_of
-from rewriter.runtime.patcher import require
-from rewriter.runtime.state.instances import Instance
-from rewriter.runtime.state.kind import Hidden, Kind, Leftover, Parts, Recipe, Unsavable, Weight
-from rewriter.runtime.state.opaque import Remade
-from rewriter.runtime.state.registry import HANDLE
+from rewriter.patching.patcher import require
+from rewriter.state.handler import Hidden, Leftover, Parts, Recipe, TypeHandler, Unsavable, Weight
+from rewriter.state.instances import Instance
+from rewriter.state.opaque import Remade
+from rewriter.state.registry import HANDLE
 
 if TYPE_CHECKING:
-    from rewriter.runtime.process import Process
+    from rewriter.process import Process
 
 
 def install(process: Process) -> None:
     require(tf.train.Checkpoint, "_checkpoint_dependencies", "_track_trackable")
-    register = process.kinds.register
+    register = process.handlers.register
     handles = (
         tf.GradientTape,
         tf.Graph,
@@ -40,11 +41,11 @@ def install(process: Process) -> None:
     )
     for cls in handles:
         register(cls, HANDLE)
-    process.kinds.register_handles("tensorflow.python.util.module_wrapper", "tensorflow.python.util.lazy_loader")
+    process.handlers.register_handles("tensorflow.python.util.module_wrapper", "tensorflow.python.util.lazy_loader")
     register(tf.Module, Module())
     register(tf.TypeSpec, Spec())
     register(polymorphic_function.Function, Function())
-    register(concrete_function.ConcreteFunction, Kind())
+    register(concrete_function.ConcreteFunction, TypeHandler())
     register(tf.train.Checkpoint, Checkpoint())
     register(data_structures._DictWrapper, Wrapper())
     register(data_structures._TupleWrapper, Wrapper())
@@ -74,7 +75,7 @@ class Spec(Instance):
     ignored = frozenset({"_tf_cached_cmp_key", "_tf_cached_cmp_key_hash"})
 
 
-class Function(Kind):
+class Function(TypeHandler):
     """Its graphs are a cache. Only what its Python function holds is state."""
 
     def read(self, obj: Any) -> Parts:
@@ -107,7 +108,7 @@ def blank_function(name: str, settings: bytes) -> Any:
     return made
 
 
-class Checkpoint(Kind):
+class Checkpoint(TypeHandler):
     """What it tracks and how often it has saved. The rest is caches."""
 
     def read(self, obj: Any) -> Parts:
@@ -125,7 +126,7 @@ class Checkpoint(Kind):
         return type(obj), ()
 
 
-class Wrapper(Kind):
+class Wrapper(TypeHandler):
     """The proxy that a module puts around a dictionary or a tuple."""
 
     def read(self, obj: Any) -> Parts:
@@ -146,7 +147,7 @@ def _entries(table: Any) -> bytes:
     return pickle.dumps([part.numpy() for part in table.export()])
 
 
-class StaticTable(Kind):
+class StaticTable(TypeHandler):
     def recipe(self, obj: Any) -> Recipe:
         return static_table, (_entries(obj), obj.key_dtype, obj.value_dtype, pickle.dumps(obj.default_value.numpy()))
 
@@ -156,7 +157,7 @@ def static_table(entries: bytes, key: Any, value: Any, default: bytes) -> Any:
     return tf.lookup.StaticHashTable(initializer, pickle.loads(default))
 
 
-class MutableTable(Kind):
+class MutableTable(TypeHandler):
     def read(self, obj: Any) -> Parts:
         return {"entries": _entries(obj)}
 
@@ -175,7 +176,7 @@ def mutable_table(key: Any, value: Any, default: bytes) -> Any:
     return tf.lookup.experimental.MutableHashTable(key, value, pickle.loads(default))
 
 
-class Strategy(Kind):
+class Strategy(TypeHandler):
     def recipe(self, obj: Any) -> Recipe:
         if obj is default_strategy():
             return default_strategy, ()
@@ -199,7 +200,7 @@ def mirrored_strategy(*devices: str) -> Any:
     return tf.distribute.MirroredStrategy(devices)
 
 
-class Session(Kind):
+class Session(TypeHandler):
     """The variables of a TensorFlow 1 session are saved, so that no work is lost, but its kernels keep the rest."""
 
     def _variables(self, obj: Any) -> dict[str, Any]:
@@ -213,6 +214,7 @@ class Session(Kind):
             try:
                 parts[name] = pickle.dumps(obj.run(variable))
             except tf.errors.FailedPreconditionError:  # It is not initialised.
+                debug.swallowed()
                 continue
         return parts
 

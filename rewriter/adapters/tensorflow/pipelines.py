@@ -18,10 +18,10 @@ from rewriter.adapters.tensorflow.calls import check_random_ops
 from rewriter.adapters.tensorflow.graphs import Traced
 from rewriter.adapters.tensorflow.stages import AFRESH, MAPS, OPS, Placeholder, Private, Stage, Trait, Turns
 from rewriter.adapters.tensorflow.streams import Streams, can_draw, counter_of, key_of
-from rewriter.runtime.patcher import require
+from rewriter.patching.patcher import require
 
 if TYPE_CHECKING:
-    from rewriter.runtime.process import Process
+    from rewriter.process import Process
 
 # The variables of `keras.random.SeedGenerator` and `tf.random.Generator`.
 _RANDOM_STATES = ("seed_generator_state", "StateVar")
@@ -64,7 +64,7 @@ class Pipelines:
             patcher.wrap(gen_dataset_ops, op, self._consume)
         patcher.wrap(lookup_ops.LookupInterface, "__init__", self._note_table)
         patcher.wrap(random_seed, "get_seed", self._get_seed)
-        self._process.add_ambient("tensorflow.data", self._read, self._write)
+        self._process.add_global_state("tensorflow.data", self._read, self._write)
 
     def next_turn(self, stage: Stage) -> int:
         assert stage.serial is not None

@@ -18,10 +18,10 @@ from tensorflow.python.ops.parallel_for import pfor
 from tensorflow.python.saved_model import save
 
 from rewriter.adapters.tensorflow.streams import MARK, Streams, can_draw, counter_of, key_of
-from rewriter.runtime.patcher import require
+from rewriter.patching.patcher import require
 
 if TYPE_CHECKING:
-    from rewriter.runtime.process import Process
+    from rewriter.process import Process
 
 
 def _shuffle(value: Any, seed: Any, name: str | None) -> Any:

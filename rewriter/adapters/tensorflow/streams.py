@@ -22,10 +22,10 @@ from tensorflow.python.framework import ops
 from tensorflow.python.ops import control_flow_util, gen_resource_variable_ops, resource_variable_ops
 from tensorflow.python.saved_model import save_context
 
-from rewriter.runtime.patcher import require
+from rewriter.patching.patcher import require
 
 if TYPE_CHECKING:
-    from rewriter.runtime.process import Process
+    from rewriter.process import Process
 
 MARK = "detrain_stream"
 """The name of every counter, and of the ops that touch one."""
@@ -59,7 +59,7 @@ class Streams:
         require(context.Context, "_set_global_seed", "_internal_operation_seed")
         require(context.context(), "_seed", "_rng")
         self._process.patcher.wrap(context.Context, "_set_global_seed", self._set_global_seed)
-        self._process.add_ambient("tensorflow", self._read, self._write, self._reseed)
+        self._process.add_global_state("tensorflow", self._read, self._write, self._reseed)
         self._reseed(self._process.seed)
 
     def key(self, *labels: object) -> int:

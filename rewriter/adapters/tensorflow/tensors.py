@@ -14,11 +14,11 @@ from tensorflow.python.distribute import values
 from tensorflow.python.framework import ops
 from tensorflow.python.ops import resource_variable_ops
 
-from rewriter.runtime.state.kind import Kind, Memory, Parts, Recipe, Unsavable, Weight, window
-from rewriter.runtime.state.registry import HANDLE
+from rewriter.state.handler import Memory, Parts, Recipe, TypeHandler, Unsavable, Weight, window
+from rewriter.state.registry import HANDLE
 
 if TYPE_CHECKING:
-    from rewriter.runtime.process import Process
+    from rewriter.process import Process
 
 _SMALL = 1024
 _CODES = {"bfloat16": "BF16", "bool": "BOOL", "complex64": "C64"} | {
@@ -27,24 +27,24 @@ _CODES = {"bfloat16": "BF16", "bool": "BOOL", "complex64": "C64"} | {
 
 
 def install(process: Process) -> None:
-    process.kinds.register_plain(tf.DType, tf.TensorShape, tf.TensorSpec, tf.compat.v1.Dimension)
-    process.kinds.register(tf.Tensor, HANDLE)  # One of a graph has no value.
-    process.kinds.register(ops.EagerTensor, _of_tensor)
+    process.handlers.register_plain(tf.DType, tf.TensorShape, tf.TensorSpec, tf.compat.v1.Dimension)
+    process.handlers.register(tf.Tensor, HANDLE)  # One of a graph has no value.
+    process.handlers.register(ops.EagerTensor, _of_tensor)
     for cls in (resource_variable_ops.BaseResourceVariable, values.DistributedVariable):
-        process.kinds.register(cls, _of_variable)
+        process.handlers.register(cls, _of_variable)
 
 
 def _is_flat(dtype: Any) -> bool:
     return bool(dtype.is_numeric or dtype.is_bool) and not dtype.is_quantized
 
 
-def _of_tensor(tensor: Any) -> Kind:
+def _of_tensor(tensor: Any) -> TypeHandler:
     if tensor.dtype in (tf.resource, tf.variant):
         return _OPAQUE
     return _LARGE if _is_flat(tensor.dtype) and math.prod(tensor.shape) > _SMALL else _LITTLE
 
 
-def _of_variable(variable: Any) -> Kind:
+def _of_variable(variable: Any) -> TypeHandler:
     if not isinstance(_copies(variable)[0].handle, ops.EagerTensor):
         return HANDLE  # Its value is a session's.
     return _VARIABLE if _is_flat(variable.dtype) and variable.shape.is_fully_defined() else _LOOSE
@@ -65,7 +65,7 @@ def weight_of(variable: Any) -> Weight | None:
     return _layout(variable) if isinstance(variable, tf.Variable) and _of_variable(variable) is _VARIABLE else None
 
 
-class LittleTensor(Kind):
+class LittleTensor(TypeHandler):
     def recipe(self, obj: Any) -> Recipe:
         return constant, (pickle.dumps(obj.numpy()), obj.dtype)
 
@@ -106,7 +106,7 @@ def blank_tensor(shape: tuple[int, ...], dtype: Any) -> Any:
     return made
 
 
-class Opaque(Kind):
+class Opaque(TypeHandler):
     def recipe(self, obj: Any) -> Recipe:
         raise Unsavable(f"a {obj.dtype.name} tensor that was made inside the loop cannot be made again")
 
@@ -186,7 +186,7 @@ class Variable(Memory):
         return _recipe(obj)
 
 
-class LooseVariable(Kind):
+class LooseVariable(TypeHandler):
     """One that holds strings, or whose shape may change."""
 
     def read(self, obj: Any) -> Parts:

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 from tensorflow.python.eager import context
 
-from rewriter.runtime.patcher import require
+from rewriter.patching.patcher import require
 
 if TYPE_CHECKING:
-    from rewriter.runtime.process import Process
+    from rewriter.process import Process
 
 
 def install(process: Process) -> None:

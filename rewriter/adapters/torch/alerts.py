@@ -12,11 +12,11 @@ from collections.abc import Callable
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-from rewriter.runtime.observer import Observer
+from rewriter.process.observer import Observer
 
 if TYPE_CHECKING:
-    from rewriter.runtime.loops import Loop
-    from rewriter.runtime.process import Process
+    from rewriter.engine.loops import Loop
+    from rewriter.process import Process
 
 _ALERT = re.compile(
     r"(.*?) (?:does not have a deterministic implementation|defaults to a non-deterministic algorithm)"

@@ -15,10 +15,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from rewriter.adapters.torch.dispatch import wrap_kernel
-from rewriter.runtime.patcher import require
+from rewriter.patching.patcher import require
 
 if TYPE_CHECKING:
-    from rewriter.runtime.process import Process
+    from rewriter.process import Process
 
 # The CPU's is deterministic anyway. It is listed so that a machine with no GPU runs this code too.
 BACKWARD_PASSES = (

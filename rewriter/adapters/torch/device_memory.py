@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
 import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from rewriter.runtime.state.buffers import address_of, allocate
-from rewriter.runtime.state.kind import Kind, Leftover, NotNow, Recipe, Unsavable
-from rewriter.runtime.state.opaque import Remade
+from rewriter import debug
+from rewriter.state.buffers import address_of, allocate
+from rewriter.state.handler import Leftover, NotNow, Recipe, TypeHandler, Unsavable
+from rewriter.state.opaque import Remade
 
 if TYPE_CHECKING:
-    from rewriter.runtime.process import Process
+    from rewriter.process import Process
 
 _CAPTURES = "_detrain_captures"
 _REGISTERED_FROM = 1 << 20
@@ -27,12 +27,12 @@ def install(process: Process) -> None:
         if not (process.child and process.session is None):  # A forked worker may not touch a device.
             synchronize()
 
-    process.kinds.devices.append(wait)
-    process.kinds.register(torch.cuda.Stream, Remade(lambda stream: (new_stream, (stream.device, stream.priority))))
-    process.kinds.register(torch.cuda.Event, Remade(lambda _: (recorded_event, ())))
+    process.handlers.devices.append(wait)
+    process.handlers.register(torch.cuda.Stream, Remade(lambda stream: (new_stream, (stream.device, stream.priority))))
+    process.handlers.register(torch.cuda.Event, Remade(lambda _: (recorded_event, ())))
     with process.feature("the warning of CUDA graphs that cannot be saved"):
         process.patcher.wrap(torch.cuda.CUDAGraph, "capture_end", _count_capture)
-        process.kinds.register(torch.cuda.CUDAGraph, Graph())
+        process.handlers.register(torch.cuda.CUDAGraph, Graph())
 
 
 def synchronize() -> None:
@@ -70,7 +70,7 @@ def _count_capture(original: Callable[..., Any], graph: Any, *args: Any, **kwarg
     return original(graph, *args, **kwargs)
 
 
-class Graph(Kind):
+class Graph(TypeHandler):
     """A graph is kernels and addresses. One that set-up captured stays valid, since tensors are written in place."""
 
     def fixed(self, obj: Any) -> object:
@@ -105,7 +105,7 @@ def pinned(size: int) -> memoryview:
     address = address_of(buffer)
     if int(runtime.cudaHostRegister(address, size, _PORTABLE)):
         # Ordinary memory only makes the copy slower. But CUDA keeps the error for the next kernel, so that is ours.
-        with contextlib.suppress(Exception):
+        with debug.suppress(Exception):
             torch.ones(1, device="cuda")
     else:
         # The pages must be unlocked before they are unmapped, so the finalizer holds them.

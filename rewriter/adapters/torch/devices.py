@@ -11,7 +11,7 @@ import torch
 from rewriter.adapters.torch.seeding import BACKENDS
 
 if TYPE_CHECKING:
-    from rewriter.runtime.process import Process
+    from rewriter.process import Process
 
 
 def install(process: Process) -> None:
@@ -27,7 +27,7 @@ def install(process: Process) -> None:
             wrap_both(
                 process, backend, f"seed{suffix}", functools.partial(from_entropy, f"manual_seed{suffix}", backend)
             )
-    process.add_ambient("torch.queued seeds", queued.read, queued.write)
+    process.add_global_state("torch.queued seeds", queued.read, queued.write)
 
 
 def wrap_both(process: Process, backend: Any, name: str, wrapper: Callable[..., Any]) -> None:

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from rewriter.runtime.patcher import require
+from rewriter.patching.patcher import require
 
 if TYPE_CHECKING:
-    from rewriter.runtime.features import Feature
+    from rewriter.patching.features import Feature
 
 
 def wrap_kernel(feature: Feature, name: str, wrapper: Callable[..., Any]) -> None:

@@ -10,12 +10,12 @@ from urllib.parse import urlsplit
 
 import torch
 
+from rewriter.distributed import joining, rank_info
 from rewriter.runtime import startup
-from rewriter.runtime.ranks import joining, seat
 from rewriter.store.locks import host
 
 if TYPE_CHECKING:
-    from rewriter.runtime.process import Process
+    from rewriter.process import Process
 
 
 def install(process: Process) -> None:
@@ -57,9 +57,9 @@ def _seat(process: Process, rank: int, ranks: int, method: str) -> None:
         return
     if process.child:
         address = os.environ.get("MASTER_ADDR") if method.startswith("env:") else urlsplit(method).hostname
-        local = seat.is_loopback(address) or os.environ.get("LOCAL_WORLD_SIZE") == str(ranks)
+        local = rank_info.is_loopback(address) or os.environ.get("LOCAL_WORLD_SIZE") == str(ranks)
         launch = f"{ranks} {method} {address} {os.environ.get('MASTER_PORT')} {host() if local else ''}"
-        startup.start_rank(process, seat.Seat(rank, ranks, launch, local, address))
+        startup.start_rank(process, rank_info.RankInfo(rank, ranks, launch, local, address))
     elif process.ranks != ranks:
         joining.stand_down(
             process,

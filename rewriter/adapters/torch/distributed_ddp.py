@@ -16,13 +16,13 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from rewriter.adapters.torch.models import Module
-from rewriter.runtime.patcher import require
-from rewriter.runtime.state.kind import Parts, Recipe, Unsavable
-from rewriter.runtime.state.opaque import Remade
-from rewriter.runtime.state.registry import HANDLE
+from rewriter.patching.patcher import require
+from rewriter.state.handler import Parts, Recipe, Unsavable
+from rewriter.state.opaque import Remade
+from rewriter.state.registry import HANDLE
 
 if TYPE_CHECKING:
-    from rewriter.runtime.process import Process
+    from rewriter.process import Process
 
 _MOST_PASSES = 4
 """The regrouping follows the first pass, or for a static graph the second."""
@@ -52,11 +52,11 @@ def install(process: Process) -> None:
     process.patcher.wrap(cls, "_ddp_init_helper", make_reducer)
     process.patcher.wrap(dist.Reducer, "prepare_for_backward", prepare)
     process.patcher.wrap(dist.Reducer, "_rebuild_buckets", regroup)
-    process.kinds.register(cls, kind)
+    process.handlers.register(cls, kind)
     for handle in (dist.Reducer, dist.Logger, dist.Store, dist.Work):
-        process.kinds.register(handle, HANDLE)
+        process.handlers.register(handle, HANDLE)
     world = Remade(lambda _: (whole_world, ()))
-    process.kinds.register(dist.ProcessGroup, lambda group: world if group is dist.group.WORLD else HANDLE)
+    process.handlers.register(dist.ProcessGroup, lambda group: world if group is dist.group.WORLD else HANDLE)
 
 
 def whole_world() -> Any:

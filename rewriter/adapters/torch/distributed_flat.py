@@ -13,40 +13,40 @@ import torch
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.fsdp._flat_param import FlatParamHandle
 
-from rewriter.runtime.patcher import require
-from rewriter.runtime.state.kind import Kind, NotNow, Parts
-from rewriter.runtime.state.registry import HANDLE
+from rewriter.patching.patcher import require
+from rewriter.state.handler import NotNow, Parts, TypeHandler
+from rewriter.state.registry import HANDLE
 
 if TYPE_CHECKING:
-    from rewriter.runtime.process import Process
+    from rewriter.process import Process
 
 
 def install(process: Process) -> None:
     require(FlatParamHandle, "_free_unsharded_flat_param")
-    kinds, flat = process.kinds, Flat()
-    ordinary: Any = kinds._registered[torch.Tensor]
+    handlers, flat = process.handlers, Flat()
+    ordinary: Any = handlers._registered[torch.Tensor]
 
-    def choose(tensor: Any) -> Kind | None:
+    def choose(tensor: Any) -> TypeHandler | None:
         if _is_flat(tensor):
             return flat
         return HANDLE if type(tensor) is torch.Tensor and _is_flat(tensor._base) else ordinary(tensor)
 
     def wrap(original: Callable[..., None], wrapper: Any, *args: Any, **kwargs: Any) -> None:
-        kinds.register(torch.Tensor, choose)  # Only now, so that scripts without it do not pay for the test.
+        handlers.register(torch.Tensor, choose)  # Only now, so that scripts without it do not pay for the test.
         original(wrapper, *args, **kwargs)
         if wrapper._handle:
             require(wrapper._handle.flat_param, "_is_flat_param")
 
     process.patcher.wrap(FullyShardedDataParallel, "__init__", wrap)
-    kinds.register(FullyShardedDataParallel, Wrapper())
-    kinds.register(FlatParamHandle, HANDLE)
+    handlers.register(FullyShardedDataParallel, Wrapper())
+    handlers.register(FlatParamHandle, HANDLE)
 
 
 def _is_flat(tensor: Any) -> bool:
     return "_is_flat_param" in getattr(tensor, "__dict__", ())
 
 
-class Flat(Kind):
+class Flat(TypeHandler):
     def read(self, obj: Any) -> Parts:
         return {"@": obj.untyped_storage(), "grad": obj.grad, "none": getattr(obj, "_is_grad_none_mask", None)}
 
@@ -59,7 +59,7 @@ class Flat(Kind):
         obj.grad = parts["grad"]
 
 
-class Wrapper(Kind):
+class Wrapper(TypeHandler):
     def read(self, obj: Any) -> Parts:
         flat = obj._handle and obj._handle.flat_param
         return {"_modules": obj._modules, "training": obj.training, "_flat_param": flat, "@always written": []}

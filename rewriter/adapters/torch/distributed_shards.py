@@ -10,12 +10,12 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from rewriter.adapters.torch.models import Module
-from rewriter.runtime.patcher import require
-from rewriter.runtime.state.kind import Handle, NotNow, Parts
-from rewriter.runtime.state.registry import HANDLE
+from rewriter.patching.patcher import require
+from rewriter.state.handler import Handle, NotNow, Parts
+from rewriter.state.registry import HANDLE
 
 if TYPE_CHECKING:
-    from rewriter.runtime.process import Process
+    from rewriter.process import Process
 
 _SWITCHES = ("reduce_grads", "all_reduce_grads", "reshard_after_backward", "gradient_divide_factor")
 
@@ -23,7 +23,7 @@ _SWITCHES = ("reduce_grads", "all_reduce_grads", "reshard_after_backward", "grad
 def install(process: Process) -> None:
     """Each of these was public under a private name first."""
     for module in ("torch.distributed.tensor.placement_types", "torch.distributed._tensor.placement_types"):
-        process.on_import(module, lambda found: process.kinds.register_plain(found.Placement))
+        process.on_import(module, lambda found: process.handlers.register_plain(found.Placement))
     packages: set[str] = set()
 
     def found(module: Any) -> None:
@@ -51,14 +51,14 @@ def _install(process: Process, package: str) -> None:
 
     def gather(original: Callable[..., None], parameter: Any, *args: Any, **kwargs: Any) -> None:
         original(parameter, *args, **kwargs)
-        process.kinds.excluded[id(parameter._unsharded_param)] = parameter._unsharded_param
+        process.handlers.excluded[id(parameter._unsharded_param)] = parameter._unsharded_param
 
     require(FSDPParam, "_setattr_on_modules")
     require(FSDPParamGroup, "_to_sharded")
     process.patcher.wrap(FSDPParam, "init_unsharded_param", gather)
-    process.kinds.register(FSDPParam, HANDLE)
-    process.kinds.register(FSDPParamGroup, Group())
-    process.kinds.register(FSDPState, State())
+    process.handlers.register(FSDPParam, HANDLE)
+    process.handlers.register(FSDPParamGroup, Group())
+    process.handlers.register(FSDPState, State())
 
 
 class State(Handle):

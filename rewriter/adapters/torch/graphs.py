@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from rewriter.runtime.process import current
-from rewriter.runtime.state.kind import NotNow
+from rewriter import debug
+from rewriter.process import current
+from rewriter.state.handler import NotNow
 
 if TYPE_CHECKING:
-    from rewriter.runtime.process import Process
+    from rewriter.process import Process
 
 _MOST_NODES = 50
 
@@ -50,6 +51,7 @@ def _is_spent(root: Any) -> bool:
                 if name.startswith("_raw_saved_") and not _has_hook(getattr(node, name)):
                     getattr(node, name.removeprefix("_raw"), None)  # A Python function's node has only the raw one.
         except RuntimeError:
+            debug.swallowed()
             return True
         waiting += (following for following, _ in node.next_functions if following is not None)
     return False

@@ -17,13 +17,13 @@ from typing import TYPE_CHECKING, Any
 from torch.utils.data import dataloader
 
 from rewriter.adapters.torch import workers
-from rewriter.runtime.patcher import require, require_call
-from rewriter.runtime.state.instances import blank
-from rewriter.runtime.state.kind import Inexact, Kind, Parts, Recipe
-from rewriter.runtime.state.registry import HANDLE
+from rewriter.patching.patcher import require, require_call
+from rewriter.state.handler import Inexact, Parts, Recipe, TypeHandler
+from rewriter.state.instances import blank
+from rewriter.state.registry import HANDLE
 
 if TYPE_CHECKING:
-    from rewriter.runtime.process import Process
+    from rewriter.process import Process
 
 _FIELDS = ("_num_yielded", "_send_idx", "_rcvd_idx", "_task_info", "_tasks_outstanding", "_workers_status")
 _MACHINERY = (
@@ -69,8 +69,8 @@ def install(process: Process) -> None:
     process.patcher.wrap(cls, "__init__", start)
     process.patcher.wrap(cls, "_get_data", get_data)
     kind = Iterator()
-    process.kinds.register(cls, lambda iterator: kind if iterator._detrain.owner == os.getpid() else HANDLE)
-    process.kinds.register(_Traffic, Traffic())
+    process.handlers.register(cls, lambda iterator: kind if iterator._detrain.owner == os.getpid() else HANDLE)
+    process.handlers.register(_Traffic, Traffic())
 
 
 class _Extras:
@@ -118,7 +118,7 @@ class _Traffic:
         self.problem: str | None = None
 
 
-class Traffic(Kind):
+class Traffic(TypeHandler):
     def recipe(self, obj: _Traffic) -> Recipe:
         iterator, own = obj.iterator, vars(obj.iterator)
         answers = _ask(iterator, {number: workers.Request() for number in _running(iterator)})
@@ -143,7 +143,7 @@ def traffic(saved: dict[str, Any]) -> _Traffic:
     return made
 
 
-class Iterator(Kind):
+class Iterator(TypeHandler):
     phase = 2
 
     def read(self, obj: Any) -> Parts:

@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from rewriter.runtime.state.code import imported
-from rewriter.runtime.state.constants import CONSTANT
-from rewriter.runtime.state.instances import Instance
-from rewriter.runtime.state.kind import Kind, Parts, Weight
-from rewriter.runtime.state.opaque import Remade
+from rewriter.state.code import imported
+from rewriter.state.constants import CONSTANT
+from rewriter.state.handler import Parts, TypeHandler, Weight
+from rewriter.state.instances import Instance
+from rewriter.state.opaque import Remade
 
 if TYPE_CHECKING:
-    from rewriter.runtime.process import Process
+    from rewriter.process import Process
 
 _MACHINERY = (
     "torch._C torch._dynamo torch._functorch torch._inductor torch._ops torch.autograd.profiler torch.cuda.graphs "
@@ -25,24 +25,24 @@ _TABLES = {"_parameters", "_buffers", "_non_persistent_buffers_set", "_modules"}
 
 
 def install(process: Process) -> None:
-    process.kinds.register_handles(*_MACHINERY.split())
-    process.kinds.register_named("torch.nn.attention.flex_attention", None)  # A block mask is made of tensors.
-    process.kinds.register(torch.nn.Module, Module(process))
-    process.kinds.register(torch.optim.Optimizer, Optimizer())
+    process.handlers.register_handles(*_MACHINERY.split())
+    process.handlers.register_named("torch.nn.attention.flex_attention", None)  # A block mask is made of tensors.
+    process.handlers.register(torch.nn.Module, Module(process))
+    process.handlers.register(torch.optim.Optimizer, Optimizer())
     # TorchScript is being removed from PyTorch.
-    for name, kind in {"ScriptModule": Scripted(), "ScriptFunction": Kind(), "ScriptObject": CONSTANT}.items():
+    for name, kind in {"ScriptModule": Scripted(), "ScriptFunction": TypeHandler(), "ScriptObject": CONSTANT}.items():
         if cls := getattr(getattr(torch, "jit", None), name, None) or getattr(torch, name, None):
-            process.kinds.register(cls, kind)
+            process.handlers.register(cls, kind)
     for limits in (torch.finfo, torch.iinfo):
-        process.kinds.register(limits, Remade(lambda obj: (type(obj), (getattr(torch, obj.dtype),))))
+        process.handlers.register(limits, Remade(lambda obj: (type(obj), (getattr(torch, obj.dtype),))))
     # An operator's class is private, and its text is its path under `torch.ops`.
     for operator in (torch.ops.aten.add, torch.ops.aten.add.Tensor):
-        process.kinds.register(type(operator), Remade(lambda obj: (imported, ("torch", f"ops.{obj}"))))
+        process.handlers.register(type(operator), Remade(lambda obj: (imported, ("torch", f"ops.{obj}"))))
 
 
 class Module(Instance):
     def __init__(self, process: Process) -> None:
-        self._kinds = process.kinds
+        self._kinds = process.handlers
 
     def weights(self, obj: Any) -> dict[str, Weight] | None:
         # `state_dict` would run the script's hooks, and for a sharded model talk to the other ranks.
@@ -62,7 +62,7 @@ class Module(Instance):
         return found
 
 
-class Scripted(Kind):
+class Scripted(TypeHandler):
     """TorchScript keeps a module's attributes in C++."""
 
     def read(self, obj: Any) -> Parts:

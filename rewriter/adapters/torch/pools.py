@@ -15,10 +15,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from rewriter.runtime.pools import Library, Streams, streams_of
+from rewriter import debug
+from rewriter.determinism.pools import Library, Streams, streams_of
 
 if TYPE_CHECKING:
-    from rewriter.runtime.process import Process
+    from rewriter.process import Process
 
 _DRAWING = (
     "rand randn randint randperm normal bernoulli multinomial poisson binomial _standard_gamma _sample_dirichlet "
@@ -102,7 +103,7 @@ class _OwnGenerators(TorchFunctionMode):
             return func(*args, **kwargs)
         own = self._generators().on(device)
         if name in _TAKE_A_GENERATOR:
-            with contextlib.suppress(TypeError):  # Older releases have no such argument for `rand_like`.
+            with debug.suppress(TypeError):  # Older releases have no such argument for `rand_like`.
                 return func(*args, **{**kwargs, "generator": own})
         if func is torch.nn.functional.dropout:
             return _dropout(own, *args, **kwargs)

@@ -18,10 +18,10 @@ import torch
 from rewriter.adapters.torch.devices import wrap_both
 from rewriter.adapters.torch.dispatch import wrap_kernel
 from rewriter.adapters.torch.seeding import to_bytes, to_tensor
-from rewriter.runtime.features import REMEDY, Moved
+from rewriter.patching.features import REMEDY, Moved
 
 if TYPE_CHECKING:
-    from rewriter.runtime.process import Process
+    from rewriter.process import Process
 
 _NEEDED = ("dropout", "train", "dropout_state")
 _COMPILER = ("torch._dynamo", "torch._inductor")
@@ -34,7 +34,7 @@ def install(process: Process) -> None:
         for name in ("manual_seed", "set_rng_state"):
             wrap_both(process, torch.cuda, name, dropout.reset_one)
         wrap_both(process, torch.cuda, "manual_seed_all", dropout.reset_all)
-        process.add_ambient("torch.cudnn dropout", dropout.read, dropout.write)
+        process.add_global_state("torch.cudnn dropout", dropout.read, dropout.write)
 
 
 class DropoutState:

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import DataLoader
 
-from rewriter.runtime.state.instances import Instance
-from rewriter.runtime.state.kind import Hidden
+from rewriter.state.handler import Hidden
+from rewriter.state.instances import Instance
 
 if TYPE_CHECKING:
-    from rewriter.runtime.process import Process
+    from rewriter.process import Process
 
 
 def install(process: Process) -> None:
@@ -24,8 +24,8 @@ def install(process: Process) -> None:
     def iterate(original: Callable[..., Any], loader: Any) -> Any:
         iterator = original(loader)
         is_stock = type(iterator).__module__ == DataLoader.__module__
-        if loader.num_workers and is_stock and isinstance(process.kinds.of(iterator), Instance):
-            process.kinds.register(type(iterator), hidden)
+        if loader.num_workers and is_stock and isinstance(process.handlers.of(iterator), Instance):
+            process.handlers.register(type(iterator), hidden)
         return iterator
 
     process.patcher.wrap(DataLoader, "__iter__", iterate)

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from rewriter.runtime.state.kind import Kind, Parts, Recipe, window
+from rewriter.state.handler import Parts, Recipe, TypeHandler, window
 
 if TYPE_CHECKING:
-    from rewriter.runtime.process import Process
+    from rewriter.process import Process
 
 BACKENDS = ("cuda", "xpu")
 
@@ -23,13 +23,13 @@ def install(process: Process) -> None:
         return drawn
 
     torch.manual_seed(process.seed)
-    process.add_ambient("torch", _read, _write, lambda value: torch.manual_seed(value % 2**64))
-    process.kinds.register(torch.Generator, Generator())
+    process.add_global_state("torch", _read, _write, lambda value: torch.manual_seed(value % 2**64))
+    process.handlers.register(torch.Generator, Generator())
     with process.feature("making `torch.seed` repeatable"):
         process.patcher.wrap(torch, "seed", seed)
         process.patcher.wrap(torch.random, "seed", seed)
     with process.feature("keeping the keys of hooks apart"):
-        process.add_ambient("torch.hooks", lambda: RemovableHandle.next_id, _write_hook_id)
+        process.add_global_state("torch.hooks", lambda: RemovableHandle.next_id, _write_hook_id)
     with process.feature("keeping the number of threads"):
         if (threads := process.remember("torch threads", torch.get_num_threads())) != torch.get_num_threads():
             torch.set_num_threads(threads)
@@ -78,7 +78,7 @@ def _write_hook_id(saved: int) -> None:
     RemovableHandle.next_id = max(RemovableHandle.next_id, saved)
 
 
-class Generator(Kind):
+class Generator(TypeHandler):
     def read(self, obj: Any) -> Parts:
         return {"@": to_bytes(obj.get_state())}
 

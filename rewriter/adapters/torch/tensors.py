@@ -10,15 +10,16 @@ from typing import TYPE_CHECKING, Any
 import torch
 import xxhash
 
+from rewriter import debug
 from rewriter.adapters.torch import device_memory, graphs
-from rewriter.runtime.patcher import require
-from rewriter.runtime.state.instances import refill
-from rewriter.runtime.state.kind import Kind, Leftover, Memory, Parts, Recipe, Weight, window
-from rewriter.runtime.state.opaque import PICKLED
-from rewriter.runtime.state.registry import HANDLE
+from rewriter.patching.patcher import require
+from rewriter.state.handler import Leftover, Memory, Parts, Recipe, TypeHandler, Weight, window
+from rewriter.state.instances import refill
+from rewriter.state.opaque import PICKLED
+from rewriter.state.registry import HANDLE
 
 if TYPE_CHECKING:
-    from rewriter.runtime.process import Process
+    from rewriter.process import Process
 
 _ORDINARY = (torch.Tensor, torch.nn.Parameter)
 # `register_hook` and `register_post_accumulate_grad_hook` keep their tables here, outside a tensor's `__dict__`.
@@ -40,10 +41,10 @@ def install(process: Process) -> None:
         require(torch.Tensor, *_HOOKS)
     with process.feature("waiting for accelerators"):
         device_memory.install(process)
-    process.kinds.register_plain(torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format)
+    process.handlers.register_plain(torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format)
     dense, wrapper = Dense(graphs.Graphs(process)), Wrapper()
 
-    def choose(tensor: Any) -> Kind:
+    def choose(tensor: Any) -> TypeHandler:
         if type(tensor) not in _ORDINARY and hasattr(tensor, "__tensor_flatten__"):
             return wrapper
         with _raw(tensor):
@@ -54,8 +55,8 @@ def install(process: Process) -> None:
             )
         return dense if is_dense else PICKLED
 
-    process.kinds.register(torch.Tensor, choose)
-    process.kinds.register(torch.UntypedStorage, lambda storage: HOST if storage.device.type == "cpu" else DEVICE)
+    process.handlers.register(torch.Tensor, choose)
+    process.handlers.register(torch.UntypedStorage, lambda storage: HOST if storage.device.type == "cpu" else DEVICE)
 
 
 def _raw(tensor: Any) -> Any:
@@ -63,7 +64,7 @@ def _raw(tensor: Any) -> Any:
     return _UNGUARDED if type(tensor) in _ORDINARY else torch._C.DisableTorchFunctionSubclass()
 
 
-class Dense(Kind):
+class Dense(TypeHandler):
     weak = True
 
     def __init__(self, watch: graphs.Graphs) -> None:
@@ -118,7 +119,7 @@ class Dense(Kind):
         return tensor, (type(obj), parts["@"], obj.dtype, parts["@layout"], in_graph)
 
     def layout(self, obj: Any) -> Weight | None:
-        with _raw(obj), contextlib.suppress(Leftover):
+        with _raw(obj), debug.suppress(Leftover):
             offset = obj.storage_offset() * obj.element_size()
             code = _CODES.get(obj.dtype)
             return (device_memory.storage_of(obj), code, tuple(obj.size()), offset, obj.stride()) if code else None
@@ -160,7 +161,7 @@ def tensor(cls: Any, storage: Any, dtype: torch.dtype, layout: tuple[int, ...], 
     return made if cls is torch.Tensor else made.as_subclass(cls)
 
 
-class Wrapper(Kind):
+class Wrapper(TypeHandler):
     """A subclass that only wraps other tensors, as a sharded or a quantized one does."""
 
     def read(self, obj: Any) -> Parts:

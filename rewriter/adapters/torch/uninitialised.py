@@ -7,7 +7,6 @@ fills every operation's result, and with NaN, so we patch instead, and only once
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import os
 import re
@@ -17,15 +16,16 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from rewriter.runtime.lookalike import Lookalike
-from rewriter.runtime.observer import Observer
-from rewriter.runtime.patcher import require
-from rewriter.runtime.scanning import when_source_has
-from rewriter.runtime.state.kind import window
+from rewriter import debug
+from rewriter.patching.lookalike import Lookalike
+from rewriter.patching.patcher import require
+from rewriter.process.observer import Observer
+from rewriter.process.scanning import when_source_has
+from rewriter.state.handler import window
 
 if TYPE_CHECKING:
-    from rewriter.runtime.loops import Loop
-    from rewriter.runtime.process import Process
+    from rewriter.engine.loops import Loop
+    from rewriter.process import Process
 
 _FUNCTIONS = re.compile(rb"\b(?<!np\.)(?<!numpy\.)(new_empty|empty_like|empty_strided|empty\((?!\)))|torch\.empty\b")
 _CONSTRUCTORS = re.compile(rb"Tensor\((?![\[)])")
@@ -49,7 +49,7 @@ def _patch_functions(process: Process) -> None:
         return zeroing(original_new_empty, tensor, *args, **kwargs)
 
     require(torch.jit._builtins, "_register_builtin")
-    process.kinds.register_plain(Lookalike)
+    process.handlers.register_plain(Lookalike)
     for name in ("empty", "empty_like", "empty_strided"):
         replacement = Lookalike(torch, name, zeroing)
         torch.jit._builtins._register_builtin(replacement, f"aten::{name}")  # TorchScript knows functions by their ids.
@@ -61,10 +61,10 @@ def _clear(tensor: Any) -> None:
     if type(tensor) is not torch.Tensor or tensor.layout != torch.strided or tensor.is_quantized or tensor.is_meta:
         return
     if tensor.is_cpu and tensor.nbytes >= _LARGE_BYTES and tensor.is_contiguous():
-        with contextlib.suppress(RuntimeError):  # Inside `vmap` it has no memory of its own.
+        with debug.suppress(RuntimeError):  # Inside `vmap` it has no memory of its own.
             if not torch.frombuffer(window(tensor.data_ptr(), tensor.nbytes), dtype=torch.uint8).any():
                 return  # Fresh pages are zero already, and writing would take them into use.
-    with contextlib.suppress(RuntimeError):  # Some types have no operations at all.
+    with debug.suppress(RuntimeError):  # Some types have no operations at all.
         tensor.detach().zero_()
 
 
@@ -77,6 +77,7 @@ def _clear_allocations_in_set_up(process: Process) -> None:
         loaded = ctypes.CDLL(os.path.join(os.path.dirname(torch.__file__), "lib", library))
         switch = ctypes.c_bool.in_dll(loaded, "FLAGS_caffe2_cpu_allocator_do_zero_fill")
     except (OSError, ValueError):
+        debug.swallowed()
         return  # Such a tensor, if never written, then passes for changed data, and the new run says so.
 
     class Switch(Observer):

@@ -18,15 +18,17 @@ from typing import Any
 
 from torch.utils.data._utils import worker as stock
 
-from rewriter.runtime import honesty, seeding
-from rewriter.runtime.features import REMEDY
-from rewriter.runtime.patcher import Moved, require
-from rewriter.runtime.process import Current, Process
-from rewriter.runtime.state import code
-from rewriter.runtime.state.baseline import Baseline
-from rewriter.runtime.state.kind import Inexact, Leftover, Parts, Recipe
-from rewriter.runtime.state.restore import Restoration
-from rewriter.runtime.state.snapshot import capture
+from rewriter import debug
+from rewriter.determinism import seeding
+from rewriter.engine import unsavable
+from rewriter.patching.features import REMEDY
+from rewriter.patching.patcher import Moved, require
+from rewriter.process import Current, Process
+from rewriter.state import code
+from rewriter.state.baseline import Baseline
+from rewriter.state.handler import Inexact, Leftover, Parts, Recipe
+from rewriter.state.restore import Restoration
+from rewriter.state.snapshot import capture
 from rewriter.store import Tensor
 from rewriter.workspace.project import find_root
 from rewriter.workspace.settings import Settings
@@ -149,17 +151,19 @@ class _Tasks:
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
             signal.signal(_QUIT, lambda *_: os._exit(0))
         process = self._process
-        process.ambient = {name: state for name, state in process.ambient.items() if state.reseed or name == "entropy"}
+        process.global_state = {
+            name: state for name, state in process.global_state.items() if state.reseed or name == "entropy"
+        }
         function = _UsingGlobals()
-        process.kinds.register(
+        process.handlers.register(
             types.FunctionType,
             lambda each: (
-                function if process.project.owns(each.__code__.co_filename) else process.kinds.of_function(each)
+                function if process.project.owns(each.__code__.co_filename) else process.handlers.of_function(each)
             ),
         )
-        process.kinds.register(_Globals, _NamedGlobals())
+        process.handlers.register(_Globals, _NamedGlobals())
         loops = process.forked_from.active if process.forked_from else []
-        with contextlib.suppress(Exception):  # Without a baseline, `_save` falls back on replay.
+        with debug.suppress(Exception):  # Without a baseline, `_save` falls back on replay.
             roots = {name: frame.f_locals[name] for name in ("dataset", "collate_fn")}
             baseline = Baseline(process, roots, loops[-1].baseline if loops else None)
             baseline.fingerprint()
@@ -173,7 +177,7 @@ class _Tasks:
         if self._baseline is not None:
             self._baseline.roots["fetcher"] = fetcher
             taken = capture(self._baseline, spell_out=_SPELLED_OUT)
-            moving = honesty.sources(self._process.kinds, getattr(fetcher, "dataset_iter", None))
+            moving = unsavable.sources(self._process.handlers, getattr(fetcher, "dataset_iter", None))
             lost = [
                 f"in a loader's worker, `{node.path()}`: {why}"
                 for node, obj, why in taken.problems
@@ -193,7 +197,7 @@ class _Tasks:
             if state["epoch"] != self._epoch or repr(tasks[: len(self._done)]) != repr(self._done[: len(tasks)]):
                 raise Inexact("the dataset's state could not be saved, and cannot be replayed from here")
             for task in tasks[len(self._done) :]:
-                with contextlib.suppress(StopIteration):
+                with debug.suppress(StopIteration):
                     fetcher.fetch(task)  # type: ignore[union-attr]
             self._done = tasks
         elif "objects" in state:

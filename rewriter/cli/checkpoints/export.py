@@ -8,8 +8,8 @@ from pathlib import Path
 from rewriter.cli.checkpoints import choosing, display
 from rewriter.cli.console import show, tell
 from rewriter.errors import DetrainError
-from rewriter.runtime.record import events
-from rewriter.store import Checkpoint, Damaged, Link
+from rewriter.record import events
+from rewriter.store import Checkpoint, Damaged, LoopSnapshot
 from rewriter.store.export import find_models, gather, write_tensors
 
 HELP = "write a model's weights as a safetensors file"
@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    checkpoint, links = _load(choosing.candidates(args.checkpoint), args.rank)
+    checkpoint, snapshots = _load(choosing.candidates(args.checkpoint), args.rank)
     source = f"checkpoint {checkpoint.number} of {checkpoint.run.folder.name}"
     models = find_models(checkpoint.describe(args.rank))
     name = _choose(args.model, list(models), source)
@@ -35,7 +35,7 @@ def main(args: argparse.Namespace) -> int:
         raise DetrainError(f"{output} exists; give another name with -o, or --force to replace it")
     if output.exists() and not output.is_file():
         raise DetrainError(f"{output} is not a regular file; give another name with -o")
-    tensors = gather(links, models[name])
+    tensors = gather(snapshots, models[name])
     if not tensors:
         raise DetrainError(f"training changed none of {name}, so {source} holds none of it; take it from its source")
     step = display.plain(checkpoint.meta.get("step"))
@@ -59,7 +59,7 @@ def main(args: argparse.Namespace) -> int:
     return 0
 
 
-def _load(candidates: list[Checkpoint], rank: int) -> tuple[Checkpoint, list[Link]]:
+def _load(candidates: list[Checkpoint], rank: int) -> tuple[Checkpoint, list[LoopSnapshot]]:
     for checkpoint in candidates[:-1]:
         try:
             with display.progress("checking") as progress:

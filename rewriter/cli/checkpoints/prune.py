@@ -9,7 +9,7 @@ from rewriter.cli import set_aside
 from rewriter.cli.checkpoints import choosing, display
 from rewriter.cli.console import show
 from rewriter.errors import DetrainError
-from rewriter.runtime.outputs import leftovers
+from rewriter.outputs import leftovers
 from rewriter.store import NewerFormat, Run
 from rewriter.store.pruning import USERS_FOLDERS, Pruned, prune
 from rewriter.workspace.project import find_root

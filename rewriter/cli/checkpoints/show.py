@@ -6,7 +6,7 @@ from typing import Any
 from rewriter.cli.checkpoints import choosing, display, listing
 from rewriter.cli.console import show
 from rewriter.store.export import find_models
-from rewriter.store.link import StoredLink
+from rewriter.store.snapshot import StoredSnapshot
 
 HELP = "show what a checkpoint holds, under the script's own names"
 
@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     checkpoint = choosing.candidates(args.checkpoint)[0]
     with choosing.remedy_for_damage():
-        links = checkpoint.describe(args.rank)
+        snapshots = checkpoint.describe(args.rank)
         if args.check:
             with display.progress("checking") as progress:
                 checkpoint.load(args.rank, progress=progress)
@@ -30,14 +30,14 @@ def main(args: argparse.Namespace) -> int:
         **listing.describe_checkpoint(checkpoint),
         "rank": args.rank,
         "checked": args.check,
-        "links": list(map(_describe_link, links)),
+        "links": list(map(_describe_link, snapshots)),
         "models": [
             {
                 "name": name,
                 "stored": [key for key, source in weights.items() if source],
                 "left_to_setup": [key for key, source in weights.items() if not source],
             }
-            for name, weights in find_models(links).items()
+            for name, weights in find_models(snapshots).items()
         ],
     }
     if args.json:
@@ -47,14 +47,14 @@ def main(args: argparse.Namespace) -> int:
     return 0
 
 
-def _describe_link(link: StoredLink) -> dict[str, Any]:
+def _describe_link(snapshot: StoredSnapshot) -> dict[str, Any]:
     return {
-        **{key: link.meta.get(key) for key in ("loop", "count", "ended")},
-        "bytes": sum(extent.size for extent in link.extents()),
-        "variables": link.meta.get("variables", []),
+        **{key: snapshot.meta.get(key) for key in ("loop", "count", "ended")},
+        "bytes": sum(extent.size for extent in snapshot.extents()),
+        "variables": snapshot.meta.get("variables", []),
         "tensors": [
             {"name": name, "dtype": dtype, "shape": shape, "bytes": extent.size, "file": extent.file}
-            for name, dtype, shape, extent in link.tensors
+            for name, dtype, shape, extent in snapshot.tensors
         ],
     }
 
@@ -66,10 +66,12 @@ def _print(facts: dict[str, Any], age: str) -> None:
     show(facts["path"])
     if facts["checked"]:
         show("every checksum holds", "green")
-    for link in facts["links"]:
-        done = f"{'ended' if link['ended'] else 'saved'} after {display.counted(link['count'] or 0, 'iteration')}"
-        show(f"\nloop at {display.plain(link['loop'])}, {done} ({display.size(link['bytes'])})", "bold")
-        variables = sorted(link["variables"], key=lambda variable: (-variable["bytes"], variable["name"]))
+    for snapshot in facts["links"]:
+        done = (
+            f"{'ended' if snapshot['ended'] else 'saved'} after {display.counted(snapshot['count'] or 0, 'iteration')}"
+        )
+        show(f"\nloop at {display.plain(snapshot['loop'])}, {done} ({display.size(snapshot['bytes'])})", "bold")
+        variables = sorted(snapshot["variables"], key=lambda variable: (-variable["bytes"], variable["name"]))
         rows = [
             (each["name"], each["type"], display.size(each["bytes"]) if each["bytes"] else "") for each in variables
         ]

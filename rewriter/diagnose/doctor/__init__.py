@@ -12,7 +12,7 @@ from rewriter import __version__
 from rewriter.diagnose.doctor.frameworks import FRAMEWORKS, examine_framework
 from rewriter.diagnose.doctor.storage import examine_folder
 from rewriter.errors import DetrainError
-from rewriter.runtime.record.machine import VARIABLES, usable_cores
+from rewriter.record.machine import VARIABLES, usable_cores
 from rewriter.workspace.project import checkpoint_folder
 from rewriter.workspace.settings import load_settings
 

@@ -3,8 +3,8 @@
 import importlib.util
 from pathlib import Path
 
-from rewriter.runtime import seeding
-from rewriter.runtime.process import Process
+from rewriter.determinism import seeding
+from rewriter.process import Process
 from rewriter.workspace.settings import Settings
 
 _UPGRADE = "upgrade detrain-rewrite, or install a release of the framework that it supports"

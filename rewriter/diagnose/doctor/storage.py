@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from rewriter import debug
 from rewriter.store import list_runs
 
 LEAST_ROOM = 10**9
@@ -42,5 +43,6 @@ def _largest_run(folder: Path) -> int:
     try:
         sizes = [sum(file.stat().st_size for file in run.folder.glob("checkpoints/*")) for run in list_runs(folder)]
     except OSError:  # Unreadable, or a live run has just pruned a file.
+        debug.swallowed()
         return 0
     return max(sizes, default=0)

@@ -6,10 +6,10 @@ from pathlib import Path
 from types import FrameType
 from typing import NoReturn
 
-from rewriter.diagnose.launch.target import Target
+from rewriter import messages
 from rewriter.diagnose.tracing.watching import Request, trace_script
 from rewriter.errors import DetrainError
-from rewriter.runtime import messages
+from rewriter.launch.target import Target
 
 
 def begin(frame: FrameType) -> NoReturn:

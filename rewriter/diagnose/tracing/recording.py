@@ -13,10 +13,11 @@ from time import perf_counter_ns
 from types import FrameType
 from typing import Any
 
+from rewriter import debug
 from rewriter.adapters.probes.ops import Operation
 from rewriter.diagnose.tracing.results import Call, Invocation, Trace
 from rewriter.diagnose.values import describe, digest
-from rewriter.runtime.project import Project
+from rewriter.script.project import Project
 
 Callback = Callable[[Invocation], object]
 MOST_CALLS = 200_000
@@ -160,6 +161,7 @@ def _arguments(function: Callable[..., Any], invocation: Invocation) -> tuple[di
         signature = inspect.signature(function)
         given = signature.bind(*invocation.args, **invocation.kwargs).arguments
     except (TypeError, ValueError):  # A builtin has no signature, and a wrong call is for the function to refuse.
+        debug.swallowed()
         given = {str(index): value for index, value in enumerate(invocation.args)} | invocation.kwargs
         return {name: describe(value) for name, value in given.items()}, {}
     left = [one for one in signature.parameters.values() if one.name not in given and one.default is not one.empty]

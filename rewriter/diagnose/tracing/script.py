@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from importlib.machinery import SourceFileLoader
 from types import ModuleType
 
-from rewriter.runtime.project import Project
+from rewriter.script.project import Project
 
 
 @contextlib.contextmanager

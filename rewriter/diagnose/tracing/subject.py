@@ -8,13 +8,15 @@ import traceback
 from pathlib import Path
 from typing import Any, NoReturn
 
-from rewriter.diagnose.launch import tracebacks
-from rewriter.diagnose.launch.target import Target
+from rewriter import debug
+from rewriter.determinism import pools, seeding
 from rewriter.diagnose.tracing.tracer import Tracer
 from rewriter.diagnose.tracing.watching import LOOPS, REPORT, TRACE
 from rewriter.errors import DetrainError
-from rewriter.runtime import pools, relaunch, seeding
-from rewriter.runtime.process import Current, Process
+from rewriter.launch import tracebacks
+from rewriter.launch.target import Target
+from rewriter.process import Current, Process
+from rewriter.script import relaunch
 from rewriter.workspace.project import find_root
 from rewriter.workspace.settings import Settings
 
@@ -30,6 +32,7 @@ def main(folder: str, text: str) -> None:
         try:
             _report(Path(folder), script, tracer, outcome)
         except Exception:
+            debug.swallowed()
             traceback.print_exc()
         relaunch.flush()
         os._exit(0)  # The script's threads and exit handlers expect a run that came to its end.

@@ -1,14 +1,14 @@
 """Finding what a dotted name means, and putting a wrapper wherever the script could reach it."""
 
-import contextlib
 import inspect
 import sys
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
+from rewriter import debug
 from rewriter.errors import DetrainError
-from rewriter.runtime.patcher import Patcher
+from rewriter.patching.patcher import Patcher
 
 Function = Callable[..., Any]
 
@@ -24,6 +24,7 @@ def resolve(name: str, modules: dict[str, ModuleType]) -> tuple[Any, str] | None
                     owner = getattr(owner, part)
                 getattr(owner, last)
             except AttributeError:
+                debug.swallowed()
                 return None
             return owner, last
     return None
@@ -93,7 +94,7 @@ def _names_in_modules(*others: dict[str, Any]) -> Iterator[tuple[dict[str, Any],
     namespaces = list(others)
     for name, module in list(sys.modules.items()):
         if name.partition(".")[0] != "rewriter":
-            with contextlib.suppress(AttributeError):
+            with debug.suppress(AttributeError):
                 namespaces.append(
                     object.__getattribute__(module, "__dict__")
                 )  # A lazy module loads on any other access.

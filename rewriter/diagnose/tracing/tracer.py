@@ -15,9 +15,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from rewriter import debug
 from rewriter.adapters.probes import calls as call_probes
 from rewriter.adapters.probes import ops as op_probes
-from rewriter.diagnose.launch.target import Target
 from rewriter.diagnose.tracing import marks, targets
 from rewriter.diagnose.tracing.marking import ALIAS, mark
 from rewriter.diagnose.tracing.recording import Callback, Recording, Watch
@@ -25,8 +25,9 @@ from rewriter.diagnose.tracing.results import Invocation, Trace
 from rewriter.diagnose.tracing.script import as_main
 from rewriter.diagnose.tracing.training import Enough, Training
 from rewriter.errors import DetrainError
-from rewriter.runtime.patcher import Patcher
-from rewriter.runtime.project import Project
+from rewriter.launch.target import Target
+from rewriter.patching.patcher import Patcher
+from rewriter.script.project import Project
 from rewriter.workspace.project import find_root
 
 
@@ -111,7 +112,7 @@ class Tracer:
             try:
                 exec(self._marked(project.script), namespace)
             except Enough:
-                pass
+                debug.swallowed()
             except SystemExit as error:
                 if error.code not in (None, 0):
                     raise
@@ -185,7 +186,7 @@ class Tracer:
 
     def _get_code(self, original: Callable[..., Any], loader: SourceFileLoader, name: str) -> Any:
         if self._project.owns(loader.path):
-            with contextlib.suppress(DetrainError):  # Python has its own words for a file that does not parse.
+            with debug.suppress(DetrainError):  # Python has its own words for a file that does not parse.
                 return self._marked(loader.path)
         return original(loader, name)
 
@@ -254,7 +255,7 @@ class Tracer:
                 self.training.drew(description)
 
         cls, key = type(iterator), id(iterator)
-        with contextlib.suppress(TypeError, DetrainError):  # A subclass may return a generator, which takes no patch.
+        with debug.suppress(TypeError, DetrainError):  # A subclass may return a generator, which takes no patch.
             weakref.finalize(iterator, self._loaders.pop, key, None)
             self._loaders[key] = loader
             for name in ("__next__", "get_next_as_optional"):

@@ -15,7 +15,7 @@ from typing import Any
 from rewriter.diagnose.tracing.marking import TRAINER_METHODS, Site
 from rewriter.diagnose.tracing.results import Loop, Place, Trace
 from rewriter.diagnose.values import describe
-from rewriter.runtime.project import Project
+from rewriter.script.project import Project
 
 _MOST_WEIGHTS = 20_000
 _MOST_SPANS = 10_000

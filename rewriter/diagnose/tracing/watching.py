@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 import shutil
@@ -11,11 +10,12 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
+from rewriter import debug
 from rewriter.diagnose import child
-from rewriter.diagnose.launch.order import Order
-from rewriter.diagnose.launch.target import Target
 from rewriter.diagnose.scratch import scratch_for
 from rewriter.errors import DetrainError
+from rewriter.launch.order import Order
+from rewriter.launch.target import Target
 from rewriter.workspace.paths import shown
 from rewriter.workspace.project import checkpoint_folder, find_root, prepare_checkpoint_folder
 from rewriter.workspace.settings import load_settings
@@ -57,7 +57,7 @@ def trace_script(target: Target, request: Request, tell: Callable[[str], None], 
         env = {"PYTHONHASHSEED": str(request.seed), **scratch.environment(Order(only=os.devnull)), **_UNCOMPILED}
         env |= {"ENABLE_TRACE": "0", "DETRAIN_DISABLE": "1"}
         log = scratch.folder / "output"
-        with child.started(command, env, log) as process, contextlib.suppress(subprocess.TimeoutExpired):
+        with child.started(command, env, log) as process, debug.suppress(subprocess.TimeoutExpired):
             process.wait(request.seconds + _GRACE_SECONDS)
         reports = child.read_lines(scratch.folder / REPORT)
         if not reports or reports[0]["failure"]:

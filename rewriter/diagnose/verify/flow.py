@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import ast
-import contextlib
 import re
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from rewriter import debug
 from rewriter.errors import DetrainError
 from rewriter.source.modules import Library
 from rewriter.source.words import chain, last_name, quote
@@ -59,7 +59,7 @@ class Flow:
         self._writers: dict[str, list[Statement]] = {}
         trees = {}
         for file in files:
-            with contextlib.suppress(DetrainError):
+            with debug.suppress(DetrainError):
                 trees[file] = Library().read(Path(file)).node
         nodes = [node for tree in trees.values() for node in ast.walk(tree)]
         self._parameters: dict[str, set[str]] = {}

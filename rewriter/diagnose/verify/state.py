@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import pickle
 import re
 from collections import deque
@@ -11,13 +10,14 @@ from typing import TYPE_CHECKING, Any
 
 import xxhash
 
+from rewriter import debug
 from rewriter.adapters.probes.arrays import as_array
 from rewriter.diagnose import values
-from rewriter.runtime.state import bulk
-from rewriter.runtime.state.kind import Handle, Kind, Memory, Unsavable
+from rewriter.state import bulk
+from rewriter.state.handler import Handle, Memory, TypeHandler, Unsavable
 
 if TYPE_CHECKING:
-    from rewriter.runtime.process import Process
+    from rewriter.process import Process
 
 TENSOR, GENERATOR, VALUE = "tensor", "generator", "value"
 State = dict[str, tuple[str, str, str]]
@@ -37,9 +37,11 @@ def _variables(process: Process, scopes: dict[str, Any], roots: dict[str, Any]) 
     frames = [name for name in scopes if name.startswith("@frame")]
     # A restore may change the order of the names, and which of two names reaches an object first must not change.
     for label in (*reversed(frames), *(name for name in scopes if name not in frames)):
-        scope, kind = scopes[label], process.kinds.of(scopes[label])
+        scope, handler = scopes[label], process.handlers.of(scopes[label])
         title = f"{scope.frame.f_code.co_name}()" if label in frames else label.removeprefix("@module ")
-        variables = {name: value for name, value in kind.read(scope).items() if isinstance(name, str)} if kind else {}
+        variables = (
+            {name: value for name, value in handler.read(scope).items() if isinstance(name, str)} if handler else {}
+        )
         yield from ((f"{title}|{name}", variables[name]) for name in sorted(variables))
     yield from ((f"fit|{name}", value) for name, value in sorted(roots.items()) if not name.startswith("@"))
 
@@ -48,7 +50,7 @@ class _Reader:
     """Inside a library's objects only tensors and generators count: the rest is full of addresses, ids and times."""
 
     def __init__(self, process: Process) -> None:
-        self._process, self._kind_of = process, process.kinds.of
+        self._process, self._kind_of = process, process.handlers.of
         self._state: State = {}
         self._seen: dict[int, Any] = {}
 
@@ -59,20 +61,20 @@ class _Reader:
         for path, value in sorted(variables, key=lambda variable: not self._is_model(variable[1])):
             if own_names[id(value)] == path or self._kind_of(value) is None or as_array(value):
                 self._walk(path, value)
-        for name, ambient in list(self._process.ambient.items()):
-            if ambient.reseed:  # The others are not generators, but our own books.
-                self._state[f"global generator|{name}"] = (GENERATOR, values.digest(ambient.read()) or "", "")
+        for name, global_state in list(self._process.global_state.items()):
+            if global_state.reseed:  # The others are not generators, but our own books.
+                self._state[f"global generator|{name}"] = (GENERATOR, values.digest(global_state.read()) or "", "")
         return self._state
 
     def _is_model(self, value: Any) -> bool:
-        kind = self._kind_of(value)
-        return kind is not None and type(kind).weights is not Kind.weights
+        handler = self._kind_of(value)
+        return handler is not None and type(handler).weights is not TypeHandler.weights
 
     def _walk(self, path: str, value: Any) -> None:
         waiting: deque[tuple[str, Any, str | None]] = deque([(path, value, VALUE)])
         while waiting:
             path, value, counts_as = waiting.popleft()
-            with contextlib.suppress(Unsavable):
+            with debug.suppress(Unsavable):
                 for key, part, part_counts_as in self._visit(path, value, counts_as):
                     if self._kind_of(part) is not None:
                         if id(part) in self._seen:
@@ -84,19 +86,19 @@ class _Reader:
 
     def _visit(self, path: str, value: Any, counts_as: str | None) -> Iterator[tuple[Any, Any, str | None]]:
         """Note what the object itself holds, and yield its parts."""
-        kind, cls = self._kind_of(value), type(value)
+        handler, cls = self._kind_of(value), type(value)
         if (array := as_array(value)) is not None and not values.is_numpy_scalar(value):
             counts_as = GENERATOR if counts_as == GENERATOR else TENSOR
             self._note(path, counts_as, values.digest(value) or "no values", array.name)
             return
-        if kind is None:
+        if handler is None:
             self._note(path, counts_as, _plain(value))
             return
         # An iterator may be restored as another of the same effect. What it gives is compared instead.
-        if isinstance(kind, Handle) or (hasattr(cls, "__next__") and not self._process.project.owns_class(cls)):
+        if isinstance(handler, Handle) or (hasattr(cls, "__next__") and not self._process.project.owns_class(cls)):
             return
-        if isinstance(kind, Memory):
-            self._note(path, TENSOR, kind.digest(value))
+        if isinstance(handler, Memory):
+            self._note(path, TENSOR, handler.digest(value))
             return
         if self._process.project.owns_class(cls):
             counts_as = VALUE
@@ -109,10 +111,10 @@ class _Reader:
             self._note(path, counts_as, f"{cls.__name__} of {len(value)}" + (f", {whole}" if whole else ""))
             if whole:
                 return
-        parts = kind.read(value)
-        if not parts and counts_as and isinstance(fixed := kind.fixed(value), str):
+        parts = handler.read(value)
+        if not parts and counts_as and isinstance(fixed := handler.fixed(value), str):
             self._note(path, counts_as, fixed)
-        if kind.ordered:
+        if handler.ordered:
             for key, part in parts.items():
                 # A project's class that extends a library's has that library's private attributes too.
                 is_borrowed = isinstance(key, str) and key.startswith("_") and self._extends_library(cls)
@@ -147,6 +149,7 @@ def _plain(value: Any) -> str | None:
     try:
         return xxhash.xxh3_64_hexdigest(pickle.dumps(value))
     except Exception:
+        debug.swallowed()
         return None
 
 

@@ -18,7 +18,7 @@ class Testimony:
 
     def hear(self, report: dict[str, Any]) -> None:
         if "pid" in report:  # A process that falls back on an earlier checkpoint starts again.
-            self.opening, self.observations = report, {}
+            self.selector, self.observations = report, {}
         elif "step" in report:
             self.observations[report["step"]] = report
         else:

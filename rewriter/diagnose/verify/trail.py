@@ -19,14 +19,15 @@ import rewriter
 from rewriter.adapters.probes import ops
 from rewriter.adapters.probes.arrays import as_array
 from rewriter.diagnose import values
-from rewriter.runtime.process import Process
+from rewriter.process import Process
 
 Mark = tuple[str, str, int, str, str, bool]
 """`op`, `random op` or `line`; file; line; the operation or variable; a digest; whether it is of tensors."""
 
 _MOST_FOR_A_LINE = 100
 _CHECKPOINTING = tuple(
-    os.path.join(os.path.dirname(rewriter.__file__), "runtime", name) for name in ("state", "loops.py", "session.py")
+    os.path.join(os.path.dirname(rewriter.__file__), name)
+    for name in ("state", "cpython", "engine/loops.py", "engine/session.py")
 )
 
 

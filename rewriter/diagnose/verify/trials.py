@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import itertools
 import json
@@ -14,11 +13,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from rewriter import debug
 from rewriter.diagnose import child
-from rewriter.diagnose.launch.order import Order
-from rewriter.diagnose.launch.target import Target
 from rewriter.diagnose.scratch import Scratch
 from rewriter.diagnose.verify.testimony import Testimony
+from rewriter.launch.order import Order
+from rewriter.launch.target import Target
 
 Progress = Callable[[str, int, int], None]
 """Is told the name of the run, the step that it has reached, and its last."""
@@ -51,7 +51,7 @@ class Trial:
 
     def is_held(self) -> bool:
         held = [one for one in self.ranks.values() if one.is_held]
-        return bool(held) and len(held) >= held[0].opening["ranks"]
+        return bool(held) and len(held) >= held[0].selector["ranks"]
 
 
 class Trials:
@@ -91,7 +91,7 @@ class Trials:
                 _kill_ranks(trial)
         trial.output = output.read_text(errors="replace")
         if trial.ranks and not self._seeds:  # A seed that is drawn must be drawn only once.
-            opening = trial.ranks[min(trial.ranks)].opening
+            opening = trial.ranks[min(trial.ranks)].selector
             self._seeds = {"DETRAIN_SEED": str(opening["seed"]), "PYTHONHASHSEED": opening["hash_seed"] or ""}
         return trial
 
@@ -110,7 +110,7 @@ def _kill_ranks(trial: Trial) -> None:
     """A launcher may have given each rank a process group of its own."""
     for testimony in trial.ranks.values():
         if hasattr(os, "getpgid"):
-            with contextlib.suppress(ProcessLookupError):
-                pid = testimony.opening["pid"]
+            with debug.suppress(ProcessLookupError):
+                pid = testimony.selector["pid"]
                 if os.getpgid(pid) != pid or not child.kill_group(pid):
                     os.kill(pid, signal.SIGKILL)

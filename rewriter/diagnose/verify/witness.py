@@ -9,15 +9,16 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from rewriter.diagnose.launch.order import Order
+from rewriter import debug
 from rewriter.diagnose.verify.state import State, read_state
 from rewriter.diagnose.verify.trail import Trail
-from rewriter.runtime.observer import Observer
-from rewriter.runtime.process import Process, current
+from rewriter.launch.order import Order
+from rewriter.process import Process, current
+from rewriter.process.observer import Observer
 from rewriter.store import disk
 
 if TYPE_CHECKING:
-    from rewriter.runtime.loops import Loop
+    from rewriter.engine.loops import Loop
 
 
 def attach() -> None:
@@ -36,7 +37,7 @@ class Witness(Observer):
 
     def entered(self, loop: Loop) -> None:
         if self._descriptor is None:
-            process, opening = self._process, loop.session.opening
+            process, opening = self._process, loop.session.selector
             path = f"{self._wishes['log']}.{process.rank}"
             self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | disk.BINARY, 0o600)
             hash_seed = os.environ.get("PYTHONHASHSEED")
@@ -89,5 +90,6 @@ def _is_alive(pid: int) -> bool:
         if os.name == "posix":
             os.kill(pid, 0)
     except ProcessLookupError:
+        debug.swallowed()
         return False
     return True

@@ -3,9 +3,9 @@ import pytest
 from worlds import bare_process, carried, difference, stored_bytes
 
 from rewriter.adapters.numpy import arrays, generators
-from rewriter.runtime.state.baseline import Baseline
-from rewriter.runtime.state.kind import Inexact
-from rewriter.runtime.state.restore import restore
+from rewriter.state.baseline import Baseline
+from rewriter.state.handler import Inexact
+from rewriter.state.restore import restore
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 from worlds import bare_process, carried, difference
 
-from rewriter.runtime.state.kind import NotNow
+from rewriter.state.handler import NotNow
 
 pytestmark = pytest.mark.slow
 OVERWRITTEN = "Error: accessing tensor output of CUDAGraphs that has been overwritten by a subsequent run."

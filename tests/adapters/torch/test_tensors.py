@@ -4,9 +4,9 @@ import operator
 import pytest
 from worlds import bare_process, carried, difference, stored_bytes
 
-from rewriter.runtime.state.baseline import Baseline
-from rewriter.runtime.state.kind import Inexact
-from rewriter.runtime.state.restore import restore
+from rewriter.state.baseline import Baseline
+from rewriter.state.handler import Inexact
+from rewriter.state.restore import restore
 
 pytestmark = pytest.mark.slow
 
@@ -158,7 +158,7 @@ def test_other_kinds_of_tensor(torch, process, dtype):
 def test_device_memory_goes_through_fetch_and_put(torch, process):
     from rewriter.adapters.torch import tensors
 
-    process.kinds.register(torch.UntypedStorage, tensors.DEVICE)
+    process.handlers.register(torch.UntypedStorage, tensors.DEVICE)
     set_up = model_world(torch, lambda: torch.nn.Linear(2, 2))
     first, second = carried(process, set_up, lambda world: world["model"].weight.data.add_(1))
     assert_same_weights(torch, first["model"], second["model"])

@@ -7,6 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from rewriter import debug
 from rewriter.adapters.probes.calls import Watcher
 
 
@@ -31,5 +32,5 @@ def eagerly() -> Iterator[None]:
         yield
     finally:
         tf.config.run_functions_eagerly(before)
-        with contextlib.suppress(ValueError):
+        with debug.suppress(ValueError):
             warnings.filters.remove(ignored)  # type: ignore[attr-defined]

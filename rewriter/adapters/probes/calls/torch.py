@@ -1,12 +1,12 @@
 """PyTorch's loaders, models and optimizers."""
 
-import contextlib
 from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import DataLoader
 
+from rewriter import debug
 from rewriter.adapters.probes.calls import Watcher
 
 
@@ -31,7 +31,7 @@ def install(watcher: Watcher) -> None:
 
 def _describe(loader: Any) -> str:
     parts = [f"{type(loader).__name__} over {type(loader.dataset).__name__}"]
-    with contextlib.suppress(TypeError, NotImplementedError):
+    with debug.suppress(TypeError, NotImplementedError):
         parts.append(f"{len(loader)} batches" + (f" of {loader.batch_size}" if loader.batch_size else ""))
     if isinstance(loader.sampler, torch.utils.data.RandomSampler):
         parts.append("shuffled")

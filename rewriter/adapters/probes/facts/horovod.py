@@ -4,6 +4,8 @@ import functools
 import importlib
 from collections.abc import Iterator
 
+from rewriter import debug
+
 _EXTENSIONS = {"TensorFlow extension": "tensorflow", "PyTorch extension": "torch", "MXNet extension": "mxnet"}
 # CCL took the place of MLSL in 0.19, so no release knows both.
 _LIBRARIES = ("MPI", "Gloo", "NCCL", "DDL", "MLSL", "CCL")
@@ -20,6 +22,7 @@ def _ask(name: str, *arguments: str) -> bool | None:
     try:
         answer = getattr(importlib.import_module("horovod.common.util"), name)(*arguments)
     except (ImportError, AttributeError, RuntimeError):
+        debug.swallowed()
         return None
     return None if answer is None and not arguments else bool(answer)
 

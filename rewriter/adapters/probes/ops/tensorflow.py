@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from rewriter.adapters.probes.calls.tensorflow import eagerly
 from rewriter.adapters.probes.ops import Operation, Report
-from rewriter.runtime.patcher import require
+from rewriter.patching.patcher import require
 
 # TensorFlow builds its own debugger on these callbacks, but exports no name for them.
 _callbacks = importlib.import_module("tensorflow.python.framework.op_callbacks")

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from rewriter.adapters.probes.ops import Operation, Report
-from rewriter.runtime.patcher import require
+from rewriter.patching.patcher import require
 
 # PyTorch documents dispatch modes, yet keeps their base class in a private module.
 _dispatch = importlib.import_module("torch.utils._python_dispatch")

@@ -1,0 +1,54 @@
+"""Each task given to a pool draws from a repeatable stream of its own. docs/pools.md tells what users can rely on."""
+
+from __future__ import annotations
+
+import os
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from rewriter.determinism.pools.streams import Library, PerThread, Streams, streams_of
+
+if TYPE_CHECKING:
+    from rewriter.determinism.pools.submitting import Submitting
+    from rewriter.process import Process
+
+__all__ = ["Library", "PerThread", "Streams", "install", "streams_of"]
+
+
+def install(process: Process) -> None:
+    streams = streams_of(process)
+    process.add_global_state("pools", streams.read, streams.write)
+    # First of all, since it waits for tasks that may still draw from the others.
+    for name in [name for name in process.global_state if name != "pools"]:
+        process.global_state[name] = process.global_state.pop(name)
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=streams.forked)
+    made: list[Submitting] = []
+
+    def follow(module: ModuleType) -> None:
+        from rewriter.determinism.pools import objects, submitting, waiting
+
+        if not made:
+            made.append(submitting.Submitting(process))
+            process.handlers.register(waiting.Results, objects.Taken())
+            process.handlers.register(objects.Ready, objects.Promise())
+        if module.__name__ == "concurrent.futures":
+            made[0].follow_futures(module)
+            process.handlers.register(module.Future, objects.Promise())
+        elif module.__name__ == "multiprocessing.pool":
+            made[0].follow_multiprocessing(module)
+            process.handlers.register(module.Pool, objects.Pool())
+            process.handlers.register(module.AsyncResult, objects.Promise())
+        else:
+            threads = module.__name__.endswith("thread")
+            executor = module.ThreadPoolExecutor if threads else module.ProcessPoolExecutor
+            made[0].follow_executor(executor, threads=threads)
+            process.handlers.register(executor, objects.Pool())
+
+    for name in (
+        "concurrent.futures",
+        "concurrent.futures.thread",
+        "concurrent.futures.process",
+        "multiprocessing.pool",
+    ):
+        process.on_import(name, follow)

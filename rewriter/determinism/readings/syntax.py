@@ -1,0 +1,150 @@
+"""Look-ups in the syntax trees of the project's modules, those that are yet to be imported included."""
+
+from __future__ import annotations
+
+import ast
+import itertools
+import os
+import re
+import sys
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator
+from types import FrameType
+
+from rewriter import debug
+from rewriter.script.project import Project, read_bytes
+
+Function = ast.FunctionDef | ast.AsyncFunctionDef
+_SCOPES = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
+_IMPORT = re.compile(rb"^[ \t]*(?:from[ \t]+(\.*)([\w.]*)[ \t]+)?import[ \t]+(\([^)]*|[\w., \t]*)", re.MULTILINE)
+
+
+def parent(node: ast.AST) -> ast.AST:
+    return vars(node)["parent"]  # type: ignore[no-any-return]
+
+
+def ancestors(node: ast.AST) -> Iterator[ast.AST]:
+    while not isinstance(node, ast.Module):
+        yield (node := parent(node))
+
+
+def scope_of(node: ast.AST) -> ast.AST:
+    return next(each for each in ancestors(node) if isinstance(each, _SCOPES))
+
+
+def module_of(node: ast.AST) -> Module:
+    return vars([node, *ancestors(node)][-1])["module"]  # type: ignore[no-any-return]
+
+
+def last_name(node: ast.AST) -> str:
+    """Return the variable, attribute or string key in which an expression ends."""
+    if isinstance(node, ast.Subscript):
+        return text_of(node.slice)
+    return node.id if isinstance(node, ast.Name) else node.attr if isinstance(node, ast.Attribute) else ""
+
+
+def dotted(node: ast.AST) -> str:
+    return f"{dotted(node.value)}.{node.attr}" if isinstance(node, ast.Attribute) else last_name(node)
+
+
+def text_of(node: ast.AST | None) -> str:
+    return node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else ""
+
+
+def place_of(node: ast.AST) -> tuple[int, int]:
+    return getattr(node, "lineno", 0), getattr(node, "col_offset", 0)
+
+
+class Module:
+    def __init__(self, filename: str, source: bytes) -> None:
+        folder, file = os.path.split(filename)
+        self.name = os.path.basename(folder) if file == "__init__.py" else file.removesuffix(".py")
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # Python has told of an odd escape already.
+                self.tree = ast.parse(source)
+        except (SyntaxError, ValueError, RecursionError):
+            debug.swallowed()
+            self.tree = ast.Module([], [])
+        vars(self.tree)["module"] = self
+        self.named: dict[str, list[ast.AST]] = defaultdict(list)
+        """The variables, attributes, string keys, definitions, parameters and imports, by name."""
+        self.calls: list[ast.Call] = []
+        for node in ast.walk(self.tree):
+            for child in ast.iter_child_nodes(node):
+                if not isinstance(child, (ast.expr_context, ast.operator, ast.unaryop, ast.cmpop, ast.boolop)):
+                    vars(child)["parent"] = node  # The others are shared among all trees.
+            if isinstance(node, ast.Call):
+                self.calls.append(node)
+                if last_name(node.func) in ("get", "getattr", "pop"):
+                    self.named[next(filter(None, map(text_of, node.args)), "")].append(node)
+            elif isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.alias)):
+                self.named[node.name].append(node)
+            elif name := node.arg if isinstance(node, ast.arg) else last_name(node):
+                self.named[name].append(node)
+
+    def binder(self, name: str, scope: ast.AST) -> ast.AST:
+        """Return the scope to which a variable that is used in `scope` belongs."""
+        binding = {
+            scope_of(node)
+            for node in self.named.get(name, ())
+            if isinstance(node, ast.arg) or (isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store))
+        }
+        for each in (scope, *(outer for outer in ancestors(scope) if not isinstance(outer, ast.ClassDef))):
+            if each in binding and not isinstance(each, ast.Module):
+                declared = (node for node in ast.walk(each) if isinstance(node, (ast.Global, ast.Nonlocal)))
+                if not any(name in node.names and scope_of(node) is each for node in declared):
+                    return each
+        return self.tree
+
+
+class Syntax:
+    def __init__(self, project: Project) -> None:
+        self._project = project
+        self._sources: dict[str, bytes] = {}
+        self._modules: dict[str, Module] = {}
+
+    def calls_at(self, frame: FrameType) -> list[ast.Call]:
+        """Return the call that a frame is making, or all on its line where Python does not tell the columns."""
+        line, code = frame.f_lineno, frame.f_code
+        calls = [call for call in self._module(code.co_filename).calls if call.lineno <= line <= (call.end_lineno or 0)]
+        if sys.version_info >= (3, 11):
+            _, last, _, column = next(itertools.islice(code.co_positions(), frame.f_lasti // 2, None))
+            return [call for call in calls if (call.end_lineno, call.end_col_offset) == (last, column)] or calls
+        return calls
+
+    def named(self, name: str) -> list[ast.AST]:
+        """Return what bears this name anywhere in the project. Only the files that have the word are parsed."""
+        for module in self._project.modules().values():
+            self._read(vars(module).get("__file__") or "")
+        files = [file for file, source in self._sources.items() if name.encode() in source]
+        return [node for file in files for node in self._module(file).named.get(name, ())]
+
+    def _module(self, filename: str) -> Module:
+        filename = os.path.abspath(filename)
+        if filename not in self._modules:
+            self._read(filename)
+            self._modules[filename] = Module(filename, self._sources[filename])
+        return self._modules[filename]
+
+    def _read(self, filename: str) -> None:
+        waiting = [os.path.abspath(filename)]
+        while waiting:
+            if (file := waiting.pop()) not in self._sources:
+                try:
+                    self._sources[file] = self._project.sources.get(file) or read_bytes(file)
+                except OSError:
+                    debug.swallowed()
+                    self._sources[file] = b""
+                waiting += self._imported_by(file)
+
+    def _imported_by(self, file: str) -> Iterator[str]:
+        root = os.path.abspath(self._project.root)
+        on_path = {root, *(folder for folder in map(os.path.abspath, sys.path) if folder.startswith(root))}
+        on_path = {folder for folder in on_path if "-packages" not in folder}
+        for dots, package, names in _IMPORT.findall(self._sources[file]):
+            folders = [os.path.join(file, *[os.pardir] * len(dots))] if dots else sorted(on_path)
+            for folder, name in itertools.product(folders, ["", *re.findall(r"[\w.]+", names.decode("latin-1"))]):
+                stem = os.path.normpath(os.path.join(folder, *package.decode().split("."), *name.split(".")))
+                yield from filter(self._project.owns, (f"{stem}.py", os.path.join(stem, "__init__.py")))

@@ -1,0 +1,101 @@
+"""Seed Python's own generators, wake each library's adapter, and give child processes streams of their own."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import os
+import pickle
+import random
+from collections.abc import Callable
+from typing import Any
+
+from rewriter.process import Process, current
+from rewriter.process.entropy import Entropy, derive
+
+STREAM = "_DETRAIN_STREAM"
+_ADAPTERS = os.path.join(os.path.dirname(os.path.dirname(__file__)), "adapters")
+_WOKEN_BY = {"mlx": "mlx.core"}
+"""Importing a namespace package runs nothing that we could follow."""
+
+
+def install(process: Process, seed: int) -> None:
+    stream = os.environ.pop(STREAM, None)
+    if stream is not None:
+        seed = int(stream)
+    elif process.rank:
+        seed = derive(seed, "rank", process.rank) % 2**32
+    process.seed, process.entropy = seed, Entropy(seed)
+    process.add_global_state("entropy", process.entropy.read, process.entropy.write)
+    _seed_random(process)
+    _follow_children(process)
+    for entry in sorted(os.listdir(_ADAPTERS)):
+        library = entry.removesuffix(".py")
+        if library.isidentifier() and not library.startswith("_") and library != "probes":
+            process.on_import(_WOKEN_BY.get(library, library), functools.partial(_wake, process, library))
+
+
+def _wake(process: Process, library: str, _: object) -> None:
+    importlib.import_module(f"rewriter.adapters.{library}").install(process)
+
+
+def _seed_random(process: Process) -> None:
+    def seed(original: Callable[..., None], generator: random.Random, a: Any = None, version: int = 2) -> None:
+        original(generator, process.entropy.draw() if a is None else a, version)
+
+    shared = random.seed.__self__  # type: ignore[attr-defined]
+    process.patcher.wrap(random.Random, "seed", seed)
+    process.patcher.set(random, "seed", shared.seed)
+    random.seed(process.seed)
+    process.add_global_state(
+        "random",
+        lambda: pickle.dumps(shared.getstate()),
+        lambda state: shared.setstate(pickle.loads(state)),
+        shared.seed,
+    )
+
+
+def _follow_children(process: Process) -> None:
+    drawn = [0]
+
+    def before_fork() -> None:
+        drawn[0] = process.entropy.draw()
+
+    def after_fork() -> None:
+        session, process.session, process.child = process.session, None, True
+        if session:
+            process.forked_from = session
+            session.signals.uninstall()
+        _enter_stream(process, drawn[0])
+
+    def prepare(original: Callable[[str], dict[str, Any]], name: str) -> dict[str, Any]:
+        return {**original(name), "detrain": _Stream(process.entropy.draw() % 2**32)}
+
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=before_fork, after_in_child=after_fork)
+    # A spawned child unpickles this dictionary before it imports the script, and ignores keys that it does not know.
+    process.on_import(
+        "multiprocessing.spawn", lambda spawn: process.patcher.wrap(spawn, "get_preparation_data", prepare)
+    )
+
+
+def _enter_stream(process: Process, stream: int) -> None:
+    """Python reseeds `random` in a forked child, and leaves the other generators as they are. So do we."""
+    process.entropy.rebase("child", stream)
+    process.global_state["random"].reseed(derive(stream))  # type: ignore[misc]
+
+
+class _Stream:
+    def __init__(self, seed: int) -> None:
+        self.seed = seed
+
+    def __reduce__(self) -> tuple[Callable[[int], None], tuple[int]]:
+        return adopt, (self.seed,)
+
+
+def adopt(stream: int) -> None:
+    process = current()
+    if process is None:
+        os.environ[STREAM] = str(stream)
+    else:  # A fork server has imported the script already.
+        _enter_stream(process, stream)

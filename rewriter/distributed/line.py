@@ -1,0 +1,180 @@
+"""A rank's connection to the hub. The ranks find it through a file, which also proves that they share CKPT_DIR."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from rewriter import debug, messages
+from rewriter.distributed.hub import Hub, encode
+from rewriter.distributed.rank_info import RankInfo, is_loopback
+from rewriter.errors import DetrainError
+from rewriter.identity.run import digest
+from rewriter.store.locks import host
+from rewriter.workspace.project import prepare_checkpoint_folder
+
+Values = list[Any]
+"""One for each rank; None for a rank that has gone."""
+
+PATIENCE = "DETRAIN_RANK_TIMEOUT"
+_DEFAULT_PATIENCE = 600.0
+_QUIET_SECONDS = 20.0
+
+
+def patience() -> float:
+    """Return how many seconds a rank waits for the others where all must be present."""
+    text = os.environ.get(PATIENCE) or str(_DEFAULT_PATIENCE)
+    if not text.replace(".", "", 1).isdecimal():
+        raise DetrainError(f"{PATIENCE} is {text!r}; give a number of seconds")
+    return float(text)
+
+
+class Line:
+    """Callbacks run on the line's own thread, so a rank answers even while it is blocked in a collective."""
+
+    def __init__(self, connection: socket.socket, ranks: int, hub: Hub | None) -> None:
+        self._connection, self._ranks, self._hub = connection, ranks, hub
+        self.changed = threading.Condition()  # Reentrant, since signal handlers send too.
+        self.on_ask: Callable[[str], None] = lambda topic: None
+        self._waiting: dict[str, Callable[[Values], object]] = {}
+        self._open = True
+        threading.Thread(target=self._listen, name="detrain-ranks", daemon=True).start()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._forget)
+
+    def ask(self, topic: str) -> None:
+        """Have `on_ask` called once on every rank."""
+        with self.changed:
+            if not self._send(topic):
+                self.on_ask(topic)
+
+    def offer(self, topic: str, value: Any, then: Callable[[Values], object] = lambda values: None) -> None:
+        """Give this rank's value without waiting. `then` gets everybody's."""
+        with self.changed:
+            self._waiting[topic] = then
+            if not self._send(topic, value):
+                self._conclude(topic, [None] * self._ranks)
+
+    def gather(self, topic: str, value: Any, seconds: float | None) -> Values | None:
+        """Give this rank's value and wait for everybody's. None if they take too long."""
+        heard: list[Values] = []
+        with self.changed:
+            self.offer(topic, value, heard.append)
+            self.changed.wait_for(lambda: heard, seconds)
+        return heard[0] if heard else None
+
+    def close(self) -> None:
+        with debug.suppress(OSError):
+            self._connection.shutdown(socket.SHUT_RDWR)
+
+    def _send(self, *message: Any) -> bool:
+        try:
+            if self._open:
+                self._connection.sendall(encode(*message))
+        except OSError:
+            debug.swallowed()
+            return False
+        return self._open
+
+    def _listen(self) -> None:
+        unread = b""
+        with debug.suppress(OSError):
+            while data := self._connection.recv(1 << 16):
+                *lines, unread = (unread + data).split(b"\n")
+                for topic, *values in map(json.loads, lines):
+                    with self.changed:
+                        self._conclude(topic, values[0]) if values else self.on_ask(topic)
+        with self.changed:
+            self._open = False
+            self.on_ask("")
+            for topic in list(self._waiting):
+                self._conclude(topic, [None] * self._ranks)
+
+    def _conclude(self, topic: str, values: Values) -> None:
+        if then := self._waiting.pop(topic, None):
+            then(values)
+        self.changed.notify_all()
+
+    def _forget(self) -> None:
+        """A loader's worker that outlives its rank must not make the rank look alive."""
+        self._open, self.changed = False, threading.Condition()
+        self._connection.close()
+        if self._hub:
+            self._hub.forget()
+
+
+def meet(rank_info: RankInfo, folder: Path, script: str, *, trust: bool = False) -> Line:
+    """Return once every rank of this launch is here."""
+    notice = folder / f"ranks-{digest(f'{rank_info.launch} {script}')}.json"
+    deadline = time.monotonic() + patience()
+    remedy = f"they must all run this script and share {folder} (CKPT_DIR)"
+    slow = threading.Timer(
+        _QUIET_SECONDS, messages.say, [f"rank {rank_info.rank}: waiting for the other ranks; {remedy}"]
+    )
+    slow.daemon = True
+    slow.start()
+    hub = None
+    try:
+        prepare_checkpoint_folder(folder)
+        if not os.access(folder, os.W_OK):
+            raise DetrainError(f"cannot write to {folder}; set CKPT_DIR to another folder")
+        if rank_info.rank == 0:
+            hub = Hub(rank_info)
+            _post(notice, rank_info, hub)
+        while (connection := _call(notice, rank_info, trust)) is None and time.monotonic() < deadline:
+            time.sleep(0.02 if rank_info.local else 0.5)
+        line = connection and Line(connection, rank_info.ranks, hub)
+        # Only rank 0 gives up on the rest, and hangs up, so that all come to the same verdict.
+        present = line and line.gather("present", True, max(deadline - time.monotonic(), 0) if hub else None)
+        if line and present and all(present):
+            return line
+        if line:
+            line.close()
+        raise DetrainError(f"the {rank_info.ranks} ranks did not find one another; {remedy}")
+    except OSError as error:
+        raise DetrainError(f"the ranks cannot meet in {folder}: {error.strerror or error}") from None
+    finally:
+        slow.cancel()
+        if hub:
+            with debug.suppress(OSError):
+                notice.unlink()
+
+
+def _post(notice: Path, rank_info: RankInfo, hub: Hub) -> None:
+    hosts = [each for each in (rank_info.address, host()) if each and not is_loopback(each)]
+    text = json.dumps({"hosts": ["127.0.0.1"] if rank_info.local else hosts, "port": hub.port, "token": hub.token})
+    partial = notice.with_suffix(f".{os.getpid()}.tmp")
+    with os.fdopen(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
+        file.write(text)
+    os.replace(partial, notice)
+
+
+def _call(notice: Path, rank_info: RankInfo, trust: bool) -> socket.socket | None:
+    """A notice that a killed launch left leads to nobody, or to somebody who does not know its token."""
+    try:
+        os.listdir(notice.parent)  # NFS remembers that a file was absent until its folder is read again.
+        if not trust and hasattr(os, "geteuid") and notice.stat().st_uid != os.geteuid():
+            return None
+        posted = json.loads(notice.read_bytes())
+        hosts, port, token = posted["hosts"], posted["port"], posted["token"]
+    except (OSError, ValueError, KeyError, TypeError):
+        debug.swallowed()
+        return None
+    welcome = encode("welcome")
+    for name in hosts if rank_info.rank else ["127.0.0.1"]:
+        with debug.suppress(OSError), contextlib.ExitStack() as unless_welcome:
+            connection = unless_welcome.enter_context(socket.create_connection((name, port), timeout=30))
+            connection.sendall(encode(token, rank_info.rank))
+            if connection.recv(len(welcome)) == welcome:
+                connection.settimeout(None)
+                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                unless_welcome.pop_all()
+                return connection
+    return None

@@ -1,0 +1,386 @@
+"""Choose the run at the start of the process, and keep its record."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from rewriter import debug, messages, store
+from rewriter.distributed.parts import others_have_left, usable_links
+from rewriter.engine import restarts
+from rewriter.engine.passing_over import PassedOver
+from rewriter.errors import DetrainError
+from rewriter.identity.run import Identity, recorded
+from rewriter.outputs import start as files
+from rewriter.script.relaunch import Launch
+from rewriter.store import Checkpoint, LoopSnapshot, Run
+from rewriter.workspace.project import checkpoint_folder, prepare_checkpoint_folder
+
+if TYPE_CHECKING:
+    from rewriter.process import Process
+
+_PASSED_OVER = "_DETRAIN_PASSED_OVER"
+_THREADS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+
+
+class RunSelector:
+    run: Run
+
+    def __init__(self, process: Process, launch: Launch) -> None:
+        self.process, self.launch = process, launch
+        self.identity = Identity(process, launch)
+        self.folder = checkpoint_folder(process.root)
+        self.checkpoint: Checkpoint | None = None
+        self.snapshots: list[LoopSnapshot] = []
+        self.forced = False
+        self.saves = True
+        """False for a script that has no wrapped loop."""
+        asked = process.settings.seed
+        self.seed = int.from_bytes(os.urandom(4), "little") if asked == "random" else asked
+        self._passed_over = os.environ.pop(_PASSED_OVER, "").split()
+        self._others = False
+        self._needs_held = False
+        """Whether a locked run that is being waited for is this job's own, so that no other will do."""
+        self._waits = True
+        self._recorded: dict[str, Any] = {}
+        self._recorded_later: dict[str, Any] = {}
+
+    def open(self) -> None:
+        """Pick an unfinished run of this very command and load its checkpoint, or else make a new run."""
+        note, follows_files = None, self.process.settings.outputs
+        if self.process.rank == 0:
+            if follows_files:
+                files.return_stranded(self.process, self.folder / "runs")
+            note = self._choose()
+            if follows_files:  # The other ranks are waiting to hear of the run, so none has begun its set-up.
+                source = self.checkpoint.run if self.checkpoint else self.run
+                asked = self.identity.inputs.asked(recorded(source.record))
+                files.roll_back(self.process, self.run, self.checkpoint, asked)
+        if self.process.coordinator:
+            self.process.coordinator.share(self)
+        self._apply_threads()
+        self._announce(note)
+
+    def can_relaunch(self) -> bool:
+        return self.launch.is_ours and self.process.ranks == 1
+
+    def _is_ours(self, run: Run) -> bool:
+        return all(run.record.get(key) == self.identity.given.get(key) for key in ("script", "launched_by"))
+
+    def _choose(self) -> PassedOver | None:
+        try:
+            note = restarts.patiently(self._find, self.process.settings.wait)
+        except restarts.GaveUp as error:
+            if not isinstance(error.__cause__, restarts.Held) or self._needs_held:
+                raise
+            self._waits = False  # Its holder is alive after all.
+            note = restarts.patiently(self._find, self.process.settings.wait)
+        if not hasattr(self, "run"):
+            self._create()
+        elif any(self.run.record.get(key) != value for key, value in restarts.this_job().items()):
+            with debug.suppress(OSError):
+                self.run.update(**restarts.this_job())
+        return note
+
+    def _find(self) -> PassedOver | None:
+        """Take the run that `DETRAIN_RESUME` asks for, if there is one. After an error this is simply called again."""
+        resume = self.process.settings.resume
+        vars(self).pop("run", None)
+        self.checkpoint, self.snapshots, self.forced = None, [], False
+        if resume == "never":
+            return None
+        ours = list(filter(self._is_ours, store.list_runs(self.folder, self._on_damage)))
+        unfinished = [run for run in ours if run.record.get("state") == "unfinished"]
+        if resume in ("auto", "force"):
+            runs = [run for run in unfinished if run.folder.name not in self._passed_over]
+            return self._pick(runs, force=resume == "force")
+        if resume != "last":
+            self._open_path(os.path.abspath(os.path.expanduser(resume)), unfinished)
+        elif saved := {
+            run: time for run in ours if run.record.get("state") != "unusable" and (time := run.progress()[1])
+        }:
+            self._open_path(str(max(saved, key=saved.__getitem__).folder), unfinished, named=False)
+        else:
+            return self._pick(unfinished, force=False)
+        return None
+
+    def _on_damage(self, error: store.Damaged) -> None:
+        if isinstance(error, store.Unreadable):
+            raise error
+        self.process.warn("damaged", str(error))
+
+    def _pick(self, runs: list[Run], force: bool) -> PassedOver | None:
+        """Take the best of these runs. Return why an unfinished one was not taken."""
+        identity = self.identity
+        same = [run for run in runs if identity.other_command(run.record) is None]
+        changes = {run: identity.change(run.record) or self._changed_file(run) for run in same}
+        if force:
+            fitting = [run for run in same if identity.has_same_ranks(run.record) and "identity" in run.record]
+            fitting.sort(key=Run.progress, reverse=True)
+        else:
+            fitting = self._best_first([run for run in same if not changes[run]])
+        note, held = None, []
+        for run in fitting:
+            if not self._acquire(run):
+                held.append(run)
+                note = PassedOver(run, f"another process is running the same command in {_short(run.folder)}")
+            elif self._take(run, run.checkpoints(), trusted=False):
+                self.forced = force and self.checkpoint is not None
+                self._others = run is not fitting[-1]
+                break
+            else:
+                note = PassedOver(run, f"no checkpoint of {_short(run.folder)} is usable; its files are kept")
+        if self.checkpoint:
+            return note
+        changed = [run for run in same if changes[run] and "identity" in run.record]
+        if not (hasattr(self, "run") and restarts.is_own(self.run.record)):  # Else this job has yet to save.
+            for run in held:
+                self._wait_for(run)
+            for run in changed:
+                self._refuse_restart(run, str(changes[run]))
+        changed = sorted(filter(_has_our_format, changed), key=Run.progress, reverse=True)
+        for checkpoint in changed[0].checkpoints()[:1] if changed else ():
+            checkpoint.check_readable()  # While reads fail, what looks like a change may be one more failure.
+        others = [run for run in runs if run not in same and "identity" in run.record]
+        for run in (*changed, *others):
+            if note is None and not run.is_live():
+                note = PassedOver(run, str(changes.get(run) or identity.other_command(run.record)), self._remedy(run))
+        return note
+
+    def _best_first(self, runs: list[Run]) -> list[Run]:
+        if len(runs) > 1:  # The key reads all of a run's inputs, as set-up is about to do.
+            runs = sorted(runs, key=lambda run: not self.identity.has_same_files(run.record))
+        return [run for run in runs if "identity" in run.record] + list(filter(self._may_start_again, runs))
+
+    def _may_start_again(self, run: Run) -> bool:
+        """A run that never saved is taken over for the sake of its files. A branch's are those of its source."""
+        if "identity" in run.record or "resumed_from" in run.record:
+            return False
+        history = files.History(run, self.process.root)
+        written = list(filter(history.is_written, recorded(run.record).get("files", {})))
+        is_alike = "begun" not in run.record or self.identity.began_alike(run.record, written)
+        return is_alike and not history.is_overtaken()
+
+    def _changed_file(self, run: Run) -> str | None:
+        """Check what the run's set-up read, since another use of the script must not see its files rolled back."""
+        before = recorded(run.record)
+        is_here = before.get("folder") == self.process.project.relative(self.launch.folder)
+        if not (self.process.settings.outputs and is_here):
+            return None
+        history = files.History(run, self.process.root)
+        return self.identity.inputs.change_on_disk(before, history.is_restorable, history.is_written)
+
+    def _acquire(self, run: Run) -> bool:
+        """Take the run's lock. Raises `Held` where the holder is this job's own earlier start."""
+        run.check_format()
+        try:
+            taken = run.acquire(self.process.rank) and others_have_left(run)
+        except OSError:
+            debug.swallowed()
+            return True  # A read-only run can be resumed; the failure to save is reported when it comes.
+        if not taken and restarts.is_own(run.record):
+            self._wait_for(run)
+        return taken
+
+    def _wait_for(self, run: Run) -> None:
+        """Raise `Held` if the process that has locked the run may be dead."""
+        if "identity" in run.record and self._waits and (restarts.is_restart() or restarts.ran_elsewhere(run.record)):
+            self._needs_held = restarts.may_be_restart()
+            raise restarts.Held(f"{_short(run.folder)} is still locked by a process that ran it")
+
+    def _take(self, run: Run, checkpoints: list[Checkpoint], trusted: bool) -> bool:
+        """Go on with the run, from the newest checkpoint that is sound. False if it has some and none is."""
+        rejected = run.record.get("rejected", [])
+        for checkpoint in checkpoints:
+            try:
+                if not (trusted or self.process.settings.trust):
+                    checkpoint.check_trust()
+                with messages.Progress("checking the checkpoint") as progress:
+                    snapshots = checkpoint.load(self.process.rank, progress=progress)
+            except store.Unreadable:
+                raise
+            except store.Damaged as error:
+                self.process.warn("damaged", f"{error}; trying the checkpoint before")
+                continue
+            usable = usable_links(checkpoint, rejected)
+            if usable:
+                self.checkpoint, self.snapshots = checkpoint, snapshots[:usable]
+                break
+        if checkpoints and self.checkpoint is None:
+            with debug.suppress(OSError):
+                run.update(state="unusable")
+            run.release()
+            return False
+        self.run, self.seed = run, run.record["seed"]
+        self.process.remembered.update(run.record.get("remembered", {}))
+        return True
+
+    def _open_path(self, path: str, unfinished: list[Run], named: bool = True) -> None:
+        """Resume from this checkpoint or run. A job that is restarted with the same path goes on from its newest."""
+        self.forced = True
+        earlier = [run for run in unfinished if run.record.get("resumed_from") == path and self._is_as_started(run)]
+        for run in earlier if named else ():
+            if run.checkpoints() and not self._acquire(run):
+                self._wait_for(run)
+            elif run.checkpoints() and self._take(run, run.checkpoints(), trusted=False):
+                return
+        checkpoint = store.open_checkpoint(Path(path))
+        source = checkpoint.run
+        if source.record.get("launched_by") not in (None, self.identity.given.get("launched_by")):
+            self.forced = False  # It is for ranks that this script starts through multiprocessing.
+            return
+        if not self.identity.has_same_ranks(source.record):
+            raise DetrainError(f"{path} has {checkpoint.ranks} ranks, not {self.process.ranks}; start as many")
+        if not self._take(source, source.checkpoints() if os.path.isdir(path) else [checkpoint], trusted=named):
+            raise DetrainError(f"{path} cannot be used; name another checkpoint")
+        assert self.checkpoint
+        # Only the same experiment goes on in place. Any other must not cost the source the checkpoints that it has.
+        local = source.folder.parent.parent == self.folder
+        newest = source.checkpoints()[0].number == self.checkpoint.number
+        same = source.record.get("state") != "finished" and self._is_as_started(source)
+        if local and newest and same and self._acquire(source):
+            self._recorded_later = {"resumed_from": path} if named else {}
+        elif unsaved := next((run for run in earlier if not run.checkpoints() and self._acquire(run)), None):
+            self.run = unsaved  # Its journal knows what it has done to the files.
+        else:
+            self._create(resumed_from=path, home=store.users_home(source).name if local else None)
+
+    def _is_as_started(self, run: Run) -> bool:
+        return not (self.identity.other_command(run.record) or self.identity.changed_variable(run.record))
+
+    def _create(self, **origin: str | None) -> None:
+        record = {**self.identity.given, "seed": self.seed, "state": "unfinished", **restarts.this_job(), **origin}
+        try:
+            prepare_checkpoint_folder(self.folder)
+            self.run = store.create_run(self.folder, record)
+            while not self.run.acquire(self.process.rank):
+                self.run = store.create_run(self.folder, record)
+        except OSError as error:
+            self.process.warn(
+                "save-failed", f"cannot write to {self.folder}: {error.strerror}; set CKPT_DIR to another folder"
+            )
+            self.run = store.plan_run(self.folder, record)
+
+    def _apply_threads(self) -> None:
+        """The number of compute threads changes the bits, and defaults to the cores at hand."""
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        default = os.environ.get(_THREADS[0], str(cores))
+        for name, now in {name: os.environ.get(name, default) for name in _THREADS}.items():
+            if (first := self.process.remember(name, now)) != now:
+                os.environ[name] = first
+
+    def _announce(self, note: PassedOver | None) -> None:
+        if self.process.rank == 0:
+            selector = f"resuming from step {self.snapshots[-1].meta['step']}" if self.snapshots else "new run"
+            where = f"saving to {_short(self.run.folder)}" if self.saves else "saving nothing"
+            messages.say(f"{selector}, seed {self.seed}, {where}")
+            if note and self.snapshots:
+                messages.say(note.reason)
+            elif note:
+                note.tell()
+            if self.checkpoint and not self.forced and (edited := self.identity.edited(self.run.record)):
+                messages.say(f"the edits to {messages.some(edited, 3)} cannot have changed the steps so far")
+
+    def _remedy(self, run: Run, change: str = "") -> str:
+        if "number of ranks" in change or not self.identity.has_same_ranks(run.record):
+            return f"{run.record.get('ranks')} ranks"
+        remedy = f"DETRAIN_RESUME={_short(run.folder)}"  # `force` would pick the new run, once that is further.
+        if variable := self.identity.rotated_secret(run.record):
+            remedy += f" (or, if {variable} is a credential, with DETRAIN_IGNORE={variable})"
+        return remedy
+
+    def _refuse_restart(self, run: Run, change: str) -> None:
+        """A restart of the same job must not start over unseen."""
+        if restarts.is_restart(run.record):
+            remedy = self._remedy(run, change)
+            raise messages.stop(
+                f"this job was restarted, but {change}; go on with {remedy}, or start over by DETRAIN_RESUME=never"
+            )
+
+    def end_set_up(self) -> str | None:
+        """Return a change that shows only now that set-up has run."""
+        self.identity.end_set_up()
+        if self.checkpoint and self.checkpoint.ranks != self.process.ranks:
+            return f"the number of ranks changed from {self.checkpoint.ranks} to {self.process.ranks}"
+        if not self.checkpoint or self.forced:
+            return None
+        is_written = files.History(self.run, self.process.root).is_written
+        return self.identity.inputs.change(recorded(self.run.record), is_written)
+
+    def abandon(self, reason: str) -> None:
+        old = self.run
+        if self.forced:
+            raise messages.stop(f"the checkpoint cannot be forced on this script: {reason}")
+        self._refuse_restart(old, reason)
+        if self.process.rank == 0:
+            PassedOver(old, reason, self._remedy(old, reason)).tell()
+        again = [observer.abandoned() for observer in self.process.observers]
+        old.release()
+        if (any(again) or self._others) and self.can_relaunch():
+            self.pass_over()
+        self.checkpoint = None
+        if self.process.rank == 0:
+            self._create()
+        if self.process.coordinator:
+            self.process.coordinator.share(self)
+        self._announce(None)
+        for observer in self.process.observers:
+            observer.opened(self.run, None)
+
+    def pass_over(self) -> NoReturn:
+        """Start the process again, and have it leave this run alone."""
+        self.launch.again(**{_PASSED_OVER: " ".join([*self._passed_over, self.run.folder.name])})
+
+    def record_beginning(self) -> None:
+        """Called as the script writes files, so that another experiment does not take them for its own."""
+        if "identity" not in self.run.record and not self.forced:
+            self._record({"begun": self.identity.details(recorded(self.run.record))})
+
+    def record_identity(self) -> None:
+        """Called before each checkpoint; writes only when more of the script's code has run."""
+        if self.process.rank:
+            return
+        resumed = recorded(self.checkpoint.run.record) if self.checkpoint else None
+        fields: dict[str, Any] = {
+            "identity": self.identity.at_checkpoint(resumed, self.forced),
+            "begun": None,
+            "remembered": dict(self.process.remembered),
+            "state": "unfinished",
+            **self.identity.command,
+        }
+        self._record(fields | {**self.identity.given, **self._recorded_later} if self.forced else fields)
+
+    def _record(self, fields: dict[str, Any]) -> None:
+        if fields != self._recorded and self.process.rank == 0:
+            with debug.suppress(OSError):  # The writer tries again, and reports it.
+                self.run.update(**fields)
+            self._recorded = fields
+
+    def reject(self, snapshot: LoopSnapshot) -> None:
+        source = self.checkpoint.run if self.checkpoint else self.run
+        try:
+            source.update(rejected=[*source.record.get("rejected", []), snapshot.id])
+        except OSError as error:
+            raise messages.stop(
+                f"cannot write to {source.folder}: {error.strerror}; set DETRAIN_RESUME=never"
+            ) from None
+
+    def finish(self) -> None:
+        if self.process.rank == 0:
+            self.run.update(state="finished")
+
+
+def _has_our_format(run: Run) -> bool:
+    try:
+        run.check_format()
+    except store.NewerFormat:
+        debug.swallowed()
+        return False
+    return True
+
+
+def _short(path: Path) -> str:
+    with debug.suppress(OSError, ValueError):
+        return str(path.relative_to(Path.cwd()))
+    return str(path)

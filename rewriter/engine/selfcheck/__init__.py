@@ -1,0 +1,160 @@
+"""A resume checks itself.
+
+The steps between a checkpoint and a kill are run twice. So 1, 2, 4, 8 ... steps after each checkpoint we note digests
+of a few values, and a resumed run compares its own as it passes those steps. That needs no knowledge of what might
+make it differ.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from typing import TYPE_CHECKING
+
+from rewriter import debug, messages
+from rewriter.engine.selfcheck.log import DigestLog, Digests
+from rewriter.engine.selfcheck.sampling import Sample, take_samples
+from rewriter.process.observer import Observer
+from rewriter.record import events
+
+if TYPE_CHECKING:
+    from rewriter.engine.loops import Loop
+    from rewriter.engine.selfcheck.timers import Timers
+    from rewriter.engine.session import Session
+    from rewriter.store import Checkpoint, Run
+
+_NEVER = sys.maxsize
+
+
+class SelfCheck(Observer):
+    def __init__(self, session: Session) -> None:
+        self._session, self._process = session, session.process
+        self.next_step = _NEVER
+        """The loops call `look` once this step is done."""
+        self._saved_at, self._next_noted = 0, _NEVER
+        self._expected: dict[int, Digests] = {}
+        self._resumed_from: int | None = None
+        """The checkpoint's step, until the outcome has been told."""
+        self._matched: list[int] = []
+        self._passed_over: dict[str, None] = {}
+
+    @functools.cached_property
+    def timers(self) -> Timers:
+        from rewriter.engine.selfcheck.timers import Timers
+
+        project = self._process.project
+        return Timers(filter(None, map(project.tree, list(project.sources))))
+
+    def opened(self, run: Run, checkpoint: Checkpoint | None) -> None:
+        self._log = DigestLog(run.folder, self._process.rank)
+        self._resumed_from = start = self._session.first_step if checkpoint else None
+        noted = DigestLog(checkpoint.run.folder, self._process.rank).read() if checkpoint else {}
+        self._expected = {step: noted[step] for step in sorted(noted) if start is not None and step > start}
+        self.next_step = self._next_noted = _NEVER
+        self._has_begun = False
+
+    def entered(self, loop: Loop) -> None:
+        if not self._has_begun:  # Only now is it certain that the run is this one.
+            self._has_begun = True
+            self._log.replace({} if self._session.changed else self._expected)
+            if self._resumed_from is not None:
+                self._count_from(self._resumed_from)
+
+    def restored(self, loop: Loop) -> None:
+        if not self._expected and not self._session.is_catching_up():
+            self._conclude()
+
+    def saved(self, number: int, step: int, pause_seconds: float) -> None:
+        self._count_from(step)
+
+    def closed(self, finished: bool) -> None:
+        if self._has_begun and (finished or self._matched):
+            self._conclude()
+
+    def _count_from(self, step: int) -> None:
+        self._saved_at, self._next_noted = step, step + 1
+        self._plan()
+
+    def _plan(self) -> None:
+        self.next_step = min([self._next_noted, *self._expected])
+
+    def look(self) -> None:
+        """Note or compare the step that was just done."""
+        session, step = self._session, self._session.step
+        due = {each: self._expected.pop(each) for each in list(self._expected) if each <= step}
+        while self._next_noted <= step:
+            self._next_noted += self._next_noted - self._saved_at
+        self._plan()
+        samples: dict[str, Sample] = {}
+        # Once the script's own signal handler has run, its course is not one that a resumed run would take.
+        if session.may_save():
+            with debug.suppress(Exception):  # Another thread may be changing what we read.
+                samples = take_samples(session, due.get(step, ()))
+        digests = {key: sample.digest() for key, sample in samples.items()}
+        if step in due:
+            self._compare(step, due[step], samples, digests)
+        elif digests:
+            self._log.append(step, digests)
+        if due and not self._expected:
+            self._conclude()
+
+    def _compare(self, step: int, before: Digests, samples: dict[str, Sample], now: Digests) -> None:
+        both = [key for key in now if key in before]
+        differing = [samples[key] for key in both if now[key] != before[key]]
+        if culprits := [_name(sample) for sample in differing if self._counts(sample)]:
+            self._diverge(step, list(dict.fromkeys(culprits)))
+            self._log.replace({step: now})
+        elif len(both) > len(differing):
+            self._matched.append(step)
+            self._passed_over.update((_name(sample), None) for sample in differing if sample.role == "array")
+
+    def _counts(self, sample: Sample) -> bool:
+        """Tell whether a difference in this value shows that the run has taken another course."""
+        if sample.role == "weight":
+            return not self.timers.is_timer_attribute(sample.path)
+        if sample.role == "global rng":
+            return sample.path != "random" or self.timers.draws_from_random()
+        if sample.role == "number" and not self.timers.is_running_value(sample.scope, sample.path):
+            return False
+        return not self.timers.is_timer(sample.scope, sample.path)
+
+    def _diverge(self, step: int, names: list[str]) -> None:
+        self._expected.clear()
+        self._plan()
+        finding = f"step {step} differs from the interrupted run's in {messages.some(names, 3)}"
+        if self._session.changed:
+            self._record("changed", step=step, variables=names[:10])
+            self._say(f"{finding}, as it may after the change that was forced")
+            return
+        self._record("diverged", step=step, variables=names[:10])
+        self._process.warn(
+            "diverged", f"{finding}, so this resume is not exact; `detrain-rewrite verify` looks for the cause"
+        )
+
+    def _conclude(self) -> None:
+        if self._resumed_from is None:
+            return
+        if not self._matched:
+            self._record("unchecked")
+            self._say("no step of the interrupted run is done again, so this resume could not be checked")
+            return
+        self._record("matched", steps=self._matched, passed_over=list(self._passed_over)[:10])
+        aside = f" (leaving aside {messages.some(list(self._passed_over), 3)}, which may follow the clock)"
+        self._say(f"the redone steps matched the interrupted run's, up to step {self._matched[-1]}"
+                  + aside * bool(self._passed_over))  # fmt: skip
+
+    def _say(self, text: str) -> None:
+        if self._process.rank == 0:
+            messages.say(text)
+
+    def _record(self, outcome: str, **fields: object) -> None:
+        start, self._resumed_from = self._resumed_from, None
+        if self._process.rank == 0 or outcome == "diverged":
+            with debug.suppress(OSError):  # The recorder reports a record that cannot be written.
+                events.append(
+                    self._session.run.folder, "check", outcome=outcome, rank=self._process.rank, after=start, **fields
+                )
+
+
+def _name(sample: Sample) -> str:
+    return f"the global RNG of {sample.path}" if sample.role == "global rng" else f"`{sample.path}`"

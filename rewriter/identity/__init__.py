@@ -1,0 +1,1 @@
+"""Decide whether two starts of a script belong to the same run."""

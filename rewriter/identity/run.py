@@ -1,0 +1,158 @@
+"""Which run is this? What the script was given and what it read, and the first thing in which two runs differ."""
+
+from __future__ import annotations
+
+import json
+import shlex
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Any
+
+import xxhash
+
+from rewriter import credentials
+from rewriter.identity import environment
+from rewriter.identity.edits import Code
+from rewriter.identity.inputs import Inputs
+
+if TYPE_CHECKING:
+    from rewriter.process import Process
+    from rewriter.script.relaunch import Launch
+
+_ARRAY_INDEX = ("SLURM_ARRAY_TASK_ID", "JOB_COMPLETION_INDEX", "PBS_ARRAY_INDEX", "PBS_ARRAYID", "LSB_JOBINDEX",
+                "SGE_TASK_ID", "AWS_BATCH_JOB_ARRAY_INDEX")  # fmt: skip
+
+
+def digest(data: bytes | str | None) -> str | None:
+    if data is None:
+        return None
+    return xxhash.xxh3_64_hexdigest(data if isinstance(data, bytes) else data.encode(errors="surrogateescape"))
+
+
+def recorded(record: dict[str, Any]) -> dict[str, Any]:
+    """A run has an `identity` from its first checkpoint on. Until then it has `begun`, if it has written files."""
+    return record.get("identity") or record.get("begun") or {}
+
+
+class Identity:
+    def __init__(self, process: Process, launch: Launch) -> None:
+        self._process, self._project, self._launch = process, process.project, launch
+        settings = process.settings
+        self.hashes = credentials.SlowHashes()
+        self._arguments = credentials.to_compare(launch.arguments, launch.environment)
+        shown = credentials.to_show(launch.arguments, launch.environment)
+        hashed = None if shown == launch.arguments else self.hashes.of(json.dumps(self._arguments))
+        self.command: dict[str, Any] = {"args": shown, "args_hash": hashed}
+        """The arguments as the record holds them. Where a secret is hidden, a hash tells runs apart."""
+        self.given: dict[str, Any] = {
+            "script": self._project.relative(self._project.script),
+            **self.command,
+            "name": settings.run,
+            "ranks": process.ranks,
+            "asked_seed": settings.seed,
+            "array_index": next(filter(None, map(launch.environment.get, _ARRAY_INDEX)), None),
+        }
+        self._variables = environment.Consulted(process.project, launch.environment)
+        self.inputs = Inputs(process)
+        self._code = Code(process, self.hashes)
+
+    def watch(self) -> None:
+        """Note what the project's code reads until the first loop, and its modules for as long as it runs."""
+        self._code.watch()
+        self._variables.watch()
+        self.inputs.watch()
+
+    def read_so_far(self) -> dict[str, Any]:
+        return {"variables": sorted(self._variables.names()), **self.inputs.so_far()}
+
+    def adopt(self, read: dict[str, Any]) -> None:
+        """Count what the parent process read before it started this rank."""
+        self._variables.adopt(read["variables"])
+        self.inputs.adopt(read)
+
+    def end_set_up(self) -> None:
+        self._variables.stop()
+        self.inputs.end_set_up()
+
+    def details(self, before: dict[str, Any]) -> dict[str, Any]:
+        """Add what was read so far to what earlier starts recorded. Values from the environment are only hashed."""
+        read = {*self._variables.names(), *before.get("environment", ())}.difference(self._process.settings.ignore)
+        variables = {name: self._hash_of(name) for name in sorted(read)}
+        return {
+            "code": self._code.files(before),
+            "environment": variables,
+            "folder": self._project.relative(self._launch.folder),
+            **self.inputs.details(before),
+        }
+
+    def at_checkpoint(self, resumed: dict[str, Any] | None, forced: bool) -> dict[str, Any]:
+        """Return the identity of a run that is about to save, given that of the checkpoint that it went on from."""
+        executed = self._code.executed(resumed, forced)
+        details = self.details({} if forced or resumed is None else resumed)
+        return details | {"code": self._code.files(resumed or {}), "executed": executed}
+
+    def edited(self, record: dict[str, Any]) -> list[str]:
+        """Name the modules whose code differs from the record's, harmlessly or not."""
+        return self._code.edited(recorded(record))
+
+    def _hash_of(self, name: str) -> str | None:
+        value = environment.comparable(name, self._launch.environment)
+        return digest(value) if value is None or name == "PYTHONHASHSEED" else self.hashes.of(value)
+
+    def _is_unchanged(self, name: str, stored: str | None) -> bool:
+        value = environment.comparable(name, self._launch.environment)
+        if name in self._process.settings.ignore:
+            return True
+        if stored and stored.startswith(self.hashes.PREFIX):
+            return value is not None and self.hashes.matches(stored, value)
+        return stored in (digest(value), digest(self._launch.environment.get(name)))  # Older records hash it whole.
+
+    def other_command(self, record: dict[str, Any]) -> str | None:
+        """Say how a run of the same script was started otherwise."""
+        if record.get("name") != self.given["name"]:
+            return "DETRAIN_RUN changed"
+        if record.get("array_index") != self.given["array_index"]:
+            return "the job array's index changed"
+        if not self.given["name"] and not self._has_same_arguments(record):
+            before = credentials.to_show(record.get("args", []), self._launch.environment)
+            return f"the arguments changed (they were: {shlex.join(before) or 'none'})"
+        return None
+
+    def _has_same_arguments(self, record: dict[str, Any]) -> bool:
+        if hashed := record.get("args_hash"):
+            return self.hashes.matches(hashed, json.dumps(self._arguments))
+        return credentials.to_compare(record.get("args", []), self._launch.environment) == self._arguments
+
+    def change(self, record: dict[str, Any]) -> str | None:
+        """Say how a run of the same command differs, as far as can be told before set-up."""
+        if not self.has_same_ranks(record):
+            return f"the number of ranks changed from {record.get('ranks')} to {self.given['ranks']}"
+        if record.get("asked_seed") != self.given["asked_seed"] and record.get("seed") != self.given["asked_seed"]:
+            return f"the seed changed from {record.get('seed')} to {self.given['asked_seed']}"
+        if variable := self.changed_variable(record):
+            return f"the variable {variable} changed"
+        if module := self._code.changed(recorded(record)):
+            return f"the code of {module} changed"
+        return None
+
+    def changed_variable(self, record: dict[str, Any]) -> str | None:
+        variables = {} if self.given["name"] else recorded(record).get("environment", {})
+        return next((name for name, value in variables.items() if not self._is_unchanged(name, value)), None)
+
+    def rotated_secret(self, record: dict[str, Any]) -> str | None:
+        """Name the variable that changed, if it may be a credential that we did not know for one."""
+        name = self.changed_variable(record)
+        return name if name and credentials.may_be_secret(name, self._launch.environment.get(name, "")) else None
+
+    def has_same_ranks(self, record: dict[str, Any]) -> bool:
+        """A script that starts its other ranks itself is alone at first. Their number is checked when it does."""
+        return self.given["ranks"] in (record.get("ranks"), record.get("ranks_at_start"))
+
+    def has_same_files(self, record: dict[str, Any]) -> bool:
+        """This is only a hint, since the script may itself have written to a file after reading it."""
+        return self.inputs.are_on_disk(recorded(record).get("files", {}))
+
+    def began_alike(self, record: dict[str, Any], written: Collection[str]) -> bool:
+        """A run with no checkpoint has its files set aside before set-up could show that it is another experiment."""
+        begun = recorded(record)
+        here = self._project.relative(self._launch.folder)
+        return begun.get("folder", here) == here and self.inputs.are_on_disk(begun.get("files", {}), but=written)

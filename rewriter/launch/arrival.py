@@ -1,0 +1,62 @@
+"""What a Python process does about the order as it starts."""
+
+import os
+import sys
+from pathlib import Path
+
+from rewriter.errors import DetrainError
+from rewriter.launch.order import VARIABLE, Order
+
+
+def arrive() -> None:
+    order = Order.received()
+    if order is None:
+        return
+    if order.scratch:
+        from rewriter.launch import guard
+
+        guard.install(order.scratch)
+    entry = _own_entry()
+    if entry is None:
+        # A worker of multiprocessing starts with `-c`, and will import its parent's script and modules again.
+        if order.entry is None or sys.argv[0] != "-c":
+            return
+    elif str(entry) != order.entry:
+        if order.only is not None or not _is_users(entry) or not _covers(order, entry):
+            return
+        os.environ[VARIABLE] = order.encoded()
+
+    from rewriter.launch.loader import Loader
+
+    Loader(order).install()
+
+
+def _own_entry() -> Path | None:
+    first = sys.argv[0]
+    if first == "-m":
+        from rewriter.launch.target import locate_module
+
+        word = sys.orig_argv[-len(sys.argv)]
+        path = locate_module(word.partition("m")[2] if word.startswith("-") else word)
+    else:
+        path = None if first in ("", "-", "-c") else Path(first, "__main__.py") if os.path.isdir(first) else Path(first)
+    return Path(os.path.realpath(path)) if path and path.is_file() else None
+
+
+def _is_users(entry: Path) -> bool:
+    from rewriter.workspace.paths import in_environment
+
+    theirs = (Path(os.__file__).parent, Path(__file__).parents[1])
+    return not in_environment(entry) and not any(entry.is_relative_to(os.path.realpath(folder)) for folder in theirs)
+
+
+def _covers(order: Order, entry: Path) -> bool:
+    from rewriter.launch.loader import plan
+
+    try:
+        reason = None if plan(order, entry) else "no training loop was found in it (--loop FILE:LINE names one)"
+    except DetrainError as error:
+        reason = str(error)
+    if reason and entry.suffix == ".py":
+        print(f"detrain: {entry.name} runs as it is, neither seeded nor saved: {reason}", file=sys.stderr)
+    return reason is None

@@ -1,0 +1,133 @@
+"""Giving Python the rewritten code for a script and its modules, under their own file names and line numbers."""
+
+import ast
+import os
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from importlib.util import spec_from_file_location
+from pathlib import Path
+from types import CodeType
+from typing import Any
+
+from rewriter.launch import tracebacks
+from rewriter.launch.order import Order, digest
+from rewriter.patching.patcher import Patcher
+from rewriter.source import calls
+from rewriter.source.header import IMPORT, prelude_length, start_call
+from rewriter.source.modules import Library
+from rewriter.source.plan import parse_place, survey
+from rewriter.workspace.project import find_root
+
+_WITNESS = "__import__('importlib').import_module('rewriter.diagnose.verify.witness').attach()"
+_TRAMPOLINE = f"__import__('sys').modules[{__name__!r}].Loader.installed.enter(globals())"
+
+
+def plan(order: Order, entry: Path) -> bool:
+    """Look for the script's loops, and note them in the order. Return whether it is one to run our way."""
+    library, root = Library(), find_root(entry)
+    found = survey(entry, root=root, library=library)
+    places = [parse_place(text) for text in order.loops]
+    # Under a launcher, a loop that the user named belongs to whichever script holds it or has modules beside it.
+    if places := [place for place in places if order.only or _may_reach(entry, place[0], library)]:
+        found = survey(entry, root=root, loops=places, library=library)
+    return order.adopt(found, library)
+
+
+def _may_reach(entry: Path, path: Path, library: Library) -> bool:
+    return path == entry or not any(_is_main_guard(node) for node in ast.walk(library.read(path).node))
+
+
+def _is_main_guard(node: ast.AST) -> bool:
+    return isinstance(node, ast.Constant) and node.value == "__main__"
+
+
+class Loader:
+    """Python reads a script by itself, past every import hook, unless a path hook claims it as it would a zip file.
+
+    So we claim it. `runpy` then asks a source loader for the code, as it does for `-m` and for the second import of
+    the script in a spawned worker, and one patch of that loader serves them all.
+    """
+
+    installed: "Loader"
+
+    def __init__(self, order: Order) -> None:
+        self._order = order
+        self._names = {os.path.basename(path) for path in order.files}
+        self._code: CodeType | None = None
+
+    def install(self) -> None:
+        Loader.installed = self
+        Patcher().wrap(SourceFileLoader, "get_code", self._get_code)
+        sys.path_hooks.append(self._claim)
+
+    def _claim(self, path: str) -> "_ScriptFinder":
+        if os.path.realpath(path) != self._order.entry:
+            raise ImportError("not the script", path=path)
+        return _ScriptFinder(path)
+
+    def _get_code(self, original: Callable[..., Any], loader: SourceFileLoader, name: str | None) -> Any:
+        path = os.fspath(loader.path)
+        is_candidate = os.path.basename(path) in self._names or os.path.islink(path)
+        if not is_candidate or (real := os.path.realpath(path)) not in self._order.files:
+            return original(loader, name)
+        code = self._compile(path, real)
+        if real != self._order.entry:
+            return code
+        self._code = code
+        return compile(_TRAMPOLINE, __file__, "exec")
+
+    def _compile(self, path: str, real: str) -> CodeType:
+        order, data = self._order, Path(path).read_bytes()
+        tree = compile(data, path, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
+        assert isinstance(tree, ast.Module) and order.entry
+        if digest(data) != order.files[real][0]:  # It was edited since the run began.
+            plan(order, Path(order.entry))
+        calls.rewrite_tree(tree, [calls.Site(*site) for site in order.files.get(real, ("", []))[1]])
+        place, header = prelude_length(tree), [IMPORT]
+        if real == order.entry:
+            starts = [node for node in tree.body if calls.is_start(node)]
+            given = {word.arg: getattr(word.value, "value", None) for node in starts for word in _keywords(node)}
+            seed = given.get("seed") if order.seed is None else order.seed
+            saves = bool(calls.wrapped_sites(tree)) or any(sites for _, sites in order.files.values())
+            header += [start_call(seed, order.every or given.get("every"), saves), *[_WITNESS] * bool(order.witness)]
+            if starts:
+                place = tree.body.index(starts[0])
+                del tree.body[place]
+        line = tree.body[min(place, len(tree.body) - 1)].lineno if tree.body else 1
+        tree.body[place:place] = ast.increment_lineno(ast.parse("; ".join(header)), line - 1).body
+        return compile(tree, path, "exec", dont_inherit=True)
+
+    def enter(self, namespace: dict[str, Any]) -> None:
+        """Run the script, once all that `runpy` did differently from `python SCRIPT` has been put right."""
+        code, path, is_main = self._code, namespace["__file__"], namespace["__name__"] == "__main__"
+        assert code is not None
+        was_claimed = isinstance(sys.path_importer_cache.get(path), _ScriptFinder) and path in sys.path
+        if was_claimed:
+            del sys.path_importer_cache[path]
+            sys.path.remove(path)
+            namespace.update(__spec__=None, __cached__=None, __package__=None if is_main else "")
+            if is_main and not (sys.flags.isolated or getattr(sys.flags, "safe_path", False)):
+                sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
+        try:
+            exec(code, namespace)
+        except SystemExit:
+            raise
+        except BaseException:
+            if is_main:
+                tracebacks.hide_our_frames(with_runpy=was_claimed)
+            raise
+
+
+def _keywords(start: ast.stmt) -> list[ast.keyword]:
+    return [node for node in ast.walk(start) if isinstance(node, ast.keyword)]
+
+
+class _ScriptFinder:
+    def __init__(self, path: str) -> None:
+        self._path = path
+
+    def find_spec(self, name: str, target: object = None) -> ModuleSpec | None:
+        if name != "__main__":
+            return None
+        return spec_from_file_location(name, self._path, loader=SourceFileLoader(name, self._path))

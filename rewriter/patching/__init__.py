@@ -1,0 +1,1 @@
+"""Replace other people's functions in a way that can be undone."""

@@ -1,0 +1,181 @@
+"""Keep a library's new release from breaking more than the one part of an adapter that it no longer fits.
+
+Each such part is installed as a feature. If its installation fails, or one of its wrappers later runs into a name or
+a signature that has changed, all that the feature did is taken back, the user is warned, and the script goes on.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dis
+import functools
+import os
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any
+
+from rewriter.errors import DetrainError
+from rewriter.messages import told
+from rewriter.state.handler import Parts, TypeHandler
+
+REMEDY = "upgrade detrain-rewrite, or use an older release"
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_ABSENT = object()
+
+installing: ContextVar[Feature | None] = ContextVar("installing", default=None)
+
+Table = dict[Any, Any] | list[Any]
+
+
+class Moved(DetrainError):
+    """A library no longer has a part that an adapter relies on."""
+
+
+class Refused(TypeHandler):
+    """For an object that only a feature which is off could restore. Reading one fails, so its loop is not saved."""
+
+    def __init__(self, purpose: str) -> None:
+        self._purpose = purpose
+
+    def read(self, obj: Any) -> Parts:
+        raise DetrainError(f"{self._purpose} is off")
+
+
+def is_misfit(error: BaseException) -> bool:
+    """Tell whether our own code ran into this error. One that the library or the script raised is not ours to catch."""
+    if isinstance(error, Moved):
+        return True
+    if not isinstance(error, AttributeError | ImportError | LookupError | TypeError | ValueError):
+        return False
+    places = []
+    place = error.__traceback__
+    while place:
+        places.append(place)
+        place = place.tb_next
+    while places and places[-1].tb_frame.f_code.co_name in ("__getattr__", "__getattribute__"):
+        places.pop()
+    if not places:
+        return False
+    code = places[-1].tb_frame.f_code
+    is_deliberate = dis.opname[code.co_code[places[-1].tb_lasti]] in ("RAISE_VARARGS", "RERAISE")
+    return code.co_filename.startswith(_PACKAGE) and not is_deliberate
+
+
+class Feature:
+    """A part of an adapter that can be turned off by itself."""
+
+    def __init__(self, library: str, purpose: str, warn: Callable[[str, str], None], tables: list[Table]) -> None:
+        """`tables` are the registries that an adapter may add to."""
+        self.library, self.purpose = library, purpose
+        self.on = True
+        self.undo: list[Callable[[], object]] = []
+        self._warn, self._tables = warn, tables
+        self._seen: list[Table] = []
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[Feature]:
+        """Own what the block patches and registers, except for what a feature inside it does."""
+        outer = installing.get()
+        if outer:
+            outer._claim()
+        token = installing.set(self)
+        self._look()
+        try:
+            try:
+                yield self
+            finally:
+                self._claim()
+        except Exception as error:
+            self.turn_off(error)
+        finally:
+            installing.reset(token)
+            if outer:
+                outer._look()
+
+    def needs(self, *others: Feature) -> None:
+        """Go off with any of these, now or later."""
+        for other in others:
+            reason = Moved(f"it needs {other.purpose}")
+            if not other.on:
+                raise reason
+            other.undo.append(functools.partial(self.turn_off, reason))
+
+    def turn_off(self, error: BaseException) -> None:
+        if not self.on:
+            return
+        self.on = False
+        while self.undo:
+            self.undo.pop()()
+        cause = str(error) if isinstance(error, Moved) else f"{told(error)}; {REMEDY}"
+        lost = f"{self.purpose} is off and " if self.purpose else ""
+        self._warn(
+            "adapter", f"our support for {self.library} does not fit, so {lost}a resume may not be exact: {cause}"
+        )
+
+    def guard(self, original: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
+        """Return a function that calls `wrapper(original, ...)`, and the original alone once the wrapper has failed."""
+
+        def patched(*args: Any, **kwargs: Any) -> Any:
+            if not self.on:
+                return original(*args, **kwargs)
+            call = _Call(original)
+            try:
+                return wrapper(call, *args, **kwargs)
+            except Exception as error:
+                if call.failed or not is_misfit(error):
+                    raise
+                misfit = error
+            # If the original refuses these arguments too, the fault is the caller's, and the feature stays on.
+            result = original(*args, **kwargs) if call.result is _ABSENT else call.result
+            self.turn_off(misfit)
+            return result
+
+        return patched
+
+    def _look(self) -> None:
+        self._seen = [table.copy() for table in self._tables]
+
+    def _claim(self) -> None:
+        for table, seen in zip(self._tables, self._seen, strict=True):
+            if isinstance(table, dict) and isinstance(seen, dict):
+                changed = [(key, new) for key, new in table.items() if seen.get(key, _ABSENT) is not new]
+                self.undo += (_putting_back(table, key, new, seen.get(key, _ABSENT)) for key, new in changed)
+            elif isinstance(table, list):
+                self.undo += (_removing(table, new) for new in table if not any(new is old for old in seen))
+
+
+class _Call:
+    """The original function as a wrapper sees it during one call. It notes the outcome, so as never to run twice."""
+
+    __slots__ = ("__wrapped__", "failed", "result")
+
+    def __init__(self, original: Callable[..., Any]) -> None:
+        self.__wrapped__, self.failed, self.result = original, False, _ABSENT
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            self.result = self.__wrapped__(*args, **kwargs)
+        except BaseException as error:
+            # Arguments that a Python function cannot take are refused before any of it has run.
+            has_run = error.__traceback__ is None or error.__traceback__.tb_next is not None
+            self.failed = has_run or not isinstance(error, TypeError)
+            raise
+        return self.result
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+
+def _putting_back(table: dict[Any, Any], key: Any, ours: object, before: object) -> Callable[[], object]:
+    def put_back() -> None:
+        if table.get(key) is ours:
+            table.pop(key) if before is _ABSENT else table.update({key: before})
+
+    return put_back
+
+
+def _removing(table: list[Any], ours: object) -> Callable[[], object]:
+    def remove() -> None:
+        table[:] = [other for other in table if other is not ours]
+
+    return remove

@@ -1,0 +1,162 @@
+"""All that is process-wide, in one object."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from rewriter import messages
+from rewriter.patching.features import Feature, Refused, Table, installing, is_misfit
+from rewriter.patching.imports import Callback, ImportWatcher
+from rewriter.patching.patcher import Patcher
+from rewriter.process.entropy import Entropy
+from rewriter.process.observer import Observer
+from rewriter.script.project import Project
+from rewriter.state.baseline import Digests
+from rewriter.state.registry import HANDLE, HandlerRegistry
+from rewriter.workspace.settings import Settings
+
+if TYPE_CHECKING:
+    from rewriter.distributed.coordinator import Coordinator
+    from rewriter.engine.session import Session
+
+Driver = Callable[[Any], "Callable[..., Any] | None"]
+
+
+@dataclass(frozen=True)
+class GlobalState:
+    """State that no variable holds, such as a library's global generator."""
+
+    read: Callable[[], Any]
+    write: Callable[[Any], None]
+    reseed: Callable[[int], None] | None = None
+    feature: Feature | None = None
+
+
+class Process:
+    def __init__(self, settings: Settings, root: Path, script: str) -> None:
+        self.settings, self.root = settings, root
+        self.project = Project(root, script)
+        self.rank, self.ranks = 0, 1
+        self.coordinator: Coordinator | None = None
+        """The link to the other ranks, if there are any."""
+        self.seed = 0
+        self.entropy = Entropy(0)
+        self.patcher = Patcher()
+        self.handlers = HandlerRegistry(self.project)
+        self.handlers.register(Feature, HANDLE)  # The closure of each patched function leads to one.
+        self.digests = Digests()
+        self.global_state: dict[str, GlobalState] = {}
+        self.library_objects: dict[str, Any] = {}
+        """Objects that a library keeps globally, by name. They are saved like the script's variables."""
+        self.trainers: list[Driver] = []
+        self.tracing: list[Callable[[], bool]] = []
+        """Each tells whether a library is tracing the script's code into a graph, where our calls must do nothing."""
+        self.observers: list[Observer] = []
+        self.remembered: dict[str, Any] = {}
+        self.session: Session | None = None
+        self.forked_from: Session | None = None
+        self.child = False
+        """This process was started by the script's, through fork or multiprocessing."""
+        self._imports = ImportWatcher()
+        self._early: dict[str, Any] = {}
+        self._warned: set[str] = set()
+
+    def on_import(self, name: str, callback: Callback) -> None:
+        """Call back once the script has imported a module. The callback is a feature of its own."""
+        asker = installing.get()
+
+        def guarded(module: Any) -> None:
+            if asker is None or asker.on:
+                with self._feature(asker.library if asker else name, asker.purpose if asker else ""):
+                    callback(module)
+
+        self._imports.watch(name, guarded)
+
+    def feature(self, purpose: str, sole_saver_of: tuple[type, ...] = ()) -> AbstractContextManager[Feature]:
+        """Install one part of an adapter in a `with` block, imports of the library's private modules included.
+
+        `purpose` fits the sentence "... is off", which the user reads if this release of the library does not fit it.
+        `sole_saver_of` names public classes that a general restore would damage: with the feature off, a loop that can
+        reach one is not saved.
+        """
+        outer = installing.get()
+        return self._feature(outer.library if outer else "a library", purpose, sole_saver_of)
+
+    def install_features(self, package: str, **purposes: str) -> None:
+        """Import each named module of an adapter's package, and call its `install`, as a feature of its own."""
+        for module, purpose in purposes.items():
+            with self.feature(purpose):
+                importlib.import_module(f"{package}.{module}").install(self)
+
+    def _feature(self, library: str, purpose: str, refused: tuple[type, ...] = ()) -> AbstractContextManager[Feature]:
+        tables: list[Table] = [self.handlers._registered, self.global_state, self.library_objects]
+        tables += (self.trainers, self.tracing, self.observers)
+        feature = Feature(library, purpose, self.warn, tables)
+        feature.undo.append(self.handlers._by_class.clear)
+        feature.undo += (functools.partial(self.handlers.register, cls, Refused(purpose)) for cls in refused)
+        return feature.installed()
+
+    def add_global_state(
+        self,
+        name: str,
+        read: Callable[[], Any],
+        write: Callable[[Any], None],
+        reseed: Callable[[int], None] | None = None,
+    ) -> None:
+        self.global_state[name] = GlobalState(read, write, reseed, installing.get())
+        if name in self._early:
+            write(self._early.pop(name))
+
+    def read_global_state(self) -> dict[str, Any]:
+        """Reading draws no random number, changes nothing that the script computes, and starts no device."""
+        states = dict(self._early)
+        for name, global_state in list(self.global_state.items()):
+            try:
+                states[name] = global_state.read()
+            except Exception as error:
+                if global_state.feature is None or not is_misfit(error):
+                    raise
+                global_state.feature.turn_off(error)
+        return states
+
+    def write_global_state(self, states: dict[str, Any]) -> None:
+        """A library that the first run imported inside the loop gets its state when this run imports it."""
+        self._early = {name: state for name, state in states.items() if name not in self.global_state}
+        for name, global_state in list(self.global_state.items()):
+            if name in states:
+                global_state.write(states[name])
+
+    def remember(self, name: str, value: Any) -> Any:
+        """Return what the run first had for a setting that changes the bits, such as a number of threads."""
+        return self.remembered.setdefault(name, value)
+
+    def say(self, text: str) -> None:
+        messages.say(text if self.ranks == 1 else f"rank {self.rank}: {text}")
+
+    def warn(self, name: str, text: str) -> None:
+        if text in self._warned or name in self.settings.silence:
+            return
+        self._warned.add(text)
+        if self.settings.strict and threading.current_thread() is threading.main_thread():
+            raise messages.stop(f"{text} [{name}; an error under DETRAIN_STRICT]")
+        messages.say(f"warning: {text} [{name}]" if self.ranks == 1 else f"warning: rank {self.rank}: {text} [{name}]")
+
+
+class Current:
+    """Where `start` leaves its outcome."""
+
+    process: Process | None = None
+    disabled = False
+    told: ClassVar[set[object]] = set()
+
+
+def current() -> Process | None:
+    """Return the process, or None where `start` has not run."""
+    return Current.process

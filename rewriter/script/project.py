@@ -1,0 +1,101 @@
+"""Which code is the user's, and its text as it was when it was loaded."""
+
+from __future__ import annotations
+
+import ast
+import os
+import sys
+from pathlib import Path
+from types import FrameType, ModuleType
+
+from rewriter import debug
+
+_OURS = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
+_INSTALLED = {"site-packages", "dist-packages"}
+
+
+class Project:
+    def __init__(self, root: Path, script: str) -> None:
+        self.root, self.script = root, script
+        self.sources: dict[str, bytes] = {}
+        """By file name. A file may be edited while the run goes on, so it is read when Python reads it."""
+        self._folders = tuple({os.path.join(form(root), "") for form in (os.path.abspath, os.path.realpath)})
+        self._prefix = os.path.join(root, "")
+        self._library = os.path.join(os.path.dirname(os.__file__), "")
+        self._owned = {script: True}
+        # By ids and names: holding a module would change the order in which Python clears them at exit.
+        self._modules: dict[str, tuple[int, bool]] = {}
+        self._loaded: list[int] = []
+        self._own: list[str] = []
+        self._trees: dict[str, ast.Module | None] = {}
+
+    def owns(self, filename: str) -> bool:
+        owned = self._owned.get(filename)
+        if owned is None:
+            path = os.path.abspath(filename)
+            owned = self._owned[filename] = (
+                path.startswith(self._folders)
+                and not path.startswith((_OURS, self._library))
+                and _INSTALLED.isdisjoint(path.split(os.sep))
+                and os.path.isfile(path)
+            )
+        return owned
+
+    def owns_frame(self, frame: FrameType) -> bool:
+        return self.owns(frame.f_code.co_filename) or "_detrain" in frame.f_globals
+
+    def owns_module(self, module: object) -> bool:
+        """An instrumented module is the user's wherever it lies."""
+        if not issubclass(type(module), ModuleType):
+            return False
+        own = object.__getattribute__(module, "__dict__")  # Lazy modules load on any other access.
+        file = own.get("__file__")
+        return "_detrain" in own or (isinstance(file, str) and file.endswith(".py") and self.owns(file))
+
+    def owns_class(self, cls: type) -> bool:
+        return self.owns_module(sys.modules.get(str(cls.__module__)))
+
+    def modules(self) -> dict[str, ModuleType]:
+        """Return the project's loaded modules by name, the script first."""
+        # A framework brings thousands of modules, and this is asked at each save.
+        modules = sys.modules.copy()
+        loaded = list(map(id, modules.values()))
+        if loaded != self._loaded:
+            self._loaded = loaded
+            for name, module in modules.items():
+                if self._modules.get(name, (0,))[0] != id(module):
+                    self._modules[name] = (id(module), name != "__mp_main__" and self.owns_module(module))
+            names = [name for name in modules if self._modules[name][1]]
+            self._own = sorted(names, key=lambda name: (name != "__main__", name))
+        return {name: modules[name] for name in self._own if name in modules}
+
+    def relative(self, filename: str) -> str:
+        path = os.path.abspath(filename)
+        return path[len(self._prefix) :].replace(os.sep, "/") if path.startswith(self._prefix) else path
+
+    def note_source(self, filename: str) -> None:
+        if filename not in self.sources:
+            with debug.suppress(OSError):
+                self.sources[filename] = read_bytes(filename)
+
+    def tree(self, filename: str) -> ast.Module | None:
+        if filename not in self._trees:
+            self.note_source(filename)
+            try:
+                self._trees[filename] = ast.parse(self.sources[filename])
+            except (KeyError, SyntaxError, ValueError, RecursionError):
+                debug.swallowed()
+                self._trees[filename] = None
+        return self._trees[filename]
+
+    def while_at(self, filename: str, line: int) -> ast.While | None:
+        """Return the `while` statement whose test is on this line."""
+        tree = self.tree(filename)
+        loops = (node for node in (ast.walk(tree) if tree else ()) if isinstance(node, ast.While))
+        return next((node for node in loops if node.lineno <= line <= (node.test.end_lineno or 0)), None)
+
+
+def read_bytes(filename: str) -> bytes:
+    """Read a file past `open`, which is watched for what the script reads."""
+    with os.fdopen(os.open(filename, os.O_RDONLY | getattr(os, "O_BINARY", 0)), "rb") as file:
+        return file.read()

@@ -1,0 +1,271 @@
+"""Take the difference between the state now and a baseline.
+
+The result is a table of records, one for each object that changed, was made since, or is referred to by one that did.
+In a record's values a one-item list `[n]` refers to record n; anything else is a plain value.
+
+| Key of a record | Meaning |
+|---|---|
+| `at` | An object of the baseline: the record of its holder (None for the roots), its key there, its class's name |
+| `make` | A new object: a function and its arguments |
+| `lost` | A new object that could not be saved |
+| `set`, `drop`, `order` | The parts that differ from the baseline's, those that are gone, and the keys in order |
+| `all`, `copy` | All the parts; or a container of immutable values with the same parts |
+| `was` | What changed numbers and strings were in the baseline |
+| `bytes`, `tensor`, `lender` | Its memory: in place, by a tensor's name, or as an offset in another record's |
+| `digest` | The fingerprint of contents that are left out, because set-up makes them again |
+| `shown` | The same of only the elements that arrays show, if they do not show all of the memory |
+"""
+
+from __future__ import annotations
+
+import operator
+import pickle
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from types import FunctionType
+from typing import Any
+
+from rewriter import debug
+from rewriter.state import bulk
+from rewriter.state.baseline import CHANGING, EMPTY_WHEN_FALSE, UNNAMED, Baseline, Node, is_address, read
+from rewriter.state.handler import Leftover, Memory, Parts, TypeHandler, Unsavable
+from rewriter.state.handles import Link
+from rewriter.state.threads import digest_all
+
+Record = dict[str, Any]
+_ABSENT = object()
+_SPELLED_BYTES = 1 << 14
+_SHOWN = (bool, int, float, str)
+
+
+def is_change(record: Record) -> bool:
+    """Tell whether a record has anything to write. Others only name or fingerprint an object of the baseline."""
+    return not record.keys() <= {"at", "digest", "shown"}
+
+
+@dataclass
+class Difference:
+    records: list[Record] = field(default_factory=list)
+    numbers: dict[Node, int] = field(default_factory=dict)
+    seen: dict[int, tuple[Node, Any]] = field(default_factory=dict)
+    """Every object that was reached, by id, and held so that no id is used twice."""
+    memories: list[tuple[Node, Any]] = field(default_factory=list)
+    """The objects whose bytes must be copied."""
+    problems: list[tuple[Node, Any, str]] = field(default_factory=list)
+    """What could not be saved, and why."""
+    models: list[tuple[Node, Any]] = field(default_factory=list)
+    ids: dict[int, int] = field(default_factory=dict)
+    """The record of each object whose `id` stands among the keys and values."""
+
+
+class Differ:
+    def __init__(self, baseline: Baseline, *, only_parts: bool = False, spell_out: int = 0) -> None:
+        """With `only_parts`, neither memory nor new objects are looked at.
+
+        The parts of the first `spell_out` objects are saved even if unchanged, for a process whose baseline will not
+        be made again exactly.
+        """
+        self.baseline, self._only_parts, self._spell_out = baseline, only_parts, spell_out
+        self.result = Difference()
+        self._unsure: list[tuple[Node, Any, Memory]] = []
+        self._addresses: list[int] = []
+        self._kind_of, self._plain = baseline.process.handlers.of, baseline.process.handlers.plain
+        self._waiting: deque[tuple[Node, Any, bool]] = deque([(baseline.root, baseline.roots, False)])
+
+    def run(self) -> Difference:
+        while self._waiting:
+            node, obj, new = self._waiting.popleft()
+            try:
+                if not new:
+                    self._compare(node, obj)
+                elif not self._only_parts:
+                    self._describe(node, obj)
+                hidden = node.handler.unreadable(obj)
+            except Unsavable as error:
+                hidden = None if isinstance(error, Leftover) else str(error)
+                if new:
+                    self.record(node).clear()
+                    self.record(node)["lost"] = True
+            if hidden and (not node.handler.incidental or self._is_users(node)):
+                self.result.problems.append((node, obj, hidden))
+            if type(node.handler).weights is not TypeHandler.weights:
+                self.result.models.append((node, obj))
+        digests = digest_all([each[1:] for each in self._unsure])
+        for (node, obj, _), digest in zip(self._unsure, digests, strict=True):
+            if digest == node.digest:
+                self.record(node)["digest"] = digest
+            else:
+                self._save_memory(node, obj)
+        for address in self._addresses:
+            if address in self.result.seen and address not in self.result.ids:
+                self.result.ids[address] = self.number(self.result.seen[address][0])
+        return self.result
+
+    def _is_users(self, node: Node) -> bool:
+        """Tell whether a variable holds the object, or an attribute of a project's class, containers aside."""
+        while node.parent and node.parent.cls in bulk.CLASSES and not node.parent.is_scope():
+            node = node.parent
+        if node.parent is None or node.parent.is_scope():
+            # Importing a module again makes its handles again.
+            is_imported = node.parent in self.result.numbers and "make" in self.record(node.parent or node)
+            return not (is_imported and isinstance(node.handler, Link))
+        owns, cls = self.baseline.process.project.owns_class, node.parent.cls
+        if not isinstance(node.key, str) or node.key.startswith("@") or not owns(cls):
+            return False
+        # A private attribute may be that of a library's base class, unless the project's own methods name it.
+        methods = (method for base in filter(owns, cls.__mro__) for method in vars(base).values())
+        names = (method.__code__.co_names for method in methods if type(method) is FunctionType)
+        return not node.key.startswith("_") or any(node.key in each for each in names)
+
+    def record(self, node: Node) -> Record:
+        return self.result.records[self.number(node)]
+
+    def number(self, node: Node) -> int:
+        """Return the index of a node's record. One of the baseline gets it now, after those of its holders."""
+        numbers, records = self.result.numbers, self.result.records
+        if (known := numbers.get(node)) is not None:
+            return known
+        unnumbered = []
+        step: Node | None = node
+        while step is not None and step not in numbers:
+            unnumbered.append(step)
+            step = step.parent
+        for step in reversed(unnumbered):
+            numbers[step] = len(records)
+            records.append({"at": (step.parent and numbers[step.parent], step.key, step.cls.__name__)})
+            if type(step.key) is int and is_address(step.key):
+                self._addresses.append(step.key)
+        return numbers[node]
+
+    def _reach(self, value: Any, holder: Node, key: Any) -> Any:
+        """Return the node of a mutable object, which is then visited once; or a plain value as it is."""
+        seen, address = self.result.seen, id(value)
+        if address in seen:
+            return seen[address][0]
+        node, new = self.baseline.nodes.get(address), False
+        if node is not None and node.cls in EMPTY_WHEN_FALSE and node.get() is value and not value:
+            seen[address] = (node, value)
+            if node.parts or node.seal:
+                self._waiting.append((node, value, False))
+            return node
+        if node is None or node.get() is not value or not self._is_same(node, value):
+            handler = self._kind_of(value)
+            if handler is None:
+                return value
+            node, new = Node(value, handler, holder, key), True
+            self.result.numbers[node] = len(self.result.records)
+            self.result.records.append({})
+        seen[address] = (node, value)
+        self._waiting.append((node, value, new))
+        return node
+
+    def _is_same(self, node: Node, obj: Any) -> bool:
+        """Tell whether the baseline's object can be brought to its present state in place."""
+        handler = node.handler
+        try:
+            if node.fixed is not None and handler.fixed(obj) != node.fixed:
+                return False
+            if not handler.frozen:
+                return True
+            if not handler.ordered:  # A member that only this set holds is saved as a new one, so the set must be too.
+                return all(part is not UNNAMED for part in node.parts.values())
+            if node.seal:
+                return node.seal.holds(obj)
+            parts = read(handler, obj)
+        except Unsavable:
+            debug.swallowed()
+            return True
+        return parts.keys() == node.parts.keys() and all(
+            _is_equal(self._reach(value, node, key), node.parts[key]) for key, value in parts.items()
+        )
+
+    def _tokens(self, node: Node, parts: Parts, under: str | None = None) -> Parts:
+        plain, reach = self._plain, self._reach
+        for key, value in parts.items():
+            if type(value) not in plain:
+                parts[key] = reach(value, node, under or key)
+        return parts
+
+    def _note_addresses(self, values: Iterable[Any]) -> None:
+        self._addresses += [value for value in values if type(value) is int and is_address(value)]
+
+    def _encode(self, tokens: Parts) -> Parts:
+        self._note_addresses((*tokens, *tokens.values()))
+        return {key: [self.number(token)] if type(token) is Node else token for key, token in tokens.items()}
+
+    def _compare(self, node: Node, obj: Any) -> None:
+        handler, before = node.handler, node.parts
+        if node.seal:
+            if node.seal.holds(obj):
+                self.record(node)["digest"] = node.seal.digest
+            else:
+                self._write_whole(node, obj)
+            return
+        if node.fixed is None:
+            handler.fixed(obj)  # Raises for an object that could not be fingerprinted at the baseline either.
+        if not self._only_parts and isinstance(handler, Memory):
+            self._compare_memory(node, obj, handler)
+        if not before and node.cls in bulk.CLASSES and len(obj) >= bulk.SMALLEST:
+            self._write_whole(node, obj)
+            return
+        now = self._tokens(node, read(handler, obj))
+        same_keys = list(now) == list(before)
+        self._spell_out -= 1
+        if self._spell_out >= 0 and not handler.frozen and handler.phase < 2 and now:
+            before, same_keys = dict.fromkeys(before, _ABSENT), False
+        if handler.frozen or (same_keys and all(map(operator.is_, now.values(), before.values()))):
+            return
+        changed = {key: token for key, token in now.items() if not _is_equal(token, before.get(key, _ABSENT))}
+        if same_keys and not changed:
+            return
+        record = self.record(node)
+        record["set"] = self._encode(changed if handler.ordered else now)
+        record["was"] = {key: before[key] for key in changed if type(before.get(key)) in _SHOWN}
+        if not same_keys:
+            record["drop"] = [key for key in before if key not in now]
+            self._note_addresses((*before, *now))
+            if not node.is_scope():
+                record["order"] = list(now)
+
+    def _compare_memory(self, node: Node, obj: Any, handler: Memory) -> None:
+        spelled = self._spell_out > 0 and handler.size(obj) < _SPELLED_BYTES
+        if node.digest == CHANGING or spelled:
+            self._save_memory(node, obj)
+        else:
+            self._unsure.append((node, obj, handler))
+
+    def _save_memory(self, node: Node, obj: Any) -> None:
+        if node.digest != CHANGING:
+            node.digest = CHANGING
+            self.baseline.process.digests.set(obj, CHANGING)
+        self.number(node)
+        self.result.memories.append((node, obj))
+
+    def _describe(self, node: Node, obj: Any) -> None:
+        maker, arguments = node.handler.recipe(obj)
+        self._write_whole(node, obj)
+        made = self._tokens(node, dict(enumerate((maker, *arguments))), "@")
+        self.record(node)["make"] = list(self._encode(made).values())
+        if isinstance(node.handler, Memory):
+            self.result.memories.append((node, obj))
+
+    def _write_whole(self, node: Node, obj: Any) -> None:
+        if node.cls in (list, dict, deque) and len(obj) >= bulk.SMALLEST:
+            copy = obj.copy()  # First, since another thread may be changing it.
+            first = next(iter(copy), None)
+            if not (is_address(first) and first in self.baseline.nodes) and bulk.is_immutable_inside(copy):
+                self.record(node)["copy"] = copy
+                return
+        self.record(node)["all"] = self._encode(self._tokens(node, read(node.handler, obj)))
+
+
+def _is_equal(token: Any, before: Any) -> bool:
+    """Compare exactly: `==` would take 0 for 0.0, and -0.0 for either."""
+    if token is before:
+        return True
+    if type(token) is not type(before) or type(token) is Node:
+        return False
+    if type(token) in (int, str, bytes) or (type(token) is tuple and {int}.issuperset(map(type, token + before))):
+        return bool(token == before)
+    return pickle.dumps(token) == pickle.dumps(before)

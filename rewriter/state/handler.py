@@ -1,0 +1,254 @@
+"""What an adapter says about a family of objects: how to read one, write one, and make one."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable
+from typing import Any
+
+import xxhash
+
+from rewriter import debug
+
+Parts = dict[Any, Any]
+Recipe = tuple[Callable[..., Any], tuple[Any, ...]]
+LAYOUT = "@layout"
+"""The part of a tensor that places it in the memory in its part `@`: its offset, then its sizes and its strides."""
+
+
+class Unsavable(Exception):
+    """Raised by a kind for an object that cannot be saved. The message ends the sentence "it cannot be saved: ..."."""
+
+
+class Leftover(Unsavable):
+    """Raised by `recipe` for an object that holds nothing worth a warning, such as a closed file."""
+
+
+class NotNow(Exception):
+    """Raised by a kind for an object that will be savable at a later safe point. The save waits for that."""
+
+
+class Inexact(Exception):
+    """Raised during a restore that cannot be exact. The run falls back on an earlier state."""
+
+
+class TypeHandler:
+    """The default is an object with no parts, which set-up can make and a checkpoint cannot."""
+
+    phase = 1
+    """Writes happen in this order: 0 plain containers and instances, 1 most others, 2 iterators, 3 generators."""
+
+    weak = False
+    """Remember the object by a weak reference, so that we do not keep large leftovers alive."""
+
+    frozen = False
+    """The parts cannot be replaced, as in a tuple. Once one differs, the object is saved as a new one."""
+
+    ordered = True
+    """The keys of `read` find the same parts in another process. A set's do not."""
+
+    drains = False
+    """An iterator that may not come back once it has gone on, so it is written after any winding that draws from it."""
+
+    incidental = False
+    """Libraries keep such objects for their own ends, so a problem is named only where the user's code holds one."""
+
+    selective = False
+    """`read` picks a few of the attributes. Those that a subclass of the project's sets are then saved beside them."""
+
+    def read(self, obj: Any) -> Parts:
+        """Return the object's parts by string or integer keys, without disturbing it. The values are walked in turn.
+
+        A part has changed when it is another object than at the loop's entry, or an unequal plain value. So an array
+        or list that is made afresh by each call is saved every time, whereas bytes and tuples of numbers are compared.
+        """
+        return {}
+
+    def write(self, obj: Any, parts: Parts) -> None:
+        """Make `read(obj)` give `parts`, in place. A part that could not be saved keeps its value, or is absent."""
+
+    def recipe(self, obj: Any) -> Recipe:
+        """Return a function and its arguments that make a blank like `obj`, for one that was made inside the loop.
+
+        The arguments are walked like parts. They exist when the function is called, but are not yet written to.
+        """
+        raise Unsavable(f"a {type(obj).__name__} that was made inside the loop cannot be made again")
+
+    def fixed(self, obj: Any) -> object:
+        """Return a plain value for what `write` cannot change. Once it differs, the object is saved as a new one."""
+        return None
+
+    def lead(self, obj: Any, changed: Parts) -> bool:
+        """Run code that must see the state of the loop's entry, before anything is written. Tell whether any ran.
+
+        Only objects of the baseline are asked, with those of their changed parts that are plain values.
+        """
+        return False
+
+    def needs_winding(self, obj: Any, parts: Parts) -> bool:
+        """Tell whether `wind` must run before `write` can."""
+        return False
+
+    def wind(self, obj: Any, parts: Parts) -> None:
+        """Run code that brings the object to where it can be written, such as starting workers or building layers.
+
+        All other state is in place by then, and is written again afterwards, so side effects on it do no harm.
+        """
+
+    def unreadable(self, obj: Any) -> str | None:
+        """Return why part of the object's state is hidden from `read`, if it is.
+
+        An iterator that a loop draws from is then moved by replay. Anything else is named in a warning.
+        """
+        return None
+
+    def last_item(self, obj: Any) -> str | None:
+        """For an unreadable iterator, describe what it last gave. A replay that ends on another item is refused."""
+        return None
+
+    def order(self, parts: Parts) -> int:
+        """Return the phase, for a kind where it depends on the parts."""
+        return self.phase
+
+    def settings(self, obj: Any) -> str | None:
+        """Describe settings that tell one run from another, such as an optimizer's."""
+        return None
+
+    def layout(self, obj: Any) -> Weight | None:
+        """For an array, return where its elements lie, so that they are stored with their dtype and shape."""
+        return None
+
+    def shown(self, parts: Parts) -> tuple[int, int] | None:
+        """For an array over the memory in its part `@`, return its first byte and how many follow without a gap."""
+        return None
+
+    def shown_digest(self, parts: Parts) -> str:
+        """Hash the elements of such an array, and nothing else of its memory."""
+        raise NotImplementedError
+
+    def weights(self, obj: Any) -> dict[str, Weight] | None:
+        """For a model, return where each of its weights lies, so that `checkpoints export` can find them."""
+        return None
+
+
+Weight = tuple[object, str, tuple[int, ...], int, tuple[int, ...]]
+"""The object of a `Memory` kind, a safetensors dtype, the shape, the offset in bytes, and the strides in elements.
+
+A model's weight that has no plain layout, such as a sharded one, stands there itself, with its class's name as dtype.
+"""
+
+
+class Handle(TypeHandler):
+    """A link to the world outside, such as a logger. It holds no training state, and stays as set-up made it."""
+
+    incidental = True
+
+    def recipe(self, obj: Any) -> Recipe:
+        if callable(obj):  # Whatever it is, it may compute something.
+            return super().recipe(obj)
+        raise Leftover
+
+    def unreadable(self, obj: Any) -> str | None:
+        """One that the script draws items from, such as a pipe, has a position."""
+        if not hasattr(type(obj), "__next__"):
+            return None
+        with debug.suppress(AttributeError, OSError, ValueError):
+            if obj.closed or not obj.readable() or obj.isatty():
+                return None
+        return f"the position of a {type(obj).__name__} cannot be read"
+
+
+class Untouched(Handle):
+    """What the user has excluded, or an adapter knows to hold nothing."""
+
+    def unreadable(self, obj: Any) -> str | None:
+        return None
+
+
+class Hidden(TypeHandler):
+    """An object with state that cannot be read. The reason ends the sentence "it cannot be saved: ..."."""
+
+    def __init__(self, reason: str) -> None:
+        self._reason = reason
+
+    def unreadable(self, obj: Any) -> str | None:
+        return self._reason
+
+    def recipe(self, obj: Any) -> Recipe:
+        raise Unsavable(self._reason)
+
+
+class Memory(TypeHandler):
+    """An object that owns a run of bytes. They are hashed to see a change, and stored as a tensor.
+
+    Give `address` for bytes in ordinary memory, or else `fetch` and `put`.
+    """
+
+    weak = True
+
+    def size(self, obj: Any) -> int:
+        raise NotImplementedError
+
+    def address(self, obj: Any) -> int | None:
+        return None
+
+    def fetch(self, obj: Any, into: memoryview) -> None:
+        """Copy the bytes out. The copy may be left running until `settle`."""
+        raise NotImplementedError
+
+    def settle(self) -> None:
+        """Wait for every copy that `fetch` began."""
+
+    def put(self, obj: Any, data: memoryview) -> None:
+        raise NotImplementedError
+
+    def digest(self, obj: Any) -> str:
+        address = self.address(obj)
+        if address is not None:
+            digest = xxhash.xxh3_128()
+            digest.update(window(address, self.size(obj)))  # Of xxhash's calls, only this lets other threads run.
+            return digest.hexdigest()
+        copy = memoryview(bytearray(self.size(obj)))
+        self.fetch(obj, copy)
+        self.settle()
+        return xxhash.xxh3_128_hexdigest(copy)
+
+    def peek(self, obj: Any, spans: list[tuple[int, int]]) -> bytes | None:
+        """Return the bytes from each start to its end, or None where that would take a large copy."""
+        size, address = self.size(obj), self.address(obj)
+        if address is not None:
+            data = window(address, size)
+        elif size <= 1 << 20:
+            self.fetch(obj, data := memoryview(bytearray(size)))
+            self.settle()
+        else:
+            return None
+        return b"".join(data[start:end] for start, end in spans)
+
+    def allocator(self, obj: Any) -> Callable[[int], memoryview] | None:
+        """Return a function that allocates the buffers for `fetch`, if ordinary memory will not do."""
+        return None
+
+    def borrowed(self, obj: Any) -> bool:
+        """Tell whether the bytes may belong to another library's object, as after `torch.from_numpy`."""
+        return False
+
+    def borrow(self, lender: memoryview, *args: Any) -> Any:
+        """Make an object over another's bytes. `args` are those of the recipe."""
+        raise NotImplementedError
+
+
+def window(address: int, size: int, owner: object = None) -> memoryview:
+    """Return a view of raw memory. It keeps `owner` alive; without one, the caller must."""
+    if not size:
+        return memoryview(bytearray())
+    if owner is None:
+        return _from_memory(address, size, 0x200)  # type: ignore[no-any-return]  # 0x200 is PyBUF_WRITE
+    held: Any = (ctypes.c_ubyte * size).from_address(address)
+    held.owner = owner
+    return memoryview(held).cast("B")
+
+
+_from_memory = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
+    ("PyMemoryView_FromMemory", ctypes.pythonapi)
+)

@@ -1,0 +1,249 @@
+"""The objects that stay as set-up made them, and why each may: it holds no state, or a change to it is named."""
+
+from __future__ import annotations
+
+import contextvars
+import logging
+import os
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from rewriter import debug
+from rewriter.state import opaque
+from rewriter.state.constants import Constant
+from rewriter.state.handler import Handle, Leftover, Parts, Recipe, TypeHandler, Unsavable
+from rewriter.state.instances import Instance, attributes, blank
+
+STATELESS = (
+    # The interpreter's machinery.
+    "__future__ _abc _frozen_importlib _frozen_importlib_external _io _thread _weakrefset concurrent importlib "
+    "multiprocessing.context multiprocessing.pool warnings weakref "
+    # We ourselves, reached through the closure of something that we patched.
+    "rewriter.identity.run rewriter.engine.loops rewriter.process rewriter.engine.session "
+    "rewriter.identity.inputs rewriter.engine.signals rewriter.state.baseline "
+    # What only takes output or measures this process: logging, progress, profiles and experiment tracking.
+    "_lsprof absl.logging aim alive_progress cProfile clearml comet_ml logging loguru mlflow neptune progressbar "
+    "psutil pygame rich sacred structlog tensorboard tensorboardX visdom wandb"
+)
+"""Modules whose objects hold nothing that the script computes with."""
+
+LINKS = (
+    "_asyncio _contextvars _multiprocessing _socket _ssl asyncio http multiprocessing requests select selectors socket "
+    "ssl subprocess tempfile threading urllib urllib3"
+)
+"""Modules whose objects connect the script to a thread, a process or a server, or put threads in order."""
+
+DATA = (
+    "asyncio.queues multiprocessing.managers.Namespace multiprocessing.shared_memory.ShareableList pygame.color "
+    "pygame.Color pygame.FRect pygame.math pygame.Rect pygame.rect pygame.sprite rich.table rich.text rich.tree "
+    "subprocess.CompletedProcess wandb.sdk.data_types.table _io.BytesIO _io.StringIO"
+)
+"""The modules and classes among all those that do hold data. They are saved like any other object."""
+
+
+class Link(Handle):
+    """One that the loop has made cannot be made again, so it is named for as long as it is open."""
+
+    def recipe(self, obj: Any) -> Recipe:
+        if is_closed(obj):
+            raise Leftover
+        raise Unsavable(f"a {type(obj).__name__} that was made inside the loop cannot be made again")
+
+
+def is_closed(obj: Any) -> bool:
+    for ask in (
+        lambda: obj.closed is True,
+        lambda: obj.is_closed(),
+        lambda: obj.fileno() < 0,
+        lambda: obj.returncode is not None,
+        lambda: obj.done(),
+        lambda: obj.exitcode is not None,
+        lambda: obj._closed is True,
+        lambda: not obj._finalizer.alive,
+    ):
+        with debug.suppress(Exception):  # Each class has its own word for it.
+            if ask() is True:
+                return True
+    return False
+
+
+class Watched(Link):
+    """It cannot be saved, but `evidence` tells when the loop has changed it. Only then is it named."""
+
+    def __init__(self, evidence: Callable[[Any], object], reason: str) -> None:
+        self._evidence, self._reason = evidence, reason
+
+    def fixed(self, obj: Any) -> object:
+        return is_closed(obj) or (self._evidence(obj),)
+
+    def recipe(self, obj: Any) -> Recipe:
+        raise Leftover if is_closed(obj) else Unsavable(self._reason)
+
+    def unreadable(self, obj: Any) -> str | None:
+        return None
+
+
+def _temporary_contents(file: Any) -> object:
+    found: list[object] = []
+    for ask in (file.tell, lambda: os.stat(file.name).st_mtime_ns):
+        with debug.suppress(OSError, TypeError, ValueError):
+            found.append(ask())
+    return found
+
+
+class Program(Link):
+    def unreadable(self, obj: Any) -> str | None:
+        if getattr(obj, "stdout", None) is None or obj.stdout.closed or obj.poll() is not None:
+            return None
+        return "the script reads from this program, whose state is its own"
+
+    def recipe(self, obj: Any) -> Recipe:
+        if getattr(obj, "stdin", None) is None:  # Started and left to itself.
+            raise Leftover
+        return super().recipe(obj)
+
+
+class Flag(Handle):
+    """An event, of threads or of processes."""
+
+    selective = True
+
+    def __init__(self, make: Callable[[bool], Any]) -> None:
+        self._make = make
+
+    def read(self, obj: Any) -> Parts:
+        return {"@": obj.is_set()}
+
+    def write(self, obj: Any, parts: Parts) -> None:
+        if "@" in parts:  # State 1 has no parts here.
+            obj.set() if parts["@"] else obj.clear()
+
+    def recipe(self, obj: Any) -> Recipe:
+        return self._make, (False,)
+
+
+class ContextVariable(Handle):
+    def read(self, obj: Any) -> Parts:
+        return {"@": obj.get()} if obj in contextvars.copy_context() else {}
+
+    def write(self, obj: Any, parts: Parts) -> None:
+        if "@" in parts:
+            obj.set(parts["@"])
+
+    def recipe(self, obj: Any) -> Recipe:
+        raise Unsavable("a context variable that was made inside the loop cannot be made again")
+
+
+class Logger(Handle):
+    """What the loop may change of a logger: how much it lets through, and the files that it writes to."""
+
+    selective = True
+    _SETTINGS = ("level", "propagate", "disabled")
+
+    def read(self, obj: Any) -> Parts:
+        files = [handler for handler in obj.handlers if type(handler) is logging.FileHandler]
+        return {**dict(enumerate(files)), **{name: getattr(obj, name) for name in self._SETTINGS}}
+
+    def write(self, obj: Any, parts: Parts) -> None:
+        if not parts:  # As in state 1.
+            return
+        files = [handler for key, handler in parts.items() if type(key) is int and handler]
+        kept = [each for each in obj.handlers if type(each) is not logging.FileHandler or each in files]
+        obj.handlers = kept + [handler for handler in files if handler not in kept]
+        obj.propagate, obj.disabled = parts["propagate"], parts["disabled"]
+        obj.setLevel(parts["level"])
+
+    def recipe(self, obj: Any) -> Recipe:
+        return logging.getLogger, (obj.name,)
+
+
+class LogFile(Handle):
+    def recipe(self, obj: Any) -> Recipe:
+        if type(obj) is not logging.FileHandler:
+            raise Leftover
+        path = obj.baseFilename.removeprefix(os.path.join(os.getcwd(), ""))
+        return log_file, (path, obj.encoding, obj.level, obj.formatter)
+
+
+def log_file(path: str, encoding: str | None, level: int, formatter: Any) -> Any:
+    """The file is opened at its next line, by when it is as it was at the checkpoint."""
+    handler = logging.FileHandler(path, "a", encoding, delay=True)
+    handler.setLevel(level)
+    handler.setFormatter(formatter)
+    return handler
+
+
+class Thread(Instance):
+    """The attributes that a subclass adds are state. How far the thread has run cannot be saved."""
+
+    incidental = True
+
+    def __init__(self, is_users: Callable[[type], bool]) -> None:
+        self._is_users = is_users
+        self.ignored = frozenset(vars(threading.Thread(name="detrain")))
+
+    def read(self, obj: Any) -> Parts:
+        return super().read(obj) if self._is_users(type(obj)) else {}
+
+    def write(self, obj: Any, parts: Parts) -> None:
+        if parts:
+            super().write(obj, parts)
+
+    def unreadable(self, obj: Any) -> str | None:
+        return "a thread's progress cannot be saved" if hasattr(obj, "__next__") and obj.is_alive() else None
+
+    def recipe(self, obj: Any) -> Recipe:
+        if obj.is_alive() and self._is_users(type(obj)):
+            raise Unsavable("its thread was started inside the loop, and cannot be started again")
+        if obj.ident is None or (obj.is_alive() and obj.daemon):
+            raise Leftover
+        return finished_thread, (type(obj) if self._is_users(type(obj)) else threading.Thread,)
+
+
+def finished_thread(cls: type) -> Any:
+    """Stand in for a thread that the script has only to join."""
+    thread = blank(cls)
+    threading.Thread.__init__(thread)
+    attributes(thread)["run"] = lambda: None
+    threading.Thread.start(thread)
+    threading.Thread.join(thread)
+    del attributes(thread)["run"]
+    return thread
+
+
+def _semaphore(obj: Any) -> Recipe:
+    """Its count has no public name. A bounded one is made free, since the threads that held it are gone."""
+    return type(obj), (getattr(obj, "_initial_value", getattr(obj, "_value", 1)),)
+
+
+class Vocabulary(Constant):
+    """A tokenizer is too large to compare at each save. All that training adds to one is tokens."""
+
+    def fixed(self, obj: Any) -> object:
+        return len(obj.get_added_tokens_decoder()) if hasattr(obj, "get_added_tokens_decoder") else None
+
+
+def by_name(is_users: Callable[[type], bool]) -> dict[str, TypeHandler | None]:
+    """Return kinds by the name of a module or a class, so that none has to be imported. None is an ordinary object."""
+    temporary = Watched(_temporary_contents, "what the loop writes to a temporary file is not kept")
+    return {
+        **dict.fromkeys(STATELESS.split(), Handle()),
+        **dict.fromkeys(LINKS.split(), Link()),
+        **dict.fromkeys(DATA.split()),
+        "_contextvars.ContextVar": ContextVariable(),
+        "_contextvars.Token": Handle(),
+        "logging.Formatter": None,
+        "logging.PercentStyle": None,
+        "logging.FileHandler": LogFile(),
+        "logging.Logger": Logger(),
+        "subprocess.Popen": Program(),
+        "tempfile._TemporaryFileWrapper": temporary,
+        "tempfile.SpooledTemporaryFile": temporary,
+        "threading.Barrier": opaque.Remade(lambda barrier: (threading.Barrier, (barrier.parties,))),
+        "threading.Condition": opaque.Remade(lambda each: (threading.Condition, (getattr(each, "_lock", None),))),
+        "threading.Semaphore": opaque.Remade(_semaphore),
+        "threading.Event": Flag(opaque.new_event),
+        "threading.Thread": Thread(is_users),
+        "tokenizers.Tokenizer": Vocabulary(),
+    }

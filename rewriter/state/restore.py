@@ -1,0 +1,295 @@
+"""Write a saved difference into the objects that set-up has made again."""
+
+from __future__ import annotations
+
+import contextlib
+import types
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+from rewriter.errors import DetrainError
+from rewriter.messages import told
+from rewriter.state import shown, stored_names
+from rewriter.state.baseline import CHANGING, Baseline, Node, step_to
+from rewriter.state.buffers import address_of
+from rewriter.state.capture import Differ, Record, is_change
+from rewriter.state.handler import Inexact, Memory, Parts, TypeHandler, window
+from rewriter.state.matching import Matching
+from rewriter.state.snapshot import VERSION
+from rewriter.state.threads import move
+from rewriter.store import Tensor
+
+_LOST = object()
+_UNMADE = object()
+
+
+class Restoration:
+    """Nothing of the script's is touched before `apply`."""
+
+    def __init__(self, baseline: Baseline, objects: bytes, tensors: list[Tensor]) -> None:
+        try:
+            saved = stored_names.loads(objects)
+        except Exception as error:
+            raise Inexact(f"its objects cannot be loaded: {error!r}") from error
+        if saved["version"] > VERSION:
+            raise DetrainError("the checkpoint holds state from a newer release; upgrade detrain-rewrite")
+        self.baseline, self.process = baseline, baseline.process
+        self._records: list[Record] = saved["records"]
+        self._ambient: dict[str, Any] = saved["ambient"]
+        self._tensors = {tensor.name: tensor.data for tensor in tensors}
+        self._ids: dict[int, int] = saved.get("ids", {})
+        self.process.handlers.wait_for_devices()
+        self._matching = baseline.matching or Matching(baseline)
+        self._moved = self._matching.fit(saved["description"]) if "description" in saved else []
+        self._nodes = self._find_nodes()
+        self._alive = [node.get() for node in baseline.nodes.values()]
+        self._objects: list[Any] = []
+        self._wound: dict[int, Any] = {}
+        self._skipped: Collection[int] = ()
+
+    def differing(self) -> list[Node]:
+        """Return the arrays and large containers that the link leaves out, and that set-up has made otherwise."""
+        found: dict[Node, str | None] = {}
+        for number, node in self._nodes.items():
+            digest = self._records[number].get("digest")
+            if digest is not None:
+                if isinstance(node.handler, Memory):
+                    node.digest = node.handler.digest(node.get())
+                    self.process.digests.set(node.get(), node.digest)
+                if digest != (node.seal.digest if node.seal else node.digest):
+                    found[node] = self._records[number].get("shown")
+        visible = shown.digests(self.baseline, (node for node, digest in found.items() if digest))
+        return [node for node, digest in found.items() if not digest or digest != visible.get(node)]
+
+    def overridden(self) -> Iterator[str]:
+        """Name the values that set-up now gives otherwise than it first did, and that the link replaces."""
+        for number, node in self._nodes.items():
+            record = self._records[number]
+            for key, was in record.get("was", {}).items():
+                now = node.parts.get(key, was)
+                if type(now) is not Node and now != was and not (isinstance(now, float) and now > 1e9):  # A clock.
+                    name = key if node.is_scope() else f"{node.path()}{step_to(node, key)}"
+                    yield f"{name} = {now!r}"
+
+    def apply(self, move_iterator: Callable[[], None] | None = None, skipped: Collection[int] = ()) -> None:
+        """Write everything but the objects whose ids are `skipped`, which also stay in the roots.
+
+        `move_iterator` runs the script's code, so it sees a restored state, and what it does to that is undone.
+        """
+        self._skipped = skipped
+        try:
+            self.baseline.matching = self._matching
+            self._matching.rearrange(self._moved)
+            if self._lead():
+                self.reset()
+            writes = self._write(only_settled=move_iterator is not None, drain=False)
+            unwound = [write for write in writes if write[2].needs_winding(write[1], write[3])]
+            if move_iterator or unwound:
+                with contextlib.redirect_stdout(None):  # A logging generator would print its lines again.
+                    self._disturb(writes, move_iterator)
+                self.reset()
+                for _, obj, handler, parts in self._write():
+                    if handler.needs_winding(obj, parts):
+                        raise Inexact(f"a {type(obj).__name__} was moved past its saved place")
+            else:
+                for _, obj, handler, parts in writes:
+                    if handler.drains:
+                        handler.write(obj, parts)
+            self.process.write_global_state(self._ambient)
+        except (Inexact, DetrainError):
+            raise
+        except Exception as error:
+            raise Inexact(f"writing it back raised {told(error)}") from error
+
+    def _lead(self) -> bool:
+        ran = False
+        with contextlib.redirect_stdout(None):
+            for number, node in self._nodes.items():
+                if type(node.handler).lead is not TypeHandler.lead and id(node.get()) not in self._skipped:
+                    changed = self._records[number].get("set", {})
+                    ran |= node.handler.lead(
+                        node.get(), {key: new for key, new in changed.items() if type(new) is not list}
+                    )
+        return ran
+
+    def _find_nodes(self) -> dict[int, Node]:
+        nodes: dict[int, Node] = {}
+        missing = [number for number, record in enumerate(self._records) if "at" in record]
+        while True:  # A key may be the `id` of an object that is found later.
+            for number in missing:
+                holder, key, name = self._records[number]["at"]
+                if key in self._ids:
+                    key = id(nodes[self._ids[key]].get()) if self._ids[key] in nodes else None
+                node = self.baseline.root if holder is None else holder in nodes and nodes[holder].parts.get(key)
+                if type(node) is Node and node.cls.__name__ == name and node.get() is not None:
+                    nodes[number] = node
+            before, missing = missing, [number for number in missing if number not in nodes]
+            if missing == before or not self._ids:
+                break
+        for number in missing:
+            if is_change(record := self._records[number]):
+                raise Inexact(f"set-up no longer makes the {record['at'][2]} `{self._name(number)}`")
+        return dict(sorted(nodes.items()))
+
+    def _name(self, number: int) -> str:
+        keys = []
+        while (place := self._records[number]["at"])[0] is not None:
+            number = place[0]
+            keys.append(str(place[1]))
+        return ".".join(keys[-2::-1] or keys)
+
+    def _write(self, only_settled: bool = False, drain: bool = True) -> list[tuple[int, Any, TypeHandler, Parts]]:
+        """Make the new objects, and write every record. Return the writes, for winding."""
+        self._objects = [_UNMADE] * len(self._records)
+        for number, record in enumerate(self._records):
+            if "make" not in record:
+                self._objects[number] = self._nodes[number].get() if number in self._nodes else _LOST
+        for number, obj in self._wound.items():
+            self._objects[number] = obj
+        writes, pieces = [], []
+        for number, record in enumerate(self._records):
+            obj = self._make(number)
+            if obj is _LOST or not is_change(record) or id(obj) in self._skipped:
+                continue
+            node = self._nodes.get(number)
+            handler = node.handler if node else self.process.handlers.of(obj)
+            if handler is None:
+                continue
+            if isinstance(handler, Memory):
+                pieces += self._fill(record, node, obj, handler)
+            if (parts := self._parts(record, node, obj, handler)) is not None:
+                if obj is self.baseline.roots:
+                    parts |= {key: root for key, root in obj.items() if id(root) in self._skipped}
+                writes.append((number, obj, handler, parts))
+        move(pieces)
+        writes.sort(key=lambda write: write[2].order(write[3]))
+        for _, obj, handler, parts in writes:
+            # Replay needs the iterators, and whatever holds them, where the baseline left them.
+            if only_settled and (hasattr(type(obj), "__next__") or obj is self.baseline.roots):
+                continue
+            if (drain or not handler.drains) and not handler.needs_winding(obj, parts):
+                handler.write(obj, parts)
+        return writes
+
+    def _disturb(
+        self, writes: list[tuple[int, Any, TypeHandler, Parts]], move_iterator: Callable[[], None] | None
+    ) -> None:
+        if move_iterator:
+            move_iterator()
+        # Inner things first: a generator may draw from one that it holds. The walk found those later.
+        for number, obj, handler, parts in sorted(writes, key=lambda write: (write[2].phase, -write[0])):
+            if handler.needs_winding(obj, parts):
+                handler.wind(obj, parts)
+                handler.write(obj, parts)
+                self._wound[number] = obj
+        if self._wound:  # What was wound may hold new tensors out of our sight, as DDP's reducer does.
+            self._wound |= {number: obj for number, obj, handler, _ in writes if handler.weak}
+            kind_of = self.process.handlers.of
+            self._wound |= {number: obj for number, obj in enumerate(self._objects) if isinstance(kind_of(obj), Memory)}
+
+    def reset(self) -> None:
+        """Undo what the script's code did meanwhile to objects that the link has no word on."""
+        found = Differ(self.baseline, only_parts=True).run()
+        patched = {node for number, node in self._nodes.items() if is_change(self._records[number])}
+        for node, number in found.numbers.items():
+            record = found.records[number]
+            if (
+                "at" in record
+                and "set" in record
+                and node not in patched
+                and node.handler.phase < 2
+                and node.handler.ordered
+            ):
+                node.handler.write(node.get(), node.values())
+
+    def _make(self, wanted: int) -> Any:
+        """Make a new object, after those that its recipe names. A chain of them may be longer than the stack."""
+        objects, waiting = self._objects, [wanted]
+        while waiting:
+            number = waiting[-1]
+            record = self._records[number]
+            if objects[number] is not _UNMADE:
+                waiting.pop()
+                continue
+            needed = [value[0] for value in record["make"] if type(value) is list] + list(record.get("lender", ()))[:1]
+            if unmade := [other for other in needed if objects[other] is _UNMADE]:
+                if len(waiting) > 2 * len(objects):
+                    raise Inexact("some objects can only be made from one another")
+                waiting += unmade
+                continue
+            maker, *arguments = (objects[value[0]] if type(value) is list else value for value in record["make"])
+            if any(objects[other] is _LOST for other in needed):
+                objects[number] = _LOST
+            else:
+                objects[number] = maker(*arguments)
+                if "lender" in record:
+                    objects[number] = self._borrow(objects[number], arguments, *record["lender"])
+        return objects[wanted]
+
+    def _borrow(self, blank: Any, arguments: list[Any], lender: int, offset: int, size: int) -> Any:
+        owner = self._objects[lender]
+        handler, lending = self.process.handlers.of(blank), self.process.handlers.of(owner)
+        assert isinstance(handler, Memory) and isinstance(lending, Memory)
+        return handler.borrow(window((lending.address(owner) or 0) + offset, size, owner), *arguments)
+
+    def _fill(self, record: Record, node: Node | None, obj: Any, handler: Memory) -> list[tuple[int, int, int]]:
+        data = self._tensors[record["tensor"]] if "tensor" in record else memoryview(record.get("bytes", b""))
+        if not data:
+            return []
+        if len(data) != handler.size(obj):
+            raise Inexact(f"`{node.path() if node else 'an array'}` no longer has the size that it had")
+        if node:
+            node.digest = CHANGING
+            self.process.digests.set(obj, CHANGING)
+        address = handler.address(obj)
+        if address is None:
+            handler.put(obj, data)
+        elif data.readonly:
+            window(address, len(data))[:] = data
+        else:
+            return [(address, address_of(data), len(data))]
+        return []
+
+    def _parts(self, record: Record, node: Node | None, obj: Any, handler: TypeHandler) -> Parts | None:
+        if "copy" in record:
+            return handler.read(record["copy"])
+        if "all" not in record and "set" not in record:
+            return None
+        if self._ids:
+            record = self._with_new_ids(record)
+        parts = node.values() if node and "set" in record else {}
+        for key in record.get("drop", ()):
+            parts.pop(key, None)
+        for key, value in record["set" if "set" in record else "all"].items():
+            found = self._make(value[0]) if type(value) is list else value
+            if found is not _LOST:
+                parts[key] = found
+            elif not handler.ordered:
+                return None
+            elif node is None and isinstance(obj, types.ModuleType) and key in vars(obj):
+                parts[key] = vars(obj)[key]  # Importing it again has made this again.
+            elif not isinstance(key, (str, bytes)) or isinstance(obj, dict):
+                parts.setdefault(key, None)  # The others keep their places.
+        if "order" in record:
+            parts = {**{key: parts[key] for key in record["order"] if key in parts}, **parts}
+        return parts
+
+    def _with_new_ids(self, record: Record) -> Record:
+        """Replace the `id` that an object had, as a key or a value, by the one that it has now."""
+
+        def new(value: Any) -> Any:
+            found = self._make(self._ids[value]) if type(value) is int and value in self._ids else _LOST
+            return value if found is _LOST else id(found)
+
+        keys: Record = {name: list(map(new, record[name])) for name in ("drop", "order") if name in record}
+        name = "set" if "set" in record else "all"
+        return {**keys, name: {new(key): new(value) for key, value in record[name].items()}}
+
+
+def restore(baseline: Baseline, objects: bytes, tensors: list[Tensor]) -> None:
+    """Check and write a snapshot in one go."""
+    restoration = Restoration(baseline, objects, tensors)
+    if differing := restoration.differing():
+        raise Inexact(f"`{differing[0].path()}` is not what it was")
+    restoration.apply()
+    baseline.fingerprint()

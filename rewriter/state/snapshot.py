@@ -1,0 +1,178 @@
+"""A difference made independent of the live objects: its bytes copied, its records pickled, its contents listed."""
+
+from __future__ import annotations
+
+import functools
+import math
+import pickle
+from dataclasses import dataclass, field
+from typing import Any
+
+from rewriter.state import shown
+from rewriter.state.baseline import Baseline, Node, without_collections
+from rewriter.state.buffers import Buffers, Copying, Lent
+from rewriter.state.capture import Differ, Difference, is_change
+from rewriter.state.handler import Memory, window
+from rewriter.state.matching import Matching
+from rewriter.store import Tensor
+
+VERSION = 2
+_SMALL = 1024
+"""Memory below this size lies in the pickle, unless it is a model's: an entry in a header would outweigh it."""
+
+
+@dataclass
+class Snapshot:
+    objects: bytes
+    tensors: list[Tensor]
+    variables: list[dict[str, Any]] = field(default_factory=list)
+    models: dict[str, dict[str, Any]] = field(default_factory=dict)
+    problems: list[tuple[Node, Any, str]] = field(default_factory=list)
+    lent: Lent = field(default_factory=list)
+
+
+def capture(baseline: Baseline, buffers: Buffers | None = None, spell_out: int = 0) -> Snapshot:
+    """Save what differs from the baseline, and the process-wide state such as the global generators."""
+    process = baseline.process
+    process.handlers.wait_for_devices()
+    for prepare in process.handlers.before_capture:
+        prepare()
+    global_state = process.read_global_state()
+    with without_collections(), (buffers or Buffers()).copying() as copying:
+        return _capture(baseline, global_state, copying, spell_out)
+
+
+def _capture(baseline: Baseline, global_state: dict[str, Any], copying: Copying, spell_out: int) -> Snapshot:
+    matching = baseline.matching = baseline.matching or Matching(baseline)
+    differ = Differ(baseline, spell_out=spell_out)
+    found = differ.run()
+    weights = _weights(found)
+    exported = {id(weight[0]) for model in weights.values() for weight in model.values()}
+    _lend(differ)
+
+    sources: list[tuple[Memory, Any, int]] = []
+    stored: list[Node] = []
+    sizes: dict[Node, int] = {}
+    for node, obj in found.memories:
+        handler, record = node.handler, differ.record(node)
+        assert isinstance(handler, Memory)
+        if "lender" in record:
+            continue
+        size = handler.size(obj)
+        variable = node.lineage()[0]
+        sizes[variable] = sizes.get(variable, 0) + size
+        address = handler.address(obj)
+        if not size or (size < _SMALL and address is not None and id(obj) not in exported):
+            record["bytes"] = bytes(window(address or 0, size))
+        else:
+            sources.append((handler, obj, size))
+            stored.append(node)
+    lent = copying.copy(sources)
+
+    tensors: dict[str, Tensor] = {}
+    names: dict[int, str] = {}
+    for node, (_, obj, size), (_, data) in zip(stored, sources, lent, strict=True):
+        name = node.path()
+        name = f"{name}#{found.numbers[node]}" if name in tensors else name
+        names[id(obj)] = differ.record(node)["tensor"] = name
+        tensors[name] = Tensor(name, *_shape(found, node, obj, size), data)
+    records = found.records
+    unchanged = [node for node, number in found.numbers.items() if "digest" in records[number] and not node.seal]
+    for node, digest in shown.digests(baseline, unchanged).items():
+        differ.record(node)["shown"] = digest
+    changed = (node for node, number in found.numbers.items() if "at" in records[number] and is_change(records[number]))
+    saved = {"version": VERSION, "records": records, "ambient": global_state, "ids": found.ids}
+    objects = pickle.dumps({**saved, "description": matching.describe(changed)}, 5)
+    models = {
+        model: {key: _entry(found, names, *weight) for key, weight in layouts.items()}
+        for model, layouts in weights.items()
+    }
+    return Snapshot(objects, list(tensors.values()), _variables(found, sizes), models, found.problems, lent)
+
+
+def _entry(found: Difference, names: dict[int, str], memory: object, *layout: Any) -> dict[str, Any]:
+    """Say where a weight lies: in a tensor of this link, or in whichever earlier one has bytes with this digest."""
+    entry = dict(zip(("tensor", "dtype", "shape", "offset", "strides"), (names.get(id(memory)), *layout), strict=True))
+    if entry["tensor"] is None and id(memory) in found.seen:
+        number = found.numbers.get(found.seen[id(memory)][0])
+        record = {} if number is None else found.records[number]
+        entry |= {"dtype": "view"} if "lender" in record else {"digest": record.get("digest")}
+    return entry
+
+
+def _weights(found: Difference) -> dict[str, dict[str, Any]]:
+    """Find the models that are not part of another."""
+    models = {node for node, _ in found.models}
+    outermost = ((node, obj) for node, obj in found.models if models.isdisjoint(node.lineage()[:-1]))
+    weights: dict[str, dict[str, Any]] = {}
+    for node, obj in outermost:
+        if layouts := node.handler.weights(obj):
+            weights.setdefault(node.path(), layouts)
+    return weights
+
+
+def _shape(found: Difference, node: Node, obj: Any, size: int) -> tuple[str, tuple[int, ...]]:
+    """Type the bytes as the array that covers them does, if one does."""
+    for array in (node, node.parent):
+        holder = array.get() if array else None
+        layout = array.handler.layout(holder) if array and id(holder) in found.seen else None
+        if layout and layout[0] is obj:
+            _, dtype, shape, offset, strides = layout
+            if not offset and (tuple(strides), size) == _packed(dtype, tuple(shape)):
+                return dtype, tuple(shape)
+    return "U8", (size,)
+
+
+@functools.lru_cache(1024)
+def _packed(dtype: str, shape: tuple[int, ...]) -> tuple[tuple[int, ...], int]:
+    """Return the strides and the size of an array with no gaps."""
+    width = 1 if dtype == "BOOL" else int("".join(filter(str.isdigit, dtype.split("_")[0]))) // 8
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))), math.prod(shape) * width
+
+
+def _lend(differ: Differ) -> None:
+    """Let new memory that lies inside another object's refer to that, so that the two go on sharing it."""
+    found = differ.result
+    new = {node: obj for node, obj in found.memories if "make" in differ.record(node)}
+    borrowers = {
+        node: obj for node, obj in new.items() if isinstance(node.handler, Memory) and node.handler.borrowed(obj)
+    }
+    if not borrowers:
+        return
+    spans = [
+        (address, address + node.handler.size(obj), node)
+        for node, obj in found.seen.values()
+        if isinstance(node.handler, Memory) and (address := node.handler.address(obj))
+    ]
+    spans.sort(key=lambda span: (span[0], -span[1], span[2] in borrowers))
+    widest = spans[0] if spans else None
+    for start, end, node in spans[1:]:
+        assert widest
+        if end > widest[1]:
+            widest = (start, end, node)
+        elif node in borrowers and end > start:
+            differ.record(node)["lender"] = (differ.number(widest[2]), start - widest[0], end - start)
+
+
+def _variables(found: Difference, sizes: dict[Node, int]) -> list[dict[str, Any]]:
+    """List the user's variables under which something is stored."""
+    listed: dict[str, dict[str, Any]] = {}
+
+    def add(name: Any, cls: type, size: int) -> None:
+        if isinstance(name, str) and not name.startswith("@"):
+            listed.setdefault(name, {"name": name, "type": cls.__name__, "bytes": 0})["bytes"] += size
+
+    for node, number in found.numbers.items():
+        record = found.records[number]
+        if node.is_scope():
+            for key, value in record.get("set", {}).items():
+                if type(value) is not list:
+                    add(key, type(value), 0)
+        elif "make" in record and node.parent and node.parent.is_scope():
+            add(node.key, node.cls, 0)
+        elif "at" in record and not record.keys().isdisjoint(("set", "all", "copy")):
+            variable = node.lineage()[0]
+            add(variable.key, variable.cls, 0)
+    for variable, size in sizes.items():
+        add(variable.key, variable.cls, size)
+    return list(listed.values())

@@ -1,0 +1,85 @@
+"""A stored sample of state 2 must still restore. Run this file to write a sample of the present version."""
+
+import logging
+import pickle
+import pkgutil
+import sys
+import threading
+from pathlib import Path
+from types import SimpleNamespace
+
+sys.path.insert(0, str(Path(__file__).parents[1]))  # For when this file is run by itself.
+
+import pytest
+from harness import ROOT
+from worlds import bare_process, difference
+
+from rewriter.errors import DetrainError
+from rewriter.state import stored_names
+from rewriter.state.baseline import Baseline
+from rewriter.state.restore import restore
+from rewriter.state.snapshot import VERSION
+
+SAMPLES = ROOT / "fixtures/formats"
+
+
+def set_up(order):
+    layers = {name: SimpleNamespace(steps=[]) for name in "abc"}
+    body = [layers[name] for name in order]
+    return {
+        "last": body[-1],
+        "body": body,
+        "meters": [SimpleNamespace(name=name, total=0) for name in order],
+        "rates": [ord(name) for name in order],
+        "by id": {id(layer): [0] for layer in body},
+        "model": SimpleNamespace(layers=layers),
+        "warm": threading.Event(),
+        "log": logging.Logger("train"),
+    }
+
+
+def change(world):
+    for layer, meter, rate in zip(world["body"], world["meters"], world["rates"], strict=True):
+        layer.steps.append(rate)
+        meter.total = world["by id"][id(layer)][0] = rate
+    world["warm"].set()
+    world["log"].addHandler(logging.FileHandler("train.log", delay=True))
+    world["saver"] = threading.Thread(target=int)
+    world["saver"].start()
+    world["saver"].join()
+
+
+@pytest.mark.parametrize("version", range(2, VERSION + 1))
+def test_a_stored_sample_restores(version):
+    world = set_up("cab")
+    restore(Baseline(bare_process(), world), (SAMPLES / f"state-{version}/objects.pickle").read_bytes(), [])
+    layers = world["model"].layers
+    assert [(layer.steps, world["by id"][id(layer)]) for layer in layers.values()] == [([n], [n]) for n in b"abc"]
+    assert [(meter.name, meter.total) for meter in world["meters"]] == [(chr(n), n) for n in world["rates"]]
+    assert world["last"] is layers["c"]
+    assert world["warm"].is_set()
+    assert Path(world["log"].handlers[0].baseFilename).name == "train.log"
+    world["saver"].join()
+
+
+@pytest.mark.slow
+def test_the_recipes_that_state_2_added_can_be_found():
+    for name in (SAMPLES / "state-2/recipes.txt").read_text().split():
+        try:
+            assert callable(
+                pkgutil.resolve_name(stored_names.present_module(name.partition(":")[0]) + name[name.index(":") :])
+            )
+        except ModuleNotFoundError as error:  # An adapter needs its library.
+            assert not error.name.startswith("rewriter")
+
+
+def test_state_from_a_newer_release_is_refused():
+    with pytest.raises(DetrainError, match="newer release"):
+        restore(Baseline(bare_process(), {}), pickle.dumps({"version": VERSION + 1}), [])
+
+
+if __name__ == "__main__":
+    sample = SAMPLES / f"state-{VERSION}"
+    sample.mkdir(exist_ok=True)
+    (sample / "objects.pickle").write_bytes(difference(bare_process(), set_up("abc"), change).objects)
+    (sample / ".gitattributes").write_text("* -text\n")
