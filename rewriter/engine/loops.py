@@ -87,6 +87,22 @@ class Loop(Level):
             self.target = resuming.claim(self)
 
     @property
+    def outer(self) -> Loop | None:
+        return self.parent if isinstance(self.parent, Loop) else None
+
+    @property
+    def mark(self) -> dict[str, Any]:
+        return self.entry.mark
+
+    @property
+    def will_restore(self) -> bool:
+        return self.target is not None
+
+    @property
+    def will_restore_inner(self) -> bool:
+        return bool(self.pending)
+
+    @property
     def saved(self) -> Any:
         """The place that this loop will be restored to, or None."""
         snapshot = self.target and self.target.snapshot

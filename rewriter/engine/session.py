@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
+from collections.abc import Iterable, Mapping
 from time import monotonic
 from types import FrameType
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -15,7 +16,7 @@ from rewriter.engine.schedule import Schedule
 from rewriter.engine.selfcheck import SelfCheck
 from rewriter.engine.signals import Signals
 from rewriter.identity import environment
-from rewriter.process.observer import Observer
+from rewriter.process.observer import LoopView, Observer
 from rewriter.state.buffers import Buffers
 from rewriter.state.code import Running
 from rewriter.store import LoopSnapshot, Run, Writer, next_number
@@ -72,6 +73,54 @@ class Session:
     def forced(self) -> bool:
         """The user has vouched for resuming, although things changed."""
         return self.selector.forced
+
+    @property
+    def loops_entered(self) -> int:
+        return self.top.entered
+
+    @property
+    def is_resuming(self) -> bool:
+        return self.is_catching_up() or any(loop.target for loop in self.active)
+
+    @property
+    def has_peers(self) -> bool:
+        return self.process.coordinator is not None
+
+    @property
+    def stop_requested(self) -> bool:
+        return bool(self.signals.pending)
+
+    @property
+    def was_stopped(self) -> bool:
+        return self.signals.stopped
+
+    def is_first_pass(self) -> bool:
+        return all(level.entered == 1 for level in (self.top, *self.active[:-1]))
+
+    def awaited_mark(self, outer: LoopView | None) -> Mapping[str, Any]:
+        pending = (outer if isinstance(outer, Loop) else self.top).pending
+        return pending[-1].mark if pending else {}
+
+    def snapshot_ids(self) -> list[str]:
+        return [snapshot.id for snapshot in self.top.entry.snapshots()]
+
+    def absent_inputs(self) -> Iterable[str]:
+        return self.selector.identity.inputs.absent_paths()
+
+    def exchange(self, value: Any) -> list[Any]:
+        return self.process.coordinator.exchange(value) if self.process.coordinator else [value]
+
+    def record_beginning(self) -> None:
+        self.selector.record_beginning()
+
+    def can_relaunch(self) -> bool:
+        return self.selector.can_relaunch()
+
+    def pass_over(self) -> NoReturn:
+        self.selector.pass_over()
+
+    def detach(self) -> None:
+        self.signals.uninstall()
 
     def enter(
         self, roots: dict[str, Any], extent: str | None = None, frame: FrameType | None = None, late: bool = False

@@ -6,25 +6,21 @@ import functools
 import importlib
 import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from rewriter import messages
 from rewriter.patching.features import Feature, Refused, Table, installing, is_misfit
 from rewriter.patching.imports import Callback, ImportWatcher
 from rewriter.patching.patcher import Patcher
 from rewriter.process.entropy import Entropy
-from rewriter.process.observer import Observer
+from rewriter.process.observer import Observer, RunView
 from rewriter.script.project import Project
 from rewriter.state.baseline import Digests
 from rewriter.state.registry import HANDLE, HandlerRegistry
 from rewriter.workspace.settings import Settings
-
-if TYPE_CHECKING:
-    from rewriter.distributed.coordinator import Coordinator
-    from rewriter.engine.session import Session
 
 Driver = Callable[[Any], "Callable[..., Any] | None"]
 
@@ -44,8 +40,8 @@ class Process:
         self.settings, self.root = settings, root
         self.project = Project(root, script)
         self.rank, self.ranks = 0, 1
-        self.coordinator: Coordinator | None = None
-        """The link to the other ranks, if there are any."""
+        self.coordinator: Any = None
+        """Going away: use `session.has_peers` and `session.exchange`."""
         self.seed = 0
         self.entropy = Entropy(0)
         self.patcher = Patcher()
@@ -60,13 +56,31 @@ class Process:
         """Each tells whether a library is tracing the script's code into a graph, where our calls must do nothing."""
         self.observers: list[Observer] = []
         self.remembered: dict[str, Any] = {}
-        self.session: Session | None = None
-        self.forked_from: Session | None = None
+        self.session: RunView | None = None
+        self.forked_from: RunView | None = None
         self.child = False
         """This process was started by the script's, through fork or multiprocessing."""
         self._imports = ImportWatcher()
         self._early: dict[str, Any] = {}
         self._warned: set[str] = set()
+        self._on_close: list[Callable[[], object]] = []
+
+    def on_close(self, callback: Callable[[], object]) -> None:
+        """Have `close` call back, to undo what the patcher does not know of: a thread, a lock, a module's state."""
+        self._on_close.append(callback)
+
+    def close(self) -> None:
+        """Undo all that was installed, the latest first, so that another run can be opened in this interpreter."""
+        try:
+            with ExitStack() as undo:  # It runs every callback, even if one raises.
+                undo.callback(self.patcher.undo)
+                for callback in self._on_close:
+                    undo.callback(callback)
+        finally:
+            self._on_close.clear()
+            self.session = None
+            if Current.process is self:
+                Current.process = None
 
     def on_import(self, name: str, callback: Callback) -> None:
         """Call back once the script has imported a module. The callback is a feature of its own."""
