@@ -14,7 +14,7 @@ def noise(seed: object, size: int = 4096) -> bytes:
 
 
 def snapshot(name: str, meta: dict | None = None, **contents: bytes) -> LoopSnapshot:
-    """A link of byte tensors; by default one, whose bytes follow from the link's name."""
+    """A snapshot of byte tensors; by default one, whose bytes follow from its name."""
     contents = contents or {"w": noise(name)}
     tensors = [Tensor(key, "U8", (len(data),), memoryview(data)) for key, data in contents.items()]
     return LoopSnapshot(name, meta or {"loop": "train.py:3", "count": 1}, f"objects of {name}".encode(), tensors)

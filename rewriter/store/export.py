@@ -1,4 +1,4 @@
-"""Gathering a model's weights from the links of a checkpoint into one plain safetensors file."""
+"""Gathering a model's weights from the snapshots of a checkpoint into one plain safetensors file."""
 
 import itertools
 import math
@@ -15,12 +15,12 @@ from rewriter.store.tensorfile import ITEM_SIZES, TensorFile, aligned_order
 
 _CODES: dict[int, Literal["B", "H", "I", "Q"]] = {1: "B", 2: "H", 4: "I", 8: "Q"}
 
-# Which link holds a weight, and the runtime's description of the view. None if the weight is left to set-up.
+# Which snapshot holds a weight, and the runtime's description of the view. None if the weight is left to set-up.
 Source = tuple[int, dict[str, Any]] | None
 
 
 def find_models(snapshots: Sequence[StoredSnapshot]) -> dict[str, dict[str, Source]]:
-    """Return each model's weights by `state_dict` key, as of the last link that has the model."""
+    """Return each model's weights by `state_dict` key, as of the last snapshot that has the model."""
     models: dict[str, dict[str, Source]] = {}
     by_digest: dict[str, tuple[int, str]] = {}
 
@@ -29,7 +29,7 @@ def find_models(snapshots: Sequence[StoredSnapshot]) -> dict[str, dict[str, Sour
             return before
         if "digest" not in view:
             return index, view
-        # By content and not by name: in an earlier link the variable may have held another model.
+        # By content and not by name: in an earlier snapshot the variable may have held another model.
         holder = by_digest.get(view["digest"])
         return holder and (holder[0], view | {"tensor": holder[1]})
 

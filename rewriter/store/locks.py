@@ -36,7 +36,8 @@ def acquire(folder: Path, rank: int) -> bool:
         if error.errno in _BUSY or _signer_lives(descriptor):
             os.close(descriptor)
             return False
-        # This filesystem has no locks. A signature at least keeps processes on one host apart.
+        # A signature at least keeps processes on one host apart.
+        debug.log(f"{folder} is on a filesystem without locks ({error.strerror}), so the lock file is signed")
         with debug.suppress(OSError):
             os.ftruncate(descriptor, 0)
             os.lseek(descriptor, 0, os.SEEK_SET)

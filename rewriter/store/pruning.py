@@ -10,10 +10,9 @@ from pathlib import Path
 
 from rewriter import debug
 from rewriter.store import disk, locks, names, retention
-from rewriter.store.checkpoint import Checkpoint
+from rewriter.store.manifests import Group, Survey, survey
 from rewriter.store.problems import Damaged, Unreadable
-from rewriter.store.run import Run
-from rewriter.store.survey import Group, Survey, survey
+from rewriter.store.run import Checkpoint, Run
 
 JOURNAL = "journal"
 # What the script itself put in the run's folder. These go only when they are asked for by name.

@@ -21,7 +21,7 @@ _MOST_THREADS = 8
 
 
 class MappedFiles:
-    """The data of some links. The mappings last as long as any view of them."""
+    """The data of some snapshots. The mappings last as long as any view of them."""
 
     def __init__(self, folder: Path, snapshots: Iterable[StoredSnapshot]) -> None:
         self._folder = folder

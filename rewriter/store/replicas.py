@@ -10,7 +10,7 @@ from pathlib import Path
 
 from rewriter import debug
 from rewriter.store import locks, names, sealed
-from rewriter.store.part import read_part
+from rewriter.store.manifests import read_part
 from rewriter.store.problems import Damaged
 from rewriter.store.snapshot import StoredSnapshot
 
@@ -41,21 +41,21 @@ class Leader:
         """Return the digests of what rank 0 stores."""
         for _ in self._polls(_PATIENCE + self._size / _SLOWEST_HASH if self._was_live else _BLIND_PATIENCE):
             if self._committed.exists():
-                return {extent.digest for snapshot in self._links() for extent in snapshot.extents()}
+                return {extent.digest for snapshot in self._committed_snapshots() for extent in snapshot.extents()}
             with debug.suppress(OSError, Damaged):  # Not there yet, or half written.
                 body = sealed.unseal(self._pending.read_bytes(), self._pending)
                 if body.get("attempt") == self._attempt and "offer" in body:
                     return set(body["offer"])
         return set()
 
-    def await_links(self) -> list[StoredSnapshot]:
+    def await_snapshots(self) -> list[StoredSnapshot]:
         """Return what rank 0 committed, or nothing if it did not."""
         for _ in self._polls(_PATIENCE + self._size / _SLOWEST_DISK):
             if not self._pending.exists():
                 break
-        return self._links()
+        return self._committed_snapshots()
 
-    def _links(self) -> list[StoredSnapshot]:
+    def _committed_snapshots(self) -> list[StoredSnapshot]:
         try:
             part = read_part(self._committed)
         except (OSError, Damaged):

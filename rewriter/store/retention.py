@@ -5,7 +5,7 @@ from pathlib import Path
 
 from rewriter import debug
 from rewriter.store import disk, names
-from rewriter.store.survey import Group, Survey, lost_manifests
+from rewriter.store.manifests import Group, Survey, lost_manifests
 
 _WIDENING = 4
 # How many parts a rank keeps while it waits for the others to complete one of them.
@@ -69,6 +69,8 @@ def surplus(found: Survey, kept: list[Group], *, idle: bool = False) -> list[nam
 def remove(found: Survey, doomed: list[names.Entry]) -> None:
     """Withdraw the manifests, then delete the data, so that no checkpoint is ever listed without its files."""
     newest = {entry.rank: entry.number for entry in found.entries}
+    if doomed:
+        debug.log(f"removing {', '.join(entry.name for entry in doomed)}, which no kept checkpoint needs")
     pending = [entry.name for entry in doomed if entry.kind == "pending"]
     for entry in doomed:
         if entry.kind not in ("json", "aside"):
@@ -104,6 +106,7 @@ def set_aside(folder: Path, after: int) -> None:
         path = folder / names.manifest(entry.number, entry.rank, "aside")
         os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, disk.FILE_MODE))
     if later or lost:
+        debug.log(f"set aside the checkpoints after {after}, which is being resumed")
         disk.sync_folder(folder)
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from rewriter import debug
 from rewriter.errors import DetrainError
 from rewriter.store import disk, names, replicas, sealed
-from rewriter.store.part import Part
+from rewriter.store.manifests import Part
 from rewriter.store.snapshot import DataFile, Extent, LoopSnapshot, StoredSnapshot, StoredTensor, Tensor
 from rewriter.store.tensorfile import TensorFile, aligned_order, flat
 
@@ -26,7 +26,7 @@ _WORTH_KEEPING = 0.25
 
 
 class Save:
-    """Fills in `part.links`. `earlier` are links on disk that this process wrote or checked, and so may refer to."""
+    """Fills in `part.snapshots`. It may refer to the data of `earlier` ones, which this process wrote or checked."""
 
     def __init__(self, folder: Path, part: Part, earlier: Iterable[StoredSnapshot]) -> None:
         self._folder = folder
@@ -45,7 +45,7 @@ class Save:
         """Return once the part is durable. On failure nothing of it is left, which matters most on a full disk."""
         try:
             disk.write(self._pending, b"", durable=False)
-            self._part.snapshots = self._write_links(snapshots)
+            self._part.snapshots = self._write_snapshots(snapshots)
             self._part.time = time.time()
             disk.write(self._pending, self._part.encode())
         except BaseException:
@@ -59,13 +59,14 @@ class Save:
                 self._clear()
             raise
         disk.sync_folder(self._folder)
+        debug.log(f"wrote checkpoint {self._part.number}, with {len(self._created)} new data files")
 
     def _clear(self) -> None:
         with debug.suppress(OSError):
             for path in (*self._created, self._pending):
                 disk.remove(path)
 
-    def _write_links(self, snapshots: list[LoopSnapshot]) -> list[StoredSnapshot]:
+    def _write_snapshots(self, snapshots: list[LoopSnapshot]) -> list[StoredSnapshot]:
         for earlier in self._earlier.values():
             if self._is_present(earlier):
                 self._learn(earlier, needed=False)
@@ -74,6 +75,7 @@ class Save:
         for snapshot in snapshots:
             stored = self._earlier.get(snapshot.id) or snapshot.stored
             if stored and self._is_present(stored):
+                debug.log(f"snapshot {snapshot.id} is stored already")
                 done[snapshot.id] = stored
                 self._learn(stored, needed=True)
             else:
@@ -81,7 +83,7 @@ class Save:
         if self._part.ranks > 1:
             self._meet_ranks([(snapshot, tensor) for snapshot, tensors in new.values() for tensor in tensors])
         for snapshot, tensors in new.values():
-            done[snapshot.id] = self._write_link(snapshot, tensors)
+            done[snapshot.id] = self._write_snapshot(snapshot, tensors)
         return [done[snapshot.id] for snapshot in snapshots]
 
     def _is_present(self, snapshot: StoredSnapshot) -> bool:
@@ -99,8 +101,8 @@ class Save:
             Tensor(OBJECTS, "U8", (len(snapshot.objects),), memoryview(snapshot.objects)),
         ]
         if len({"__metadata__", *(tensor.name for tensor in tensors)}) <= len(tensors):
-            raise ValueError(f"link {snapshot.id} has a tensor whose name is repeated or reserved")
-        # Once a link is committed its buffers may be reused, so they count only if they still hold the same bytes.
+            raise ValueError(f"snapshot {snapshot.id} has a tensor whose name is repeated or reserved")
+        # Once a snapshot is committed its buffers may be reused, so they count only if they still hold the same bytes.
         if stored and [self._digest(snapshot, each) for each in tensors] != [each.digest for each in stored.extents()]:
             raise DetrainError(
                 f"files that this checkpoint builds on have gone from {self._folder}; "
@@ -123,12 +125,13 @@ class Save:
         elif size >= _SMALLEST_REPLICA:
             self._leader = replicas.Leader(self._folder, self._part.number, self._part.attempt, size)
             self._offered = self._leader.await_offer()
+            debug.log(f"rank 0 stores {len(digests & self._offered)} of this rank's {len(digests)} tensors")
 
-    def _write_link(self, snapshot: LoopSnapshot, tensors: list[Tensor]) -> StoredSnapshot:
+    def _write_snapshot(self, snapshot: LoopSnapshot, tensors: list[Tensor]) -> StoredSnapshot:
         places: dict[str, Extent] = {}
         held_back = self._write_file(snapshot, aligned_order(tensors), places, elsewhere={*self._known, *self._offered})
         if self._leader and any(self._digest(snapshot, tensor) in self._offered for tensor in held_back):
-            for theirs in self._leader.await_links():
+            for theirs in self._leader.await_snapshots():
                 if self._is_present(theirs):
                     self._learn(theirs, needed=True)
             self._leader, self._offered = None, set()

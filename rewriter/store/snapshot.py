@@ -30,7 +30,7 @@ class StoredTensor(NamedTuple):
 
 @dataclass
 class StoredSnapshot:
-    """A link as a manifest describes it."""
+    """A snapshot as a manifest describes it."""
 
     id: str
     meta: dict[str, Any]
@@ -57,11 +57,11 @@ class Tensor:
 
 @dataclass
 class LoopSnapshot:
-    """The state of one loop level. The same link may be the parent in many checkpoints, and is written once."""
+    """The state of one loop level. The same snapshot may be the parent in many checkpoints, and is written once."""
 
     id: str
     meta: dict[str, Any]
     objects: bytes
     tensors: list[Tensor]
-    # Set by the store once the link is durable. From then on the tensors' memory is the runtime's to reuse.
+    # Set by the store once the snapshot is durable. From then on the tensors' memory is the runtime's to reuse.
     stored: StoredSnapshot | None = field(default=None, init=False, repr=False, compare=False)

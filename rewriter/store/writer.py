@@ -11,18 +11,17 @@ from typing import Any
 from rewriter import debug
 from rewriter.errors import DetrainError
 from rewriter.store import names, retention
-from rewriter.store.part import Part
+from rewriter.store.manifests import Part, Survey, survey
 from rewriter.store.run import Run
 from rewriter.store.saving import Save
 from rewriter.store.snapshot import LoopSnapshot, StoredSnapshot
-from rewriter.store.survey import Survey, survey
 
 
 class Writer:
     """Writes one rank's parts. The callbacks run on the background thread.
 
-    `on_commit(number, seconds)` tells that the part is durable, and how long that took. Until then its links count as
-    unwritten: after `on_failure` the next `submit` reads their memory again.
+    `on_commit(number, seconds)` tells that the part is durable, and how long that took. Until then its snapshots count
+    as unwritten: after `on_failure` the next `submit` reads their memory again.
 
     `attempt` is the first number that this start of the job may submit. Ranks that can agree on it should, so that one
     which misses the first save still counts as of the same start.
@@ -131,9 +130,9 @@ class Writer:
             done.set()
 
     def _inherit(self, snapshots: list[LoopSnapshot]) -> list[StoredSnapshot]:
-        """Clear the remains of killed writers, which may be what fills the disk, and find the links that were loaded.
+        """Clear what killed writers left, which may be what fills the disk, and return the loaded snapshots.
 
-        Other stored links have not been checked by this process, so nothing new may build on them.
+        Other stored snapshots have not been checked by this process, so nothing new may build on them.
         """
         found = survey(self._folder, self._manifests)
         # The pending manifests stay until a later one is committed: `next_number` must not go down meanwhile.

@@ -153,6 +153,7 @@ def load_settings(root: Path, *, seed: int | str | None = None, every: str | Non
             values[field] = FIELDS[field][1](value)
         except DetrainError as error:
             raise DetrainError(f"{origin}: {error}") from None
+        debug.log(f"{field} is set by {origin}")
     return Settings(**values)
 
 

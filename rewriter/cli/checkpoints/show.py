@@ -30,7 +30,7 @@ def main(args: argparse.Namespace) -> int:
         **listing.describe_checkpoint(checkpoint),
         "rank": args.rank,
         "checked": args.check,
-        "links": list(map(_describe_link, snapshots)),
+        "links": list(map(_describe_snapshot, snapshots)),
         "models": [
             {
                 "name": name,
@@ -47,7 +47,7 @@ def main(args: argparse.Namespace) -> int:
     return 0
 
 
-def _describe_link(snapshot: StoredSnapshot) -> dict[str, Any]:
+def _describe_snapshot(snapshot: StoredSnapshot) -> dict[str, Any]:
     return {
         **{key: snapshot.meta.get(key) for key in ("loop", "count", "ended")},
         "bytes": sum(extent.size for extent in snapshot.extents()),
