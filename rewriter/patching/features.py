@@ -16,7 +16,6 @@ from typing import Any
 
 from rewriter.errors import DetrainError
 from rewriter.messages import told
-from rewriter.state.handler import Parts, TypeHandler
 
 REMEDY = "upgrade detrain-rewrite, or use an older release"
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -29,16 +28,6 @@ Table = dict[Any, Any] | list[Any]
 
 class Moved(DetrainError):
     """A library no longer has a part that an adapter relies on."""
-
-
-class Refused(TypeHandler):
-    """For an object that only a feature which is off could restore. Reading one fails, so its loop is not saved."""
-
-    def __init__(self, purpose: str) -> None:
-        self._purpose = purpose
-
-    def read(self, obj: Any) -> Parts:
-        raise DetrainError(f"{self._purpose} is off")
 
 
 def is_misfit(error: BaseException) -> bool:
@@ -113,24 +102,24 @@ class Feature:
         )
 
     def guard(self, original: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
-        """Return a function that calls `wrapper(original, ...)`, and the original alone once the wrapper has failed."""
+        """Return a function that calls `wrapper(original, ...)`, and the original alone once the wrapper has failed.
 
-        def patched(*args: Any, **kwargs: Any) -> Any:
+        `Patcher.wrap` does this by itself. Use it for a callback that is handed to a library.
+        """
+
+        def guarded(*args: Any, **kwargs: Any) -> Any:
             if not self.on:
                 return original(*args, **kwargs)
-            call = _Call(original)
+            call = GuardedCall(original)
             try:
                 return wrapper(call, *args, **kwargs)
             except Exception as error:
-                if call.failed or not is_misfit(error):
+                if not call.is_to_blame(error):
                     raise
                 misfit = error
-            # If the original refuses these arguments too, the fault is the caller's, and the feature stays on.
-            result = original(*args, **kwargs) if call.result is _ABSENT else call.result
-            self.turn_off(misfit)
-            return result
+            return call.finish(self, misfit, args, kwargs)
 
-        return patched
+        return guarded
 
     def _look(self) -> None:
         self._seen = [table.copy() for table in self._tables]
@@ -144,23 +133,34 @@ class Feature:
                 self.undo += (_removing(table, new) for new in table if not any(new is old for old in seen))
 
 
-class _Call:
+class GuardedCall:
     """The original function as a wrapper sees it during one call. It notes the outcome, so as never to run twice."""
 
-    __slots__ = ("__wrapped__", "failed", "result")
+    __slots__ = ("__wrapped__", "_failed", "_result")
 
     def __init__(self, original: Callable[..., Any]) -> None:
-        self.__wrapped__, self.failed, self.result = original, False, _ABSENT
+        self.__wrapped__, self._failed, self._result = original, False, _ABSENT
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         try:
-            self.result = self.__wrapped__(*args, **kwargs)
+            self._result = self.__wrapped__(*args, **kwargs)
         except BaseException as error:
             # Arguments that a Python function cannot take are refused before any of it has run.
             has_run = error.__traceback__ is None or error.__traceback__.tb_next is not None
-            self.failed = has_run or not isinstance(error, TypeError)
+            self._failed = has_run or not isinstance(error, TypeError)
             raise
-        return self.result
+        return self._result
+
+    def is_to_blame(self, error: Exception) -> bool:
+        """Tell whether an error that left the wrapper means that the wrapper does not fit the library."""
+        return not self._failed and is_misfit(error)
+
+    def finish(self, feature: Feature, misfit: Exception, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Complete the call without the wrapper, and turn its feature off."""
+        # If the original refuses these arguments too, the fault is the caller's, and the feature stays on.
+        result = self.__wrapped__(*args, **kwargs) if self._result is _ABSENT else self._result
+        feature.turn_off(misfit)
+        return result
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__wrapped__, name)

@@ -12,6 +12,8 @@ Callback = Callable[[ModuleType], None]
 
 
 class ImportWatcher:
+    """A finder for `sys.meta_path`. Use it through `Patcher.on_import`."""
+
     def __init__(self) -> None:
         self._waiting: dict[str, list[Callback]] = {}
 
@@ -23,6 +25,12 @@ class ImportWatcher:
         self._waiting.setdefault(name, []).append(callback)
         if self not in sys.meta_path:
             sys.meta_path.insert(0, self)
+
+    def close(self) -> None:
+        self._waiting.clear()
+        if self in sys.meta_path:
+            # A new list, because an import that is under way may be going through the old one.
+            sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if name not in self._waiting:

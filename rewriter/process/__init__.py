@@ -12,13 +12,15 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from rewriter import messages
-from rewriter.patching.features import Feature, Refused, Table, installing, is_misfit
-from rewriter.patching.imports import Callback, ImportWatcher
-from rewriter.patching.patcher import Patcher
+from rewriter.errors import DetrainError
+from rewriter.patching.features import Feature, Table, installing, is_misfit
+from rewriter.patching.imports import Callback
+from rewriter.patching.patcher import Patcher, StandIn
 from rewriter.process.entropy import Entropy
 from rewriter.process.observer import Observer, RunView
 from rewriter.script.project import Project
 from rewriter.state.baseline import Digests
+from rewriter.state.handler import Parts, TypeHandler
 from rewriter.state.registry import HANDLE, HandlerRegistry
 from rewriter.workspace.settings import Settings
 
@@ -35,6 +37,16 @@ class GlobalState:
     feature: Feature | None = None
 
 
+class Refused(TypeHandler):
+    """For an object that only a feature which is off could restore. Reading one fails, so its loop is not saved."""
+
+    def __init__(self, purpose: str) -> None:
+        self._purpose = purpose
+
+    def read(self, obj: Any) -> Parts:
+        raise DetrainError(f"{self._purpose} is off")
+
+
 class Process:
     def __init__(self, settings: Settings, root: Path, script: str) -> None:
         self.settings, self.root = settings, root
@@ -47,6 +59,7 @@ class Process:
         self.patcher = Patcher()
         self.handlers = HandlerRegistry(self.project)
         self.handlers.register(Feature, HANDLE)  # The closure of each patched function leads to one.
+        self.handlers.register_plain(StandIn)
         self.digests = Digests()
         self.global_state: dict[str, GlobalState] = {}
         self.library_objects: dict[str, Any] = {}
@@ -60,7 +73,6 @@ class Process:
         self.forked_from: RunView | None = None
         self.child = False
         """This process was started by the script's, through fork or multiprocessing."""
-        self._imports = ImportWatcher()
         self._early: dict[str, Any] = {}
         self._warned: set[str] = set()
         self._on_close: list[Callable[[], object]] = []
@@ -91,7 +103,7 @@ class Process:
                 with self._feature(asker.library if asker else name, asker.purpose if asker else ""):
                     callback(module)
 
-        self._imports.watch(name, guarded)
+        self.patcher.on_import(name, guarded)
 
     def feature(self, purpose: str, sole_saver_of: tuple[type, ...] = ()) -> AbstractContextManager[Feature]:
         """Install one part of an adapter in a `with` block, imports of the library's private modules included.

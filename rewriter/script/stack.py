@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Collection, Iterator
-from types import FrameType
+from types import CodeType, FrameType
 
 _OURS = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 
@@ -31,9 +31,30 @@ def is_ours(frame: FrameType) -> bool:
     return frame.f_code.co_filename.startswith(_OURS)
 
 
+def is_in(frame: FrameType, modules: Collection[str]) -> bool:
+    """Tell whether the frame runs code of one of these modules or packages, such as `os` or `numpy.random`."""
+    name = module_of(frame)
+    while name and name not in modules:
+        name = name.rpartition(".")[0]
+    return bool(name)
+
+
 def caller(past: Collection[str] = (), start: FrameType | None = None) -> FrameType | None:
-    """Return the nearest frame that is neither ours nor in one of the top-level packages in `past`."""
+    """Return the nearest frame that is neither ours nor in one of the modules or packages in `past`."""
     for frame in _outwards(start or sys._getframe(1)):
-        if not is_ours(frame) and module_of(frame).partition(".")[0] not in past:
+        if not is_ours(frame) and not is_in(frame, past):
             return frame
     return None
+
+
+def running(code: CodeType, start: FrameType | None = None) -> FrameType | None:
+    """Return the nearest frame that runs this code."""
+    return next((frame for frame in _outwards(start or sys._getframe(1)) if frame.f_code is code), None)
+
+
+def above(levels: int = 1) -> FrameType:
+    """Return the frame that called the calling function, or one further out. Unlike `caller`, it may be ours.
+
+    From a wrapper that was given to the patcher, the call of the patched function is two levels up.
+    """
+    return sys._getframe(levels + 1)
