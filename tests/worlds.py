@@ -1,5 +1,6 @@
 """Test the state engine in one process: change one copy of some objects, and restore that into a second copy."""
 
+import re
 from pathlib import Path
 
 from rewriter.process import Process
@@ -21,7 +22,14 @@ def difference(process, world, change):
     baseline = Baseline(process, world)
     baseline.fingerprint()
     change(world)
-    return capture(baseline)
+    saved = capture(baseline)
+    assert not our_paths(saved.objects), "add a row to rewriter/state/stable_ids.py"
+    return saved
+
+
+def our_paths(stored):
+    """Return the paths of our modules that stored bytes hold, be it as a global, as text or in a nested pickle."""
+    return set(re.findall(rb"rewriter(?:\.[A-Za-z_]\w*)+", stored))
 
 
 def carried(process, set_up, change):

@@ -67,7 +67,7 @@ class Node:
         self.cls, self.handler, self.parent, self.key = type(obj), handler, parent, key
         self.parts: Parts = {}
         self.fixed: object = None
-        self.seal: bulk.Seal | None = None
+        self.seal: bulk.Fingerprint | None = None
         self.digest: str | None = None
         self.is_shared = False
         """More than one path leads here."""
@@ -178,7 +178,7 @@ class Baseline:
                     waiting.append(part)
 
     def _walk(self, outer: Baseline | None) -> None:
-        nodes, kind_of, plain = self.nodes, self.process.handlers.of, self.process.handlers.plain
+        nodes, handler_of, plain = self.nodes, self.process.handlers.of, self.process.handlers.plain
         waiting = deque([(self.root, self.roots)])
         alive = []  # What `read` made on the spot must not die, and lend its id to another, before the walk ends.
         by_address: deque[tuple[Node, Any, Any, TypeHandler]] = deque()
@@ -219,7 +219,7 @@ class Baseline:
                     continue
                 child = nodes.get(id(value))
                 if child is None:
-                    found = kind_of(value)
+                    found = handler_of(value)
                     if found is None:
                         continue
                     if not handler.ordered and type(key) is not bytes:
@@ -234,7 +234,7 @@ class Baseline:
                 parts[key] = child
 
 
-def _seal(container: Any, outer: Baseline | None) -> bulk.Seal | None:
+def _seal(container: Any, outer: Baseline | None) -> bulk.Fingerprint | None:
     earlier = outer.node_of(container) if outer else None
     if earlier and earlier.seal and earlier.seal.holds(container):
         return earlier.seal

@@ -18,7 +18,7 @@ CLASSES = frozenset({list, tuple, dict, set, frozenset, deque})
 _SLICE = 4096
 
 
-class Seal:
+class Fingerprint:
     """A container's fingerprint. If its items are immutable, a list of them makes later comparisons quick."""
 
     __slots__ = ("digest", "items")
@@ -40,11 +40,11 @@ def _items(container: Any) -> Iterable[Any]:
     return itertools.chain(container, container.values()) if type(container) is dict else container
 
 
-def seal(container: Any) -> Seal | None:
+def seal(container: Any) -> Fingerprint | None:
     """Return a fingerprint, or None if the container holds anything but plain data."""
     container = _steady(container)
     digest = _digest(container)
-    return Seal(digest, list(_items(container)) if _is_hashable(container) else None) if digest else None
+    return Fingerprint(digest, list(_items(container)) if _is_hashable(container) else None) if digest else None
 
 
 def is_immutable_inside(container: Any) -> bool:

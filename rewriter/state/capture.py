@@ -27,10 +27,11 @@ from types import FunctionType
 from typing import Any
 
 from rewriter import debug
-from rewriter.state import bulk
+from rewriter.state import bulk, stable_ids
 from rewriter.state.baseline import CHANGING, EMPTY_WHEN_FALSE, UNNAMED, Baseline, Node, is_address, read
-from rewriter.state.handler import Leftover, Memory, Parts, TypeHandler, Unsavable
-from rewriter.state.handles import Link
+from rewriter.state.code import imported
+from rewriter.state.handler import Disposable, Memory, Parts, TypeHandler, Unsavable
+from rewriter.state.handles import Connection
 from rewriter.state.threads import digest_all
 
 Record = dict[str, Any]
@@ -59,7 +60,7 @@ class Difference:
     """The record of each object whose `id` stands among the keys and values."""
 
 
-class Differ:
+class DiffBuilder:
     def __init__(self, baseline: Baseline, *, only_parts: bool = False, spell_out: int = 0) -> None:
         """With `only_parts`, neither memory nor new objects are looked at.
 
@@ -70,7 +71,7 @@ class Differ:
         self.result = Difference()
         self._unsure: list[tuple[Node, Any, Memory]] = []
         self._addresses: list[int] = []
-        self._kind_of, self._plain = baseline.process.handlers.of, baseline.process.handlers.plain
+        self._handler_of, self._plain = baseline.process.handlers.of, baseline.process.handlers.plain
         self._waiting: deque[tuple[Node, Any, bool]] = deque([(baseline.root, baseline.roots, False)])
 
     def run(self) -> Difference:
@@ -83,7 +84,7 @@ class Differ:
                     self._describe(node, obj)
                 hidden = node.handler.unreadable(obj)
             except Unsavable as error:
-                hidden = None if isinstance(error, Leftover) else str(error)
+                hidden = None if isinstance(error, Disposable) else str(error)
                 if new:
                     self.record(node).clear()
                     self.record(node)["lost"] = True
@@ -109,7 +110,7 @@ class Differ:
         if node.parent is None or node.parent.is_scope():
             # Importing a module again makes its handles again.
             is_imported = node.parent in self.result.numbers and "make" in self.record(node.parent or node)
-            return not (is_imported and isinstance(node.handler, Link))
+            return not (is_imported and isinstance(node.handler, Connection))
         owns, cls = self.baseline.process.project.owns_class, node.parent.cls
         if not isinstance(node.key, str) or node.key.startswith("@") or not owns(cls):
             return False
@@ -133,7 +134,7 @@ class Differ:
             step = step.parent
         for step in reversed(unnumbered):
             numbers[step] = len(records)
-            records.append({"at": (step.parent and numbers[step.parent], step.key, step.cls.__name__)})
+            records.append({"at": (step.parent and numbers[step.parent], step.key, stable_ids.class_name(step.cls))})
             if type(step.key) is int and is_address(step.key):
                 self._addresses.append(step.key)
         return numbers[node]
@@ -150,7 +151,7 @@ class Differ:
                 self._waiting.append((node, value, False))
             return node
         if node is None or node.get() is not value or not self._is_same(node, value):
-            handler = self._kind_of(value)
+            handler = self._handler_of(value)
             if handler is None:
                 return value
             node, new = Node(value, handler, holder, key), True
@@ -244,6 +245,8 @@ class Differ:
 
     def _describe(self, node: Node, obj: Any) -> None:
         maker, arguments = node.handler.recipe(obj)
+        if maker is imported and len(arguments) == 2 and (id_ := stable_ids.id_of(*arguments)):
+            maker, arguments = stable_ids.find, (id_,)
         self._write_whole(node, obj)
         made = self._tokens(node, dict(enumerate((maker, *arguments))), "@")
         self.record(node)["make"] = list(self._encode(made).values())

@@ -15,9 +15,9 @@ from typing import Any
 
 from rewriter import debug
 from rewriter.cpython import slots
-from rewriter.state.handler import Handle, Parts, Recipe, TypeHandler, Unsavable
+from rewriter.state import stable_ids
+from rewriter.state.handler import External, Parts, Recipe, TypeHandler, Unsavable
 from rewriter.state.instances import refill
-from rewriter.state.stored_names import present_module
 
 
 def is_importable(obj: Any) -> bool:
@@ -33,7 +33,9 @@ def is_importable(obj: Any) -> bool:
 
 
 def imported(module: str, name: str = "") -> Any:
-    return functools.reduce(getattr, filter(None, name.split(".")), importlib.import_module(present_module(module)))
+    """Import a module, and return it or the attribute with this dotted name."""
+    module, name = stable_ids.present_name(module, name)
+    return functools.reduce(getattr, filter(None, name.split(".")), importlib.import_module(module))
 
 
 def _is_special(name: object) -> bool:
@@ -194,7 +196,7 @@ def new_class(meta: Any, name: str, qualname: str, module: str, names: tuple[str
     return meta(name, bases, body if names is None else {**body, "__slots__": names})
 
 
-class LibraryModule(Handle):
+class LibraryModule(External):
     def recipe(self, obj: Any) -> Recipe:
         return imported, (obj.__name__,)
 
@@ -241,7 +243,7 @@ def project_module(name: str, file: str | None) -> Any:
     return module
 
 
-class Running:
+class LiveFrame:
     """A frame on the stack, as a root of the state. A frame met anywhere else is only a handle."""
 
     def __init__(self, frame: types.FrameType) -> None:
@@ -249,7 +251,7 @@ class Running:
 
 
 class Frame(Scope):
-    def read(self, obj: Running) -> Parts:
+    def read(self, obj: LiveFrame) -> Parts:
         code = obj.frame.f_code
         if not slots.AVAILABLE or not code.co_flags & 1:  # 1 is CO_OPTIMIZED: a function, not a class body
             return self.variables(obj.frame.f_locals)
@@ -267,7 +269,7 @@ class Frame(Scope):
                 parts[names[index]] = value
         return parts
 
-    def write(self, obj: Running, parts: Parts) -> None:
+    def write(self, obj: LiveFrame, parts: Parts) -> None:
         write_locals(obj.frame, {name: value for name, value in parts.items() if isinstance(name, str)})
 
 
@@ -280,3 +282,6 @@ def write_locals(frame: types.FrameType, values: dict[str, Any]) -> None:
 
 
 CELL = Cell()
+
+
+Running = LiveFrame  # TEMPORARY

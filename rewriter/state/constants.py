@@ -10,11 +10,12 @@ from collections import OrderedDict
 from typing import Any
 
 from rewriter import debug
+from rewriter.state import stable_ids
 from rewriter.state.code import imported
-from rewriter.state.handler import Handle, Parts, Recipe, TypeHandler, Unsavable
+from rewriter.state.handler import External, Parts, Recipe, TypeHandler, Unsavable
 
 
-class Constant(Handle):
+class Constant(External):
     """Found again by its name in its module, or else by its pickle."""
 
     def recipe(self, obj: Any) -> Recipe:
@@ -22,7 +23,7 @@ class Constant(Handle):
         if isinstance(module, str) and isinstance(name, str) and getattr(sys.modules.get(module), name, None) is obj:
             return imported, (module, name)
         with debug.suppress(Exception):
-            return pickle.loads, (pickle.dumps(obj, 5),)
+            return pickle.loads, (stable_ids.dumps(obj),)
         raise Unsavable(f"this {type(obj).__name__} cannot be found again by its name")
 
 
@@ -52,7 +53,7 @@ def read_only(mapping: Any) -> Any:
     return types.MappingProxyType(mapping)
 
 
-class ReadOnly(Handle):
+class ReadOnly(External):
     """A read-only view of a mapping. A class's own dictionary is not walked."""
 
     def read(self, obj: Any) -> Parts:

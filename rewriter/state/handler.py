@@ -20,11 +20,11 @@ class Unsavable(Exception):
     """Raised by a kind for an object that cannot be saved. The message ends the sentence "it cannot be saved: ..."."""
 
 
-class Leftover(Unsavable):
+class Disposable(Unsavable):
     """Raised by `recipe` for an object that holds nothing worth a warning, such as a closed file."""
 
 
-class NotNow(Exception):
+class SaveLater(Exception):
     """Raised by a kind for an object that will be savable at a later safe point. The save waits for that."""
 
 
@@ -47,7 +47,7 @@ class TypeHandler:
     ordered = True
     """The keys of `read` find the same parts in another process. A set's do not."""
 
-    drains = False
+    one_way = False
     """An iterator that may not come back once it has gone on, so it is written after any winding that draws from it."""
 
     incidental = False
@@ -55,6 +55,18 @@ class TypeHandler:
 
     selective = False
     """`read` picks a few of the attributes. Those that a subclass of the project's sets are then saved beside them."""
+
+    def __init_subclass__(cls) -> None:  # TEMPORARY
+        for old, new in (
+            ("lead", "before_restore"),
+            ("needs_winding", "needs_advance"),
+            ("wind", "advance"),
+            ("shown", "visible_span"),
+            ("shown_digest", "visible_digest"),
+            ("drains", "one_way"),
+        ):
+            if old in vars(cls):
+                setattr(cls, new, vars(cls)[old])
 
     def read(self, obj: Any) -> Parts:
         """Return the object's parts by string or integer keys, without disturbing it. The values are walked in turn.
@@ -78,18 +90,18 @@ class TypeHandler:
         """Return a plain value for what `write` cannot change. Once it differs, the object is saved as a new one."""
         return None
 
-    def lead(self, obj: Any, changed: Parts) -> bool:
+    def before_restore(self, obj: Any, changed: Parts) -> bool:
         """Run code that must see the state of the loop's entry, before anything is written. Tell whether any ran.
 
         Only objects of the baseline are asked, with those of their changed parts that are plain values.
         """
         return False
 
-    def needs_winding(self, obj: Any, parts: Parts) -> bool:
-        """Tell whether `wind` must run before `write` can."""
+    def needs_advance(self, obj: Any, parts: Parts) -> bool:
+        """Tell whether `advance` must run before `write` can."""
         return False
 
-    def wind(self, obj: Any, parts: Parts) -> None:
+    def advance(self, obj: Any, parts: Parts) -> None:
         """Run code that brings the object to where it can be written, such as starting workers or building layers.
 
         All other state is in place by then, and is written again afterwards, so side effects on it do no harm.
@@ -118,11 +130,11 @@ class TypeHandler:
         """For an array, return where its elements lie, so that they are stored with their dtype and shape."""
         return None
 
-    def shown(self, parts: Parts) -> tuple[int, int] | None:
+    def visible_span(self, parts: Parts) -> tuple[int, int] | None:
         """For an array over the memory in its part `@`, return its first byte and how many follow without a gap."""
         return None
 
-    def shown_digest(self, parts: Parts) -> str:
+    def visible_digest(self, parts: Parts) -> str:
         """Hash the elements of such an array, and nothing else of its memory."""
         raise NotImplementedError
 
@@ -138,7 +150,7 @@ A model's weight that has no plain layout, such as a sharded one, stands there i
 """
 
 
-class Handle(TypeHandler):
+class External(TypeHandler):
     """A link to the world outside, such as a logger. It holds no training state, and stays as set-up made it."""
 
     incidental = True
@@ -146,7 +158,7 @@ class Handle(TypeHandler):
     def recipe(self, obj: Any) -> Recipe:
         if callable(obj):  # Whatever it is, it may compute something.
             return super().recipe(obj)
-        raise Leftover
+        raise Disposable
 
     def unreadable(self, obj: Any) -> str | None:
         """One that the script draws items from, such as a pipe, has a position."""
@@ -158,14 +170,17 @@ class Handle(TypeHandler):
         return f"the position of a {type(obj).__name__} cannot be read"
 
 
-class Untouched(Handle):
+class Ignored(External):
     """What the user has excluded, or an adapter knows to hold nothing."""
 
     def unreadable(self, obj: Any) -> str | None:
         return None
 
 
-class Hidden(TypeHandler):
+IGNORED = Ignored()
+
+
+class Unreadable(TypeHandler):
     """An object with state that cannot be read. The reason ends the sentence "it cannot be saved: ..."."""
 
     def __init__(self, reason: str) -> None:
@@ -206,7 +221,7 @@ class Memory(TypeHandler):
         address = self.address(obj)
         if address is not None:
             digest = xxhash.xxh3_128()
-            digest.update(window(address, self.size(obj)))  # Of xxhash's calls, only this lets other threads run.
+            digest.update(view_memory(address, self.size(obj)))  # Of xxhash's calls, only this lets other threads run.
             return digest.hexdigest()
         copy = memoryview(bytearray(self.size(obj)))
         self.fetch(obj, copy)
@@ -217,7 +232,7 @@ class Memory(TypeHandler):
         """Return the bytes from each start to its end, or None where that would take a large copy."""
         size, address = self.size(obj), self.address(obj)
         if address is not None:
-            data = window(address, size)
+            data = view_memory(address, size)
         elif size <= 1 << 20:
             self.fetch(obj, data := memoryview(bytearray(size)))
             self.settle()
@@ -238,7 +253,7 @@ class Memory(TypeHandler):
         raise NotImplementedError
 
 
-def window(address: int, size: int, owner: object = None) -> memoryview:
+def view_memory(address: int, size: int, owner: object = None) -> memoryview:
     """Return a view of raw memory. It keeps `owner` alive; without one, the caller must."""
     if not size:
         return memoryview(bytearray())
@@ -252,3 +267,11 @@ def window(address: int, size: int, owner: object = None) -> memoryview:
 _from_memory = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
     ("PyMemoryView_FromMemory", ctypes.pythonapi)
 )
+
+
+Handle = External  # TEMPORARY
+Hidden = Unreadable  # TEMPORARY
+Leftover = Disposable  # TEMPORARY
+NotNow = SaveLater  # TEMPORARY
+Untouched = Ignored  # TEMPORARY
+window = view_memory  # TEMPORARY

@@ -12,7 +12,7 @@ from typing import Any
 from rewriter import debug
 from rewriter.state import opaque
 from rewriter.state.constants import Constant
-from rewriter.state.handler import Handle, Leftover, Parts, Recipe, TypeHandler, Unsavable
+from rewriter.state.handler import Disposable, External, Parts, Recipe, TypeHandler, Unsavable
 from rewriter.state.instances import Instance, attributes, blank
 
 STATELESS = (
@@ -42,12 +42,12 @@ DATA = (
 """The modules and classes among all those that do hold data. They are saved like any other object."""
 
 
-class Link(Handle):
+class Connection(External):
     """One that the loop has made cannot be made again, so it is named for as long as it is open."""
 
     def recipe(self, obj: Any) -> Recipe:
         if is_closed(obj):
-            raise Leftover
+            raise Disposable
         raise Unsavable(f"a {type(obj).__name__} that was made inside the loop cannot be made again")
 
 
@@ -68,7 +68,7 @@ def is_closed(obj: Any) -> bool:
     return False
 
 
-class Watched(Link):
+class Watched(Connection):
     """It cannot be saved, but `evidence` tells when the loop has changed it. Only then is it named."""
 
     def __init__(self, evidence: Callable[[Any], object], reason: str) -> None:
@@ -78,7 +78,7 @@ class Watched(Link):
         return is_closed(obj) or (self._evidence(obj),)
 
     def recipe(self, obj: Any) -> Recipe:
-        raise Leftover if is_closed(obj) else Unsavable(self._reason)
+        raise Disposable if is_closed(obj) else Unsavable(self._reason)
 
     def unreadable(self, obj: Any) -> str | None:
         return None
@@ -92,7 +92,7 @@ def _temporary_contents(file: Any) -> object:
     return found
 
 
-class Program(Link):
+class Program(Connection):
     def unreadable(self, obj: Any) -> str | None:
         if getattr(obj, "stdout", None) is None or obj.stdout.closed or obj.poll() is not None:
             return None
@@ -100,11 +100,11 @@ class Program(Link):
 
     def recipe(self, obj: Any) -> Recipe:
         if getattr(obj, "stdin", None) is None:  # Started and left to itself.
-            raise Leftover
+            raise Disposable
         return super().recipe(obj)
 
 
-class Flag(Handle):
+class Event(External):
     """An event, of threads or of processes."""
 
     selective = True
@@ -123,7 +123,7 @@ class Flag(Handle):
         return self._make, (False,)
 
 
-class ContextVariable(Handle):
+class ContextVariable(External):
     def read(self, obj: Any) -> Parts:
         return {"@": obj.get()} if obj in contextvars.copy_context() else {}
 
@@ -135,7 +135,7 @@ class ContextVariable(Handle):
         raise Unsavable("a context variable that was made inside the loop cannot be made again")
 
 
-class Logger(Handle):
+class Logger(External):
     """What the loop may change of a logger: how much it lets through, and the files that it writes to."""
 
     selective = True
@@ -158,10 +158,10 @@ class Logger(Handle):
         return logging.getLogger, (obj.name,)
 
 
-class LogFile(Handle):
+class LogFile(External):
     def recipe(self, obj: Any) -> Recipe:
         if type(obj) is not logging.FileHandler:
-            raise Leftover
+            raise Disposable
         path = obj.baseFilename.removeprefix(os.path.join(os.getcwd(), ""))
         return log_file, (path, obj.encoding, obj.level, obj.formatter)
 
@@ -197,7 +197,7 @@ class Thread(Instance):
         if obj.is_alive() and self._is_users(type(obj)):
             raise Unsavable("its thread was started inside the loop, and cannot be started again")
         if obj.ident is None or (obj.is_alive() and obj.daemon):
-            raise Leftover
+            raise Disposable
         return finished_thread, (type(obj) if self._is_users(type(obj)) else threading.Thread,)
 
 
@@ -228,11 +228,11 @@ def by_name(is_users: Callable[[type], bool]) -> dict[str, TypeHandler | None]:
     """Return kinds by the name of a module or a class, so that none has to be imported. None is an ordinary object."""
     temporary = Watched(_temporary_contents, "what the loop writes to a temporary file is not kept")
     return {
-        **dict.fromkeys(STATELESS.split(), Handle()),
-        **dict.fromkeys(LINKS.split(), Link()),
+        **dict.fromkeys(STATELESS.split(), External()),
+        **dict.fromkeys(LINKS.split(), Connection()),
         **dict.fromkeys(DATA.split()),
         "_contextvars.ContextVar": ContextVariable(),
-        "_contextvars.Token": Handle(),
+        "_contextvars.Token": External(),
         "logging.Formatter": None,
         "logging.PercentStyle": None,
         "logging.FileHandler": LogFile(),
@@ -240,10 +240,14 @@ def by_name(is_users: Callable[[type], bool]) -> dict[str, TypeHandler | None]:
         "subprocess.Popen": Program(),
         "tempfile._TemporaryFileWrapper": temporary,
         "tempfile.SpooledTemporaryFile": temporary,
-        "threading.Barrier": opaque.Remade(lambda barrier: (threading.Barrier, (barrier.parties,))),
-        "threading.Condition": opaque.Remade(lambda each: (threading.Condition, (getattr(each, "_lock", None),))),
-        "threading.Semaphore": opaque.Remade(_semaphore),
-        "threading.Event": Flag(opaque.new_event),
+        "threading.Barrier": opaque.Recreated(lambda barrier: (threading.Barrier, (barrier.parties,))),
+        "threading.Condition": opaque.Recreated(lambda each: (threading.Condition, (getattr(each, "_lock", None),))),
+        "threading.Semaphore": opaque.Recreated(_semaphore),
+        "threading.Event": Event(opaque.new_event),
         "threading.Thread": Thread(is_users),
         "tokenizers.Tokenizer": Vocabulary(),
     }
+
+
+Link = Connection  # TEMPORARY
+Flag = Event  # TEMPORARY

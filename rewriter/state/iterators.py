@@ -15,7 +15,7 @@ from rewriter.cpython import jumps, slots
 from rewriter.state.code import home_of, imported, pack, unpack, write_locals
 from rewriter.state.handler import Inexact, Parts, Recipe, TypeHandler, Unsavable
 
-_MOST_ITEMS_TO_WIND = 1_000_000
+_MOST_ITEMS_TO_ADVANCE = 1_000_000
 
 
 def _reduce(iterator: Any) -> tuple[Any, tuple[Any, ...], Any]:
@@ -32,7 +32,7 @@ class Counting(TypeHandler):
     """A range's iterator. Only its next value is saved, so a run can be resumed with a longer range."""
 
     phase = 2
-    drains = True
+    one_way = True
 
     def _rest(self, obj: Any) -> range:
         _, (numbers,), index = _reduce(obj)
@@ -56,7 +56,7 @@ class Indexing(TypeHandler):
     """An iterator that is a sequence and an index."""
 
     phase = 2
-    drains = True
+    one_way = True
 
     def read(self, obj: Any) -> Parts:
         _, (source,), index = _reduce(obj)
@@ -152,14 +152,14 @@ class Generator(TypeHandler):
             return None
         return "this version of Python hides the position of a generator"
 
-    def needs_winding(self, obj: Any, parts: Parts) -> bool:
+    def needs_advance(self, obj: Any, parts: Parts) -> bool:
         return parts["@"] is not None and _place(obj) != parts["@"] and not self._jump(obj, parts)
 
-    def wind(self, obj: Any, parts: Parts) -> None:
+    def advance(self, obj: Any, parts: Parts) -> None:
         if _place(obj) == -1:
             self._write_variables(obj, parts, only=_arguments(obj.gi_code) + obj.gi_code.co_freevars)
         try:
-            for _ in itertools.islice(obj, _MOST_ITEMS_TO_WIND):
+            for _ in itertools.islice(obj, _MOST_ITEMS_TO_ADVANCE):
                 if _place(obj) == parts["@"]:
                     return
         except Exception as error:

@@ -20,6 +20,7 @@ from typing import Any
 import xxhash
 
 from rewriter import debug
+from rewriter.state import stable_ids
 from rewriter.state.baseline import Baseline, Node, is_address
 from rewriter.state.code import Cell, Class, Function, Scope
 from rewriter.state.handler import LAYOUT, Inexact, Memory, Parts
@@ -63,9 +64,9 @@ class Matching:
         survey = _Describing(self, self._long)
         self._description, self._left_out = survey.run(), survey.left_out
 
-    def fit(self, saved: Description) -> list[Node]:
+    def fit(self, saved: Description, version: int) -> list[Node]:
         """Edit the baseline's nodes to fit, and return them. The objects themselves are left for `rearrange`."""
-        fitting = _Fitting(self, saved)
+        fitting = _Fitting(self, saved, version)
         try:
             fitting.run()
         finally:
@@ -133,8 +134,8 @@ def _hash(value: Any, seed: int = 0) -> int:
 class _Survey:
     """Names the baseline's objects, owners first. `meet` is called for each list before its members are named."""
 
-    def __init__(self, matching: Matching) -> None:
-        self.matching = matching
+    def __init__(self, matching: Matching, version: int = stable_ids.FIRST_VERSION) -> None:
+        self.matching, self.version = matching, version
         self.names: dict[Node, int] = {}
         self.variables: dict[int, tuple[Node, Any]] = {}
         """The variables whose object may get its name from elsewhere."""
@@ -298,7 +299,7 @@ class _Signer:
         return self._known[part, depth]
 
     def _contents(self, node: Node, depth: int) -> int:
-        total = _hash(node.cls.__name__) + len(node.parts)
+        total = _hash(stable_ids.class_name(node.cls, self._survey.version)) + len(node.parts)
         if self._detail >= _VALUES and (node.fixed is not None or node.seal):
             total += _hash(node.seal.digest if node.seal else node.fixed)
         if self._detail >= _BYTES and isinstance(node.handler, Memory):
@@ -370,8 +371,8 @@ class _Describing(_Survey):
 
 
 class _Fitting(_Survey):
-    def __init__(self, matching: Matching, saved: Description) -> None:
-        super().__init__(matching)
+    def __init__(self, matching: Matching, saved: Description, version: int) -> None:
+        super().__init__(matching, version)
         self._saved = saved
         self.edited: list[Node] = []
         self._of_arrays: list[Node] = []

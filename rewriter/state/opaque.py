@@ -15,8 +15,9 @@ from typing import Any
 
 import xxhash
 
+from rewriter.state import stable_ids
 from rewriter.state.code import imported, is_importable
-from rewriter.state.handler import Handle, Leftover, Parts, Recipe, TypeHandler, Unsavable
+from rewriter.state.handler import Disposable, External, Parts, Recipe, TypeHandler, Unsavable
 from rewriter.state.instances import Instance, blank
 
 _DRAWS = re.compile("rand|normal|uniform|choice|shuffle|permutation|integers|bernoulli")
@@ -29,7 +30,7 @@ class Pickled(TypeHandler):
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                return pickle.dumps(obj, 5, buffer_callback=aside)
+                return stable_ids.dumps(obj, aside)
         except Exception as error:
             raise Unsavable(f"a {type(obj).__module__}.{type(obj).__qualname__} cannot be pickled") from error
 
@@ -102,7 +103,7 @@ class Error(Instance):
         obj.args = parts.get("@", ())
 
 
-class Remade(Handle):
+class Recreated(External):
     """A handle that is as good new as old, such as a lock."""
 
     def __init__(self, make: Callable[[Any], Recipe]) -> None:
@@ -123,7 +124,7 @@ def new_event(is_set: bool) -> threading.Event:
     return event
 
 
-class Table(Handle):
+class Table(External):
     """Weak containers and thread-local ones. Libraries' are caches, and a resume finds them as set-up left them."""
 
     def __init__(self, contents: Callable[[Any], object] = bool) -> None:
@@ -136,7 +137,7 @@ class Table(Handle):
         return (type(obj), ()) if type(obj).__module__ in ("weakref", "_weakrefset", "_thread") else super().recipe(obj)
 
 
-class Memo(Handle):
+class Memo(External):
     """A function under `functools.cache`. Its results are worked out again after a resume, which suits a pure one."""
 
     incidental = False
@@ -174,7 +175,7 @@ class WeakReference(TypeHandler):
         if type(obj) is weakref.WeakMethod and (method := obj()) is not None:
             return weakref.WeakMethod, (method,)
         if target is None or type(obj) is not weakref.ref:
-            raise Leftover
+            raise Disposable
         return weakref.ref, (target,)
 
 
@@ -199,7 +200,7 @@ class Queue(Instance):
         return new_queue, (type(obj), obj.maxsize)
 
 
-class SimpleQueue(Handle):
+class SimpleQueue(External):
     """It shows only how many items it holds. Most often it takes a logger's records to a thread, and is empty."""
 
     def unreadable(self, obj: Any) -> str | None:
@@ -221,3 +222,6 @@ def new_queue(cls: type, size: int) -> Any:
 
 PICKLED, DECORATED = Pickled(), Decorated()
 STATE_DICT = ByFunctions(lambda obj: obj.state_dict(), lambda obj, state: obj.load_state_dict(state))
+
+
+Remade = Recreated  # TEMPORARY

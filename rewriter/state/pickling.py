@@ -12,7 +12,7 @@ from types import BuiltinMethodType
 from typing import Any
 
 from rewriter import debug
-from rewriter.state.handler import Handle, Parts, Recipe, TypeHandler, Unsavable
+from rewriter.state.handler import External, Parts, Recipe, TypeHandler, Unsavable
 from rewriter.state.instances import Instance, attributes
 from rewriter.state.opaque import PICKLED
 
@@ -53,8 +53,8 @@ class Finalized(Instance):
 class OwnPickle(Instance):
     """Saved like any instance, except while it holds a part that cannot be saved."""
 
-    def __init__(self, kind_of: Callable[[Any], TypeHandler | None]) -> None:
-        self._kind_of = kind_of
+    def __init__(self, handler_of: Callable[[Any], TypeHandler | None]) -> None:
+        self._handler_of = handler_of
         self._unpicklable: dict[type, bool] = {}
 
     def _is_opaque(self, value: Any) -> bool:
@@ -69,7 +69,7 @@ class OwnPickle(Instance):
         if cls not in self._unpicklable:
             self._unpicklable[cls] = False
             try:
-                if self._kind_of(value) is PICKLED:
+                if self._handler_of(value) is PICKLED:
                     PICKLED.fixed(value)
             except Unsavable:
                 debug.swallowed()
@@ -109,8 +109,8 @@ class OwnPickle(Instance):
         """
         dropped = {}
         for name, value in own.items():
-            if name != "__class__" and (name not in state or (state[name] is not value and self._kind_of(value))):
-                is_link = isinstance(self._kind_of(value), Handle) or self._is_opaque(_owner(value))
+            if name != "__class__" and (name not in state or (state[name] is not value and self._handler_of(value))):
+                is_link = isinstance(self._handler_of(value), External) or self._is_opaque(_owner(value))
                 if not (is_link or self._is_opaque(value) or self._holds_state(value)):
                     dropped[_KEPT + name] = value
         return dropped
@@ -153,6 +153,6 @@ class OwnPickle(Instance):
 
     def _holds_state(self, value: Any) -> bool:
         """Tell whether a value is an object with a handle of its own."""
-        handler = self._kind_of(value)
-        is_object = handler is not None and not isinstance(handler, Handle) and hasattr(value, "__dict__")
+        handler = self._handler_of(value)
+        is_object = handler is not None and not isinstance(handler, External) and hasattr(value, "__dict__")
         return is_object and any(map(self._is_opaque, list(attributes(value).values())))

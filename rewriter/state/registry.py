@@ -19,12 +19,11 @@ from typing import Any
 from rewriter import debug
 from rewriter.script.project import Project
 from rewriter.state import code, constants, containers, handles, iterators, opaque, shared
-from rewriter.state.handler import Handle, TypeHandler, Unsavable, Untouched
+from rewriter.state.handler import IGNORED, External, TypeHandler, Unsavable
 from rewriter.state.instances import INSTANCE, Extended, attributes, is_transparent
 from rewriter.state.pickling import Finalized, OwnPickle, has_own_pickle
 
 Chooser = Callable[[Any], "TypeHandler | None"]
-HANDLE = Untouched()
 _FINALIZED = Finalized()
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, type(...), type(NotImplemented))
@@ -65,7 +64,7 @@ class HandlerRegistry:
         self._builtin = code.BuiltinMethod("__self__")
         self._registered: dict[type, TypeHandler | Chooser] = {
             **containers.DERIVED,
-            **dict.fromkeys(_HANDLE_TYPES, HANDLE),
+            **dict.fromkeys(_HANDLE_TYPES, IGNORED),
             **constants.VIEWS,
             **dict.fromkeys((types.GenericAlias, types.UnionType), constants.CONSTANT),
             **dict.fromkeys((ctypes._SimpleCData, ctypes.Array), shared.handler_for),
@@ -85,16 +84,16 @@ class HandlerRegistry:
             property: code.Composed("fget", "fset", "fdel"),
             functools.partial: code.Partial(),
             type(functools.cache(print)): opaque.Memo(project.owns),
-            code.Running: code.Frame(self.excluded_names),
+            code.LiveFrame: code.Frame(self.excluded_names),
             random.Random: opaque.Random(),
             BaseException: opaque.Error(),
             weakref.ref: opaque.WeakReference(),
             queue.Queue: opaque.Queue(),
             queue.SimpleQueue: opaque.SimpleQueue(),
-            random.SystemRandom: opaque.Remade(lambda generator: (type(generator), ())),
-            struct.Struct: opaque.Remade(lambda layout: (struct.Struct, (layout.format,))),
-            type(threading.Lock()): opaque.Remade(lambda _: (opaque.new_lock, ("Lock",))),
-            type(threading.RLock()): opaque.Remade(lambda _: (opaque.new_lock, ("RLock",))),
+            random.SystemRandom: opaque.Recreated(lambda generator: (type(generator), ())),
+            struct.Struct: opaque.Recreated(lambda layout: (struct.Struct, (layout.format,))),
+            type(threading.Lock()): opaque.Recreated(lambda _: (opaque.new_lock, ("Lock",))),
+            type(threading.RLock()): opaque.Recreated(lambda _: (opaque.new_lock, ("RLock",))),
         }
 
     def register(self, cls: type, handler: TypeHandler | Chooser) -> None:
@@ -109,7 +108,7 @@ class HandlerRegistry:
     def register_handles(self, *modules: str) -> None:
         """Leave the objects of these modules as set-up made them. They must hold nothing that training needs."""
         for module in modules:
-            self.register_named(module, Handle())
+            self.register_named(module, External())
 
     def register_named(self, name: str, handler: TypeHandler | Chooser | None) -> None:
         """Give a kind to all the classes of a module, or to one by its full name. None makes them ordinary again."""
@@ -127,7 +126,7 @@ class HandlerRegistry:
         if cls in self.plain or (cls is tuple and len(obj) < 64 and self.plain.issuperset(map(type, obj))):
             return None
         if self.excluded and id(obj) in self.excluded:
-            return HANDLE
+            return IGNORED
         found = self._by_class.get(cls)
         if found is None:
             found = self._choose(cls)
@@ -161,7 +160,7 @@ class HandlerRegistry:
         if is_transparent(cls) and cls is not object:
             return self._of_stateful if has_state_dict else self._of_instances(cls)
         if cls is object:
-            return opaque.Remade(lambda _: (object, ()))
+            return opaque.Recreated(lambda _: (object, ()))
         if module in ("_hashlib", "_blake2"):
             return opaque.Hasher()
         if any("__call__" in vars(base) for base in cls.__mro__) and not has_state_dict:
@@ -177,10 +176,10 @@ class HandlerRegistry:
             names += (".".join(parts[:end]) for end in range(len(parts), 0, -1))
         found = next((self._named[name] for name in names if name in self._named), None)
         if found is None and any(base.__name__ in _HANDLE_NAMES for base in bases):
-            found = HANDLE
+            found = IGNORED
         # What a project's own logging handler keeps in its attributes is still state.
         is_own = self._project.owns_class(cls) and is_transparent(cls)
-        return INSTANCE if is_own and isinstance(found, Handle) and not found.selective else found
+        return INSTANCE if is_own and isinstance(found, External) and not found.selective else found
 
     def _of_instances(self, cls: type) -> TypeHandler:
         return self._own_pickle if has_own_pickle(cls) else _FINALIZED if hasattr(cls, "__del__") else INSTANCE
@@ -204,7 +203,7 @@ class HandlerRegistry:
                 self._classes[cls] = None
             else:
                 made_in_python = cls.__flags__ & 0x200 and not cls.__flags__ & 0x100  # A heap type, and mutable.
-                ordinary = self._class if made_in_python else HANDLE
+                ordinary = self._class if made_in_python else IGNORED
                 self._classes[cls] = TypeHandler() if issubclass(cls, enum.Enum) else ordinary
         return self._classes[cls]
 
@@ -222,3 +221,6 @@ class HandlerRegistry:
             return None
         is_method = owner is not None and not isinstance(owner, types.ModuleType) and hasattr(owner, function.__name__)
         return self._builtin if is_method else constants.CONSTANT
+
+
+HANDLE = IGNORED  # TEMPORARY

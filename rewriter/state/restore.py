@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import pickle
 import types
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from rewriter.errors import DetrainError
 from rewriter.messages import told
-from rewriter.state import shown, stored_names
+from rewriter.state import shown, stable_ids
 from rewriter.state.baseline import CHANGING, Baseline, Node, step_to
 from rewriter.state.buffers import address_of
-from rewriter.state.capture import Differ, Record, is_change
-from rewriter.state.handler import Inexact, Memory, Parts, TypeHandler, window
+from rewriter.state.capture import DiffBuilder, Record, is_change
+from rewriter.state.handler import Inexact, Memory, Parts, TypeHandler, view_memory
 from rewriter.state.matching import Matching
 from rewriter.state.snapshot import VERSION
 from rewriter.state.threads import move
@@ -28,23 +29,24 @@ class Restoration:
 
     def __init__(self, baseline: Baseline, objects: bytes, tensors: list[Tensor]) -> None:
         try:
-            saved = stored_names.loads(objects)
+            saved = stable_ids.loads(objects)
         except Exception as error:
             raise Inexact(f"its objects cannot be loaded: {error!r}") from error
         if saved["version"] > VERSION:
             raise DetrainError("the checkpoint holds state from a newer release; upgrade detrain-rewrite")
         self.baseline, self.process = baseline, baseline.process
         self._records: list[Record] = saved["records"]
-        self._ambient: dict[str, Any] = saved["ambient"]
+        self._version: int = saved["version"]
+        self._global_state: dict[str, Any] = saved["ambient"]
         self._tensors = {tensor.name: tensor.data for tensor in tensors}
         self._ids: dict[int, int] = saved.get("ids", {})
         self.process.handlers.wait_for_devices()
         self._matching = baseline.matching or Matching(baseline)
-        self._moved = self._matching.fit(saved["description"]) if "description" in saved else []
+        self._moved = self._matching.fit(saved["description"], self._version) if "description" in saved else []
         self._nodes = self._find_nodes()
         self._alive = [node.get() for node in baseline.nodes.values()]
         self._objects: list[Any] = []
-        self._wound: dict[int, Any] = {}
+        self._advanced: dict[int, Any] = {}
         self._skipped: Collection[int] = ()
 
     def differing(self) -> list[Node]:
@@ -80,34 +82,37 @@ class Restoration:
         try:
             self.baseline.matching = self._matching
             self._matching.rearrange(self._moved)
-            if self._lead():
+            if self._before_restore():
                 self.reset()
             writes = self._write(only_settled=move_iterator is not None, drain=False)
-            unwound = [write for write in writes if write[2].needs_winding(write[1], write[3])]
-            if move_iterator or unwound:
+            behind = [write for write in writes if write[2].needs_advance(write[1], write[3])]
+            if move_iterator or behind:
                 with contextlib.redirect_stdout(None):  # A logging generator would print its lines again.
                     self._disturb(writes, move_iterator)
                 self.reset()
                 for _, obj, handler, parts in self._write():
-                    if handler.needs_winding(obj, parts):
+                    if handler.needs_advance(obj, parts):
                         raise Inexact(f"a {type(obj).__name__} was moved past its saved place")
             else:
                 for _, obj, handler, parts in writes:
-                    if handler.drains:
+                    if handler.one_way:
                         handler.write(obj, parts)
-            self.process.write_global_state(self._ambient)
+            self.process.write_global_state(self._global_state)
         except (Inexact, DetrainError):
             raise
         except Exception as error:
             raise Inexact(f"writing it back raised {told(error)}") from error
 
-    def _lead(self) -> bool:
+    def _before_restore(self) -> bool:
         ran = False
         with contextlib.redirect_stdout(None):
             for number, node in self._nodes.items():
-                if type(node.handler).lead is not TypeHandler.lead and id(node.get()) not in self._skipped:
+                if (
+                    type(node.handler).before_restore is not TypeHandler.before_restore
+                    and id(node.get()) not in self._skipped
+                ):
                     changed = self._records[number].get("set", {})
-                    ran |= node.handler.lead(
+                    ran |= node.handler.before_restore(
                         node.get(), {key: new for key, new in changed.items() if type(new) is not list}
                     )
         return ran
@@ -121,7 +126,7 @@ class Restoration:
                 if key in self._ids:
                     key = id(nodes[self._ids[key]].get()) if self._ids[key] in nodes else None
                 node = self.baseline.root if holder is None else holder in nodes and nodes[holder].parts.get(key)
-                if type(node) is Node and node.cls.__name__ == name and node.get() is not None:
+                if type(node) is Node and self._is_named(node.cls, name) and node.get() is not None:
                     nodes[number] = node
             before, missing = missing, [number for number in missing if number not in nodes]
             if missing == before or not self._ids:
@@ -130,6 +135,12 @@ class Restoration:
             if is_change(record := self._records[number]):
                 raise Inexact(f"set-up no longer makes the {record['at'][2]} `{self._name(number)}`")
         return dict(sorted(nodes.items()))
+
+    def _is_named(self, cls: type, name: str) -> bool:
+        """Earlier states hold the names of our own classes, some of which have changed since."""
+        return stable_ids.class_name(cls) == name or (
+            self._version < stable_ids.FIRST_VERSION and stable_ids.is_ours(cls)
+        )
 
     def _name(self, number: int) -> str:
         keys = []
@@ -144,7 +155,7 @@ class Restoration:
         for number, record in enumerate(self._records):
             if "make" not in record:
                 self._objects[number] = self._nodes[number].get() if number in self._nodes else _LOST
-        for number, obj in self._wound.items():
+        for number, obj in self._advanced.items():
             self._objects[number] = obj
         writes, pieces = [], []
         for number, record in enumerate(self._records):
@@ -167,7 +178,7 @@ class Restoration:
             # Replay needs the iterators, and whatever holds them, where the baseline left them.
             if only_settled and (hasattr(type(obj), "__next__") or obj is self.baseline.roots):
                 continue
-            if (drain or not handler.drains) and not handler.needs_winding(obj, parts):
+            if (drain or not handler.one_way) and not handler.needs_advance(obj, parts):
                 handler.write(obj, parts)
         return writes
 
@@ -178,18 +189,20 @@ class Restoration:
             move_iterator()
         # Inner things first: a generator may draw from one that it holds. The walk found those later.
         for number, obj, handler, parts in sorted(writes, key=lambda write: (write[2].phase, -write[0])):
-            if handler.needs_winding(obj, parts):
-                handler.wind(obj, parts)
+            if handler.needs_advance(obj, parts):
+                handler.advance(obj, parts)
                 handler.write(obj, parts)
-                self._wound[number] = obj
-        if self._wound:  # What was wound may hold new tensors out of our sight, as DDP's reducer does.
-            self._wound |= {number: obj for number, obj, handler, _ in writes if handler.weak}
-            kind_of = self.process.handlers.of
-            self._wound |= {number: obj for number, obj in enumerate(self._objects) if isinstance(kind_of(obj), Memory)}
+                self._advanced[number] = obj
+        if self._advanced:  # What was wound may hold new tensors out of our sight, as DDP's reducer does.
+            self._advanced |= {number: obj for number, obj, handler, _ in writes if handler.weak}
+            handler_of = self.process.handlers.of
+            self._advanced |= {
+                number: obj for number, obj in enumerate(self._objects) if isinstance(handler_of(obj), Memory)
+            }
 
     def reset(self) -> None:
         """Undo what the script's code did meanwhile to objects that the link has no word on."""
-        found = Differ(self.baseline, only_parts=True).run()
+        found = DiffBuilder(self.baseline, only_parts=True).run()
         patched = {node for number, node in self._nodes.items() if is_change(self._records[number])}
         for node, number in found.numbers.items():
             record = found.records[number]
@@ -221,7 +234,7 @@ class Restoration:
             if any(objects[other] is _LOST for other in needed):
                 objects[number] = _LOST
             else:
-                objects[number] = maker(*arguments)
+                objects[number] = (stable_ids.loads if maker is pickle.loads else maker)(*arguments)
                 if "lender" in record:
                     objects[number] = self._borrow(objects[number], arguments, *record["lender"])
         return objects[wanted]
@@ -230,7 +243,7 @@ class Restoration:
         owner = self._objects[lender]
         handler, lending = self.process.handlers.of(blank), self.process.handlers.of(owner)
         assert isinstance(handler, Memory) and isinstance(lending, Memory)
-        return handler.borrow(window((lending.address(owner) or 0) + offset, size, owner), *arguments)
+        return handler.borrow(view_memory((lending.address(owner) or 0) + offset, size, owner), *arguments)
 
     def _fill(self, record: Record, node: Node | None, obj: Any, handler: Memory) -> list[tuple[int, int, int]]:
         data = self._tensors[record["tensor"]] if "tensor" in record else memoryview(record.get("bytes", b""))
@@ -245,7 +258,7 @@ class Restoration:
         if address is None:
             handler.put(obj, data)
         elif data.readonly:
-            window(address, len(data))[:] = data
+            view_memory(address, len(data))[:] = data
         else:
             return [(address, address_of(data), len(data))]
         return []

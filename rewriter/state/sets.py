@@ -11,7 +11,7 @@ from operator import attrgetter
 from typing import Any
 
 from rewriter.cpython import slots
-from rewriter.state.handler import Parts, Recipe, TypeHandler, window
+from rewriter.state.handler import Parts, Recipe, TypeHandler, view_memory
 from rewriter.state.instances import blank
 
 _WORD = ctypes.sizeof(ctypes.c_void_p)
@@ -30,7 +30,7 @@ def _header(obj: Any) -> _Header:
 
 def _table(header: _Header) -> Any:
     """Return the slots as pairs of words: a member's address, and its hash."""
-    return window(header.table, 2 * _WORD * (header.mask + 1)).cast(_SIGNED)
+    return view_memory(header.table, 2 * _WORD * (header.mask + 1)).cast(_SIGNED)
 
 
 def _members_and_table(obj: Any) -> tuple[list[Any], Any]:

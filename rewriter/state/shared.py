@@ -7,7 +7,7 @@ from array import array
 from typing import Any
 
 from rewriter import debug
-from rewriter.state.handler import Leftover, Memory, Parts, Recipe, TypeHandler
+from rewriter.state.handler import Disposable, Memory, Parts, Recipe, TypeHandler
 from rewriter.state.opaque import PICKLED
 
 _POINTERS = "zZPO"
@@ -72,7 +72,7 @@ class Buffer(Memory):
     def recipe(self, obj: Any) -> Recipe:
         if type(obj) is memoryview:
             if not self.size(obj):
-                raise Leftover
+                raise Disposable
             return super().recipe(obj)
         return (zeros, (obj.typecode, len(obj))) if type(obj) is array else (bytearray, (len(obj),))
 

@@ -24,7 +24,7 @@ def digests(baseline: Baseline, memories: Iterable[Node]) -> dict[Node, str]:
                     holders[part].append(holder)
         for node, arrays in holders.items():
             if not _is_covered(node, arrays):
-                each = sorted({array.handler.shown_digest(array.values()) for array in arrays})
+                each = sorted({array.handler.visible_digest(array.values()) for array in arrays})
                 known[node] = xxhash.xxh3_128_hexdigest("".join(each).encode())
     return {node: known[node] for node in memories if known[node]}
 
@@ -33,7 +33,7 @@ def _is_covered(memory: Node, holders: list[Node]) -> bool:
     """Tell whether every byte can be seen. Whatever holds the memory and is no array sees all of it."""
     spans = []
     for holder in holders:
-        if (span := holder.handler.shown(holder.parts)) is None:
+        if (span := holder.handler.visible_span(holder.parts)) is None:
             return True
         spans.append(span)
     end = 0

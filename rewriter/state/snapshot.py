@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import functools
 import math
-import pickle
 from dataclasses import dataclass, field
 from typing import Any
 
-from rewriter.state import shown
+from rewriter.state import shown, stable_ids
 from rewriter.state.baseline import Baseline, Node, without_collections
 from rewriter.state.buffers import Buffers, Copying, Lent
-from rewriter.state.capture import Differ, Difference, is_change
-from rewriter.state.handler import Memory, window
+from rewriter.state.capture import DiffBuilder, Difference, is_change
+from rewriter.state.handler import Memory, view_memory
 from rewriter.state.matching import Matching
 from rewriter.store import Tensor
 
-VERSION = 2
+VERSION = 3
 _SMALL = 1024
 """Memory below this size lies in the pickle, unless it is a model's: an entry in a header would outweigh it."""
 
@@ -44,7 +43,7 @@ def capture(baseline: Baseline, buffers: Buffers | None = None, spell_out: int =
 
 def _capture(baseline: Baseline, global_state: dict[str, Any], copying: Copying, spell_out: int) -> Snapshot:
     matching = baseline.matching = baseline.matching or Matching(baseline)
-    differ = Differ(baseline, spell_out=spell_out)
+    differ = DiffBuilder(baseline, spell_out=spell_out)
     found = differ.run()
     weights = _weights(found)
     exported = {id(weight[0]) for model in weights.values() for weight in model.values()}
@@ -63,7 +62,7 @@ def _capture(baseline: Baseline, global_state: dict[str, Any], copying: Copying,
         sizes[variable] = sizes.get(variable, 0) + size
         address = handler.address(obj)
         if not size or (size < _SMALL and address is not None and id(obj) not in exported):
-            record["bytes"] = bytes(window(address or 0, size))
+            record["bytes"] = bytes(view_memory(address or 0, size))
         else:
             sources.append((handler, obj, size))
             stored.append(node)
@@ -82,7 +81,7 @@ def _capture(baseline: Baseline, global_state: dict[str, Any], copying: Copying,
         differ.record(node)["shown"] = digest
     changed = (node for node, number in found.numbers.items() if "at" in records[number] and is_change(records[number]))
     saved = {"version": VERSION, "records": records, "ambient": global_state, "ids": found.ids}
-    objects = pickle.dumps({**saved, "description": matching.describe(changed)}, 5)
+    objects = stable_ids.dumps({**saved, "description": matching.describe(changed)})
     models = {
         model: {key: _entry(found, names, *weight) for key, weight in layouts.items()}
         for model, layouts in weights.items()
@@ -130,7 +129,7 @@ def _packed(dtype: str, shape: tuple[int, ...]) -> tuple[tuple[int, ...], int]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))), math.prod(shape) * width
 
 
-def _lend(differ: Differ) -> None:
+def _lend(differ: DiffBuilder) -> None:
     """Let new memory that lies inside another object's refer to that, so that the two go on sharing it."""
     found = differ.result
     new = {node: obj for node, obj in found.memories if "make" in differ.record(node)}

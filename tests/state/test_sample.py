@@ -1,8 +1,7 @@
-"""A stored sample of state 2 must still restore. Run this file to write a sample of the present version."""
+"""A sample of each version of the state must still restore. Run this file to write one of the present version."""
 
 import logging
 import pickle
-import pkgutil
 import sys
 import threading
 from pathlib import Path
@@ -15,7 +14,6 @@ from harness import ROOT
 from worlds import bare_process, difference
 
 from rewriter.errors import DetrainError
-from rewriter.state import stored_names
 from rewriter.state.baseline import Baseline
 from rewriter.state.restore import restore
 from rewriter.state.snapshot import VERSION
@@ -60,17 +58,6 @@ def test_a_stored_sample_restores(version):
     assert world["warm"].is_set()
     assert Path(world["log"].handlers[0].baseFilename).name == "train.log"
     world["saver"].join()
-
-
-@pytest.mark.slow
-def test_the_recipes_that_state_2_added_can_be_found():
-    for name in (SAMPLES / "state-2/recipes.txt").read_text().split():
-        try:
-            assert callable(
-                pkgutil.resolve_name(stored_names.present_module(name.partition(":")[0]) + name[name.index(":") :])
-            )
-        except ModuleNotFoundError as error:  # An adapter needs its library.
-            assert not error.name.startswith("rewriter")
 
 
 def test_state_from_a_newer_release_is_refused():

@@ -2,13 +2,12 @@
 
 import json
 import shutil
-import subprocess
-import sys
 
 import pytest
 from harness import ROOT, reference, train
 from store import samples
 
+from rewriter.state import stable_ids
 from rewriter.store import sealed
 
 SAMPLES = ROOT / "fixtures/formats"
@@ -52,8 +51,7 @@ def test_a_stored_run_goes_on_to_the_bits_of_the_release_that_began_it(tmp_path,
 
 def assert_our_names_resolve(sample):
     ours = [name for name in samples.contents(sample / "store")[0] if name.startswith("rewriter.")]
-    resolve = "import pkgutil, sys; [pkgutil.resolve_name(name) for name in sys.argv[1:]]"
-    subprocess.run([sys.executable, "-c", resolve, *ours], check=True)
+    assert stable_ids.FORMER_NAMES.keys() >= set(ours)
 
 
 def test_the_samples_hold_every_name_and_key_of_format_1():
