@@ -8,8 +8,8 @@ from pathlib import Path
 from rewriter import debug
 from rewriter.cli.console import show
 from rewriter.errors import DetrainError
-from rewriter.source.remove import is_instrumented, strip
-from rewriter.source.text import MAX_BYTES, read_bytes
+from rewriter.script.remove import is_instrumented, strip
+from rewriter.script.text import MAX_BYTES, read_bytes
 from rewriter.workspace.folders import walk
 from rewriter.workspace.locate import folders_above, root_for
 from rewriter.workspace.manifest import BACKUP_SUFFIX, Manifest

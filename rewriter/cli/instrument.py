@@ -19,12 +19,12 @@ from rewriter.cli.scripts import (
     warn_of_obstacles,
 )
 from rewriter.errors import DetrainError
-from rewriter.source.calls import Site
+from rewriter.script.remove import is_instrumented, strip
+from rewriter.script.text import read_bytes
 from rewriter.source.header import start_call
 from rewriter.source.modules import Library
 from rewriter.source.plan import Survey
-from rewriter.source.remove import existing_calls, is_instrumented, strip
-from rewriter.source.text import read_bytes
+from rewriter.source.sites import Site, existing_calls
 from rewriter.workspace.backups import Change, apply_changes
 from rewriter.workspace.legacy import legacy_backup, listed_path
 from rewriter.workspace.locate import folders_above, opened

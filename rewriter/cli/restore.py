@@ -11,8 +11,8 @@ from rewriter.cli.console import show, tell
 from rewriter.cli.diff import show_diff
 from rewriter.cli.runs import is_finished, stored_runs, title
 from rewriter.errors import DetrainError
-from rewriter.source.remove import is_instrumented, strip
-from rewriter.source.text import MAX_BYTES, read_bytes
+from rewriter.script.remove import is_instrumented, strip
+from rewriter.script.text import MAX_BYTES, read_bytes
 from rewriter.workspace.backups import keep_copy, release
 from rewriter.workspace.folders import walk
 from rewriter.workspace.legacy import legacy_backup, listed_path

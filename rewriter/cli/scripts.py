@@ -12,10 +12,10 @@ from pathlib import Path
 
 from rewriter.cli.console import tell
 from rewriter.errors import DetrainError
+from rewriter.script.text import Source, read_bytes
 from rewriter.source.finder import Finding
 from rewriter.source.modules import Library
 from rewriter.source.plan import Place, Survey, parse_place, survey
-from rewriter.source.text import Source, read_bytes
 from rewriter.workspace.folders import walk
 from rewriter.workspace.paths import in_environment, is_environment, is_project, is_python, real, shown
 from rewriter.workspace.project import checkpoint_folder, find_root

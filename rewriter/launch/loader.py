@@ -13,10 +13,11 @@ from typing import Any
 from rewriter.launch import tracebacks
 from rewriter.launch.order import Order, digest
 from rewriter.patching.patcher import Patcher
-from rewriter.source import calls
-from rewriter.source.header import IMPORT, prelude_length, start_call
+from rewriter.script import calls
+from rewriter.source.header import prelude_length, start_call
 from rewriter.source.modules import Library
 from rewriter.source.plan import parse_place, survey
+from rewriter.source.sites import Site, rewrite_tree, wrapped_sites
 from rewriter.workspace.project import find_root
 
 _WITNESS = "__import__('importlib').import_module('rewriter.diagnose.verify.witness').attach()"
@@ -83,13 +84,13 @@ class Loader:
         assert isinstance(tree, ast.Module) and order.entry
         if digest(data) != order.files[real][0]:  # It was edited since the run began.
             plan(order, Path(order.entry))
-        calls.rewrite_tree(tree, [calls.Site(*site) for site in order.files.get(real, ("", []))[1]])
-        place, header = prelude_length(tree), [IMPORT]
+        rewrite_tree(tree, [Site(*site) for site in order.files.get(real, ("", []))[1]])
+        place, header = prelude_length(tree), [calls.IMPORT]
         if real == order.entry:
             starts = [node for node in tree.body if calls.is_start(node)]
             given = {word.arg: getattr(word.value, "value", None) for node in starts for word in _keywords(node)}
             seed = given.get("seed") if order.seed is None else order.seed
-            saves = bool(calls.wrapped_sites(tree)) or any(sites for _, sites in order.files.values())
+            saves = bool(wrapped_sites(tree)) or any(sites for _, sites in order.files.values())
             header += [start_call(seed, order.every or given.get("every"), saves), *[_WITNESS] * bool(order.witness)]
             if starts:
                 place = tree.body.index(starts[0])

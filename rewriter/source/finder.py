@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from rewriter.source import calls, sweeps
-from rewriter.source.calls import Site, Wrappable
+from rewriter.source import sweeps
 from rewriter.source.graph import Edge, Graph
 from rewriter.source.scopes import Event, Guard, Loop, Scope
 from rewriter.source.signs import Sign
+from rewriter.source.sites import Site, Wrappable, kind_of, wrappables
 from rewriter.source.words import last_name, quote
 
 
@@ -170,8 +170,8 @@ class Finder:
     ) -> Finding:
         module = scope.module
         if module not in self._indexes:
-            self._indexes[module] = {one: index for index, one in enumerate(calls.wrappables(module.node))}
-        site = Site(calls.kind_of(node), node.lineno, self._indexes[module][node])
+            self._indexes[module] = {one: index for index, one in enumerate(wrappables(module.node))}
+        site = Site(kind_of(node), node.lineno, self._indexes[module][node])
         return Finding(scope.path, site, role, evidence, obstacle or self._obstacle(scope))
 
 

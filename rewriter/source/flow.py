@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from rewriter.source.nodes import children, walk
+from rewriter.script.nodes import children, walk
 from rewriter.source.scopes import Assigned, Loop, Scope
 from rewriter.source.values import Method, Values
 from rewriter.source.words import chain, last_name, vocabulary

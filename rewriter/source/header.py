@@ -2,13 +2,8 @@
 
 import ast
 
-from rewriter.source.calls import ALIAS, RUNTIME
-from rewriter.source.text import NEWLINE, Edit, Source
-
-IMPORT = f"import {RUNTIME} as {ALIAS}"
-MARK = "# detrain-rewrite: `detrain-rewrite restore` undoes this"
-KEEP_PLACE = "# isort: skip"
-ALLOW_LATE_IMPORTS = "# ruff: noqa: E402 - detrain-rewrite seeds before the imports run"
+from rewriter.script.calls import ALIAS, ALLOW_LATE_IMPORTS, IMPORT, KEEP_PLACE, MARK
+from rewriter.script.text import NEWLINE, Edit, Source
 
 
 def start_call(seed: int | str | None = None, every: str | None = None, saves: bool = True) -> str:

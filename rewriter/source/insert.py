@@ -7,12 +7,13 @@ import libcst as cst
 
 from rewriter import debug
 from rewriter.errors import DetrainError
-from rewriter.source import calls
-from rewriter.source.calls import ALIAS, Site
-from rewriter.source.header import IMPORT, header_edit, prelude_length
-from rewriter.source.nodes import same_tree
-from rewriter.source.remove import cut_calls, strip
-from rewriter.source.text import NEWLINE, Edit, Source
+from rewriter.script import calls
+from rewriter.script.calls import ALIAS, IMPORT
+from rewriter.script.nodes import same_tree
+from rewriter.script.remove import cut_calls, strip
+from rewriter.script.text import NEWLINE, Edit, Source
+from rewriter.source.header import header_edit, prelude_length
+from rewriter.source.sites import Site, Wrappable, exits_of, kind_of, subject_of, wrap_node, wrappables
 
 _HOLE = "SUBJECT"
 
@@ -28,15 +29,15 @@ def instrument(data: bytes, sites: Sequence[Site], *, start: str | None, name: s
     if ALIAS in current.text and (line := calls.users_own_alias(current.tree)):
         raise DetrainError(f"{name}:{line} has a name of its own, {ALIAS}, that would shadow ours; rename it")
     source = current if bare == data else Source(bare, name)
-    everything = calls.wrappables(source.tree) if sites else []
+    everything = wrappables(source.tree) if sites else []
     nodes = [everything[index] for index in sorted({site.index for site in sites})]
     edits = [header_edit(source, start), *(edit for node in nodes for edit in _wrap(source, node))]
-    edits += [_before_exit(source, statement) for node in nodes for _, statement in calls.exits_of(node)]
+    edits += [_before_exit(source, statement) for node in nodes for _, statement in exits_of(node)]
 
     # The same change, made to the tree, is what the new text must parse to.
     wanted = source.tree
     for node in nodes:
-        calls.wrap_node(node)
+        wrap_node(node)
     place = prelude_length(wanted)
     wanted.body[place:place] = ast.parse(f"{IMPORT}\n{start or ''}").body
     if bare != data and _says_the_same(current, wanted):
@@ -66,20 +67,20 @@ def _says_the_same(current: Source, wanted: ast.Module) -> bool:
     return has_import and same_tree(ast.Module(found, []), ast.Module(expected, []))
 
 
-def _wrap(source: Source, node: calls.Wrappable) -> list[Edit]:
+def _wrap(source: Source, node: Wrappable) -> list[Edit]:
     """Let libcst shape the call, and take only its two ends: libcst does not give every byte back.
 
     Whatever we add besides the call is spelled so that `strip` can tell: doubled parentheses for a pair that
     was not there, and a space inside the call for a space put before it.
     """
-    subject = calls.subject_of(node)
+    subject = subject_of(node)
     start, end = source.span(subject)
     argument = cst.Name(_HOLE)
     if isinstance(subject, ast.Tuple | ast.Yield | ast.YieldFrom) and not _stands_as_argument(source.text[start:end]):
         argument = argument.with_changes(lpar=[cst.LeftParen()] * 2, rpar=[cst.RightParen()] * 2)
     space = " " if source.text[start - 1 : start].isalpha() else ""  # as in `for x in[1, 2]:`
     call = cst.Call(
-        func=cst.Attribute(cst.Name(ALIAS), cst.Name(calls.WRAPPERS[calls.kind_of(node)])),
+        func=cst.Attribute(cst.Name(ALIAS), cst.Name(calls.WRAPPERS[kind_of(node)])),
         args=[cst.Arg(argument)],
         whitespace_before_args=cst.SimpleWhitespace(space),
     )

@@ -7,10 +7,11 @@ import sys
 from pathlib import Path
 
 from rewriter.errors import DetrainError
-from rewriter.source import calls
-from rewriter.source.nodes import walk
+from rewriter.script import calls
+from rewriter.script.nodes import walk
+from rewriter.script.text import Source, read_bytes
 from rewriter.source.scopes import Imported, Scope, index_module
-from rewriter.source.text import Source, read_bytes
+from rewriter.source.sites import Site, wrapped_sites
 from rewriter.source.words import chain, last_name, vocabulary
 from rewriter.workspace.paths import in_environment, shown
 
@@ -27,7 +28,7 @@ class Library:
 
     def __init__(self) -> None:
         self._read: dict[Path, Scope | DetrainError] = {}
-        self.wrapped: dict[Path, list[calls.Site]] = {}
+        self.wrapped: dict[Path, list[Site]] = {}
         self.added_lines: dict[Path, list[int]] = {}  # those that instrumenting put in, in order
 
     def read(self, path: Path) -> Scope:
@@ -46,17 +47,17 @@ class Library:
         source = Source(read_bytes(path, shown(path)), shown(path))
         source.check_depth()
         if calls.ALIAS in source.text and calls.has_calls(source.tree):
-            self.wrapped[path] = calls.wrapped_sites(source.tree)
+            self.wrapped[path] = wrapped_sites(source.tree)
             self.added_lines[path] = _added_lines(source.tree)
             calls.unwrap_tree(source.tree)
         return index_module(source.tree, path)
 
 
 def _added_lines(tree: ast.Module) -> list[int]:
-    header = [node.lineno for node in tree.body if calls.is_header(node)]
+    header = [node.lineno for node in tree.body if calls.is_inserted(node)]
     statements = [node for node in walk(tree) if isinstance(node, ast.stmt)]
-    ours = {node.lineno for node in statements if calls.is_header(node)}
-    ours -= {node.lineno for node in statements if not calls.is_header(node)}
+    ours = {node.lineno for node in statements if calls.is_inserted(node)}
+    ours -= {node.lineno for node in statements if not calls.is_inserted(node)}
     return sorted(ours.union(range(header[0], header[-1] + 1) if header else ()))
 
 

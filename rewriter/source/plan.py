@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rewriter.errors import DetrainError
-from rewriter.source.calls import Site, Wrappable, wrappables
 from rewriter.source.finder import Finder, Finding
 from rewriter.source.graph import Graph
 from rewriter.source.modules import Library, Modules
 from rewriter.source.scopes import LoopNode, Scope
+from rewriter.source.sites import Site, Wrappable, wrappables
 from rewriter.source.values import Values
 from rewriter.source.words import last_name
 from rewriter.workspace.paths import import_boundary, in_environment, real, shown

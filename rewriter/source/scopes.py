@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from rewriter.source.nodes import children
+from rewriter.script.nodes import children
 from rewriter.source.words import chain, last_name
 
 LoopNode = ast.For | ast.AsyncFor | ast.While

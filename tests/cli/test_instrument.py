@@ -5,7 +5,7 @@ import subprocess
 import pytest
 from rewriting import ENGINE, ENTRY, SCRIPT, project
 
-from rewriter.source.text import MAX_BYTES, MAX_DEPTH
+from rewriter.script.text import MAX_BYTES, MAX_DEPTH
 
 UNSEEN = b"for epoch in a:\n    b = 1\n    c = 2\n    for x in d:\n        mystery(x)\n"
 

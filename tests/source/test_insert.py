@@ -8,18 +8,20 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rewriter.errors import DetrainError
-from rewriter.source import Site, calls, plan_rewrite, rewrite_tree, strip
+from rewriter.script import calls
+from rewriter.script.text import Source
+from rewriter.source import plan_rewrite, rewrite_tree, strip
 from rewriter.source.header import start_call
 from rewriter.source.insert import instrument
-from rewriter.source.text import Source
+from rewriter.source.sites import Site, kind_of, wrappables, wrapped_sites
 
 PAIRS = sorted((Path(__file__).parents[2] / "fixtures" / "rewrites").glob("*.before.py"))
 LOOP = b"for x in data:\n    pass\n"
 
 
 def wrap_all(data, start="_detrain.start(__name__)"):
-    nodes = calls.wrappables(Source(data).tree)
-    sites = [Site(calls.kind_of(node), node.lineno, index) for index, node in enumerate(nodes)]
+    nodes = wrappables(Source(data).tree)
+    sites = [Site(kind_of(node), node.lineno, index) for index, node in enumerate(nodes)]
     return instrument(data, sites, start=start)
 
 
@@ -187,10 +189,10 @@ def test_rewrite_tree_keeps_lines_and_agrees_with_the_text():
     sites = plan_rewrite(before, root=before.parent)[before.resolve()]
     tree = rewrite_tree(ast.parse(before.read_bytes()), sites)
     compile(tree, "train.py", "exec")
-    assert calls.wrapped_sites(tree) == sites
+    assert wrapped_sites(tree) == sites
     on_disk = ast.parse(instrument(before.read_bytes(), sites, start=None))
     assert ast.dump(rewrite_tree(on_disk, sites)).count("_detrain") == len(sites) + 1  # not wrapped twice
-    on_disk.body = [node for node in on_disk.body if not calls.is_header(node)]
+    on_disk.body = [node for node in on_disk.body if not calls.is_inserted(node)]
     assert ast.dump(on_disk) == ast.dump(tree)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import xxhash
 
 from rewriter import debug
+from rewriter.script import calls
 
 _LITERAL_PARTS = (ast.Constant, ast.Tuple, ast.List, ast.Dict, ast.UnaryOp, ast.USub, ast.Load)
 
@@ -49,7 +50,7 @@ def tree_digest(tree: object, view: Callable[[ast.stmt], object] = lambda statem
     words = []
     while waiting:
         node = waiting.pop()
-        while isinstance(node, ast.Call) and _is_ours(node.func) and node.args:
+        while calls.runtime_function(node) and node.args:
             node = node.args[0]
         if isinstance(node, ast.AST):
             words.append(type(node).__name__)
@@ -69,20 +70,11 @@ def tree_digest(tree: object, view: Callable[[ast.stmt], object] = lambda statem
     return xxhash.xxh3_64_hexdigest(" ".join(words).encode(errors="surrogateescape"))
 
 
-def _is_ours(function: ast.expr) -> bool:
-    return (
-        isinstance(function, ast.Attribute) and isinstance(function.value, ast.Name) and function.value.id == "_detrain"
-    )
-
-
 def says_nothing(statement: object) -> bool:
     """Tell a docstring, or a statement that we inserted."""
-    if isinstance(statement, ast.Import):
-        return [alias.asname for alias in statement.names] == ["_detrain"]
-    value = statement.value if isinstance(statement, ast.Expr) else None
-    if isinstance(value, ast.Call):
-        return dotted(value.func) in ("_detrain.start", "_detrain.loop_exit")
-    return isinstance(value, ast.Constant)
+    if calls.is_inserted(statement):
+        return not isinstance(statement, ast.ImportFrom)  # Stored digests count that spelling of our import.
+    return isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
 
 
 def constant_name(statement: ast.stmt) -> str | None:

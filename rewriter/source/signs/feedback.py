@@ -4,9 +4,9 @@ import ast
 import itertools
 from typing import NamedTuple
 
+from rewriter.script.nodes import walk
 from rewriter.source import flow
 from rewriter.source.flow import Flow, Use, indexes_of, lines_of, place_of, unalias, variables_in
-from rewriter.source.nodes import walk
 from rewriter.source.signs.rule import Context, Sign, rule
 from rewriter.source.words import chain, last_name, vocabulary
 

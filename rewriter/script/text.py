@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rewriter.errors import DetrainError
-from rewriter.source.nodes import is_deeper
+from rewriter.script.nodes import is_deeper
 
 MAX_BYTES = 10_000_000
 MAX_DEPTH = 500
