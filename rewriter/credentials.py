@@ -6,6 +6,8 @@ What is *compared* between runs leaves out only what is certainly a credential, 
 
 from __future__ import annotations
 
+import functools
+import itertools
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -31,6 +33,10 @@ _IN_TEXT = re.compile(
     r"|(?P<query>[?&](?i:sig|signature|x-amz-signature|x-goog-signature|access_token|api_?key)=)[^&\s'\"{}]+"
     r"|(?<![\w-])(hf_[A-Za-z0-9]{30,}|gh[pousr]_[A-Za-z0-9]{30,}|github_pat_\w{30,}|glpat-[\w-]{20,}"
     r"|sk-(?=[\w-]*[A-Z])[\w-]{30,}|xox[abp]-[\w-]{20,}|A[KS]IA[A-Z0-9]{16}|eyJ[\w-]{10,}\.[\w-]{10,}\.[\w-]+)"
+)
+_NAMED_VALUE = re.compile(
+    r"""(?P<lead>(?<![\w.-])(?P<name>[\w.-]+)["']?[ \t]*[:=][ \t]*["']?((?i:bearer|basic) )?)"""
+    r"""(?=(?P<value>[^\s"',;&)}]+))"""
 )
 _HINTS = re.compile(r"pass|pw|key|secret|token|credential|auth")
 _ASSIGNED_TEXT = re.compile(
@@ -59,6 +65,27 @@ def may_be_secret(name: str, value: str) -> bool:
 def without_keys(text: str) -> str:
     """Hide the credentials that can be told by their shape alone."""
     return _IN_TEXT.sub(lambda found: (found["lead"] or found["query"] or "") + HIDDEN, text)
+
+
+def without_secrets(text: str, arguments: Sequence[str], environment: Mapping[str, str]) -> str:
+    """Hide, in free text such as an error's message, whatever may be a secret.
+
+    That is a value that the environment, the command line or the text itself gives under a telling name, and a
+    credential that can be told by its shape.
+    """
+    pairs = [*environment.items(), *(word.partition("=")[::2] for word in arguments)]
+    pairs += (pair for pair in itertools.pairwise(arguments) if pair[0].startswith("-"))
+    secrets = {value for name, value in pairs if len(value) >= _SHORTEST_SECRET and _may_be_secret_cached(name, value)}
+    for secret in sorted(secrets, key=len, reverse=True):
+        text = text.replace(secret, HIDDEN).replace(repr(secret)[1:-1], HIDDEN)
+    for found in reversed(list(_NAMED_VALUE.finditer(text))):
+        name, value = found["name"], found["value"]
+        if name.lower() == "authorization" or may_be_secret(name, value):
+            text = text[: found.end()] + text[found.end() :].replace(value, HIDDEN, 1)
+    return without_keys(text)
+
+
+_may_be_secret_cached = functools.lru_cache(maxsize=1024)(may_be_secret)
 
 
 def without_keys_in_source(source: bytes) -> bytes:

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
+from rewriter import debug
 from rewriter.errors import DetrainError
 from rewriter.messages import told
 
@@ -53,9 +54,11 @@ def is_misfit(error: BaseException) -> bool:
 class Feature:
     """A part of an adapter that can be turned off by itself."""
 
-    def __init__(self, library: str, purpose: str, warn: Callable[[str, str], None], tables: list[Table]) -> None:
-        """`tables` are the registries that an adapter may add to."""
-        self.library, self.purpose = library, purpose
+    def __init__(
+        self, library: str, purpose: str, warn: Callable[[str, str], None], tables: list[Table], plugin: str = ""
+    ) -> None:
+        """`tables` are the registries that an adapter may add to. `plugin` names the other package that it is from."""
+        self.library, self.purpose, self.plugin = library, purpose, plugin
         self.on = True
         self.undo: list[Callable[[], object]] = []
         self._warn, self._tables = warn, tables
@@ -93,13 +96,21 @@ class Feature:
         if not self.on:
             return
         self.on = False
+        debug.log(f"turning off {self.purpose or 'the adapter'} for {self.library}: {told(error)}")
         while self.undo:
             self.undo.pop()()
-        cause = str(error) if isinstance(error, Moved) else f"{told(error)}; {REMEDY}"
         lost = f"{self.purpose} is off and " if self.purpose else ""
-        self._warn(
-            "adapter", f"our support for {self.library} does not fit, so {lost}a resume may not be exact: {cause}"
-        )
+        if self.plugin:
+            cause = str(error).removesuffix(f"; {REMEDY}") if isinstance(error, Moved) else told(error)
+            fault, cause = f"the plug-in {self.plugin} does not fit {self.library}", f"{cause}; upgrade or uninstall it"
+        else:
+            cause = str(error) if isinstance(error, Moved) else f"{told(error)}; {REMEDY}"
+            fault = f"our support for {self.library} does not fit"
+        self._warn("adapter", f"{fault}, so {lost}a resume may not be exact: {cause}")
+
+    def is_misfit(self, error: Exception) -> bool:
+        """Tell whether an error that left this feature's code is a reason to turn it off, rather than to raise."""
+        return bool(self.plugin) or is_misfit(error)
 
     def guard(self, original: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
         """Return a function that calls `wrapper(original, ...)`, and the original alone once the wrapper has failed.
@@ -114,7 +125,7 @@ class Feature:
             try:
                 return wrapper(call, *args, **kwargs)
             except Exception as error:
-                if not call.is_to_blame(error):
+                if not call.is_to_blame(self, error):
                     raise
                 misfit = error
             return call.finish(self, misfit, args, kwargs)
@@ -151,9 +162,9 @@ class GuardedCall:
             raise
         return self._result
 
-    def is_to_blame(self, error: Exception) -> bool:
+    def is_to_blame(self, feature: Feature, error: Exception) -> bool:
         """Tell whether an error that left the wrapper means that the wrapper does not fit the library."""
-        return not self._failed and is_misfit(error)
+        return not self._failed and feature.is_misfit(error)
 
     def finish(self, feature: Feature, misfit: Exception, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Complete the call without the wrapper, and turn its feature off."""

@@ -203,7 +203,7 @@ def _relay(original: Function) -> Function:
         try:
             return target(call, *args, **kwargs)
         except Exception as error:
-            if not call.is_to_blame(error):
+            if not call.is_to_blame(guard, error):
                 raise
             misfit = error
         return call.finish(guard, misfit, args, kwargs)

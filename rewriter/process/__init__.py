@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 
 from rewriter import messages
 from rewriter.errors import DetrainError
-from rewriter.patching.features import Feature, Table, installing, is_misfit
+from rewriter.patching.features import Feature, Table, installing
 from rewriter.patching.imports import Callback
 from rewriter.patching.patcher import Patcher, StandIn
 from rewriter.process.entropy import Entropy
@@ -67,6 +67,10 @@ class Process:
         self.trainers: list[Driver] = []
         self.tracing: list[Callable[[], bool]] = []
         """Each tells whether a library is tracing the script's code into a graph, where our calls must do nothing."""
+        self.devices: dict[str, Callable[[], list[str]]] = {}
+        """By framework, what names the accelerators that it is using."""
+        self.profilers: dict[str, Callable[[Path, int], Any]] = {}
+        """By framework, what makes its profiler from a folder and a rank."""
         self.observers: list[Observer] = []
         self.remembered: dict[str, Any] = {}
         self.session: RunView | None = None
@@ -97,23 +101,27 @@ class Process:
     def on_import(self, name: str, callback: Callback) -> None:
         """Call back once the script has imported a module. The callback is a feature of its own."""
         asker = installing.get()
+        plugin = asker.plugin if asker else ""
 
         def guarded(module: Any) -> None:
             if asker is None or asker.on:
-                with self._feature(asker.library if asker else name, asker.purpose if asker else ""):
+                with self._feature(asker.library if asker else name, asker.purpose if asker else "", plugin=plugin):
                     callback(module)
 
         self.patcher.on_import(name, guarded)
 
-    def feature(self, purpose: str, sole_saver_of: tuple[type, ...] = ()) -> AbstractContextManager[Feature]:
+    def feature(
+        self, purpose: str, sole_saver_of: tuple[type, ...] = (), plugin: str = ""
+    ) -> AbstractContextManager[Feature]:
         """Install one part of an adapter in a `with` block, imports of the library's private modules included.
 
         `purpose` fits the sentence "... is off", which the user reads if this release of the library does not fit it.
         `sole_saver_of` names public classes that a general restore would damage: with the feature off, a loop that can
-        reach one is not saved.
+        reach one is not saved. `plugin` names the other package whose code it is; inner features inherit that.
         """
         outer = installing.get()
-        return self._feature(outer.library if outer else "a library", purpose, sole_saver_of)
+        plugin = plugin or (outer.plugin if outer else "")
+        return self._feature(outer.library if outer else "a library", purpose, sole_saver_of, plugin)
 
     def install_features(self, package: str, **purposes: str) -> None:
         """Import each named module of an adapter's package, and call its `install`, as a feature of its own."""
@@ -121,10 +129,12 @@ class Process:
             with self.feature(purpose):
                 importlib.import_module(f"{package}.{module}").install(self)
 
-    def _feature(self, library: str, purpose: str, refused: tuple[type, ...] = ()) -> AbstractContextManager[Feature]:
+    def _feature(
+        self, library: str, purpose: str, refused: tuple[type, ...] = (), plugin: str = ""
+    ) -> AbstractContextManager[Feature]:
         tables: list[Table] = [self.handlers._registered, self.global_state, self.library_objects]
-        tables += (self.trainers, self.tracing, self.observers)
-        feature = Feature(library, purpose, self.warn, tables)
+        tables += (self.trainers, self.tracing, self.observers, self.devices, self.profilers)
+        feature = Feature(library, purpose, self.warn, tables, plugin)
         feature.undo.append(self.handlers._by_class.clear)
         feature.undo += (functools.partial(self.handlers.register, cls, Refused(purpose)) for cls in refused)
         return feature.installed()
@@ -147,7 +157,7 @@ class Process:
             try:
                 states[name] = global_state.read()
             except Exception as error:
-                if global_state.feature is None or not is_misfit(error):
+                if global_state.feature is None or not global_state.feature.is_misfit(error):
                     raise
                 global_state.feature.turn_off(error)
         return states

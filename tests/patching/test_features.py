@@ -107,3 +107,15 @@ def test_a_private_function_with_other_arguments_is_refused(library, capsys):
         assert feature.on
         require_call(library.step, 1, offset=2)
     assert not library.calls and "`step` takes other arguments" in capsys.readouterr().err
+
+
+def test_any_error_of_a_plug_in_turns_it_off_but_the_librarys_own_passes(library, capsys):
+    process = bare_process()
+    with process.feature("all", plugin="detrain-toy 1.0"), process.feature("steps") as feature:
+        process.patcher.wrap(library, "step", lambda original, x: original(x) / 0)
+    with pytest.raises(KeyError):
+        library.step(3)
+    assert feature.on
+    assert (library.step(1), library.calls, feature.on) == (10, [3, 1], False)
+    said = capsys.readouterr().err
+    assert "the plug-in detrain-toy 1.0 does not fit" in said and "upgrade or uninstall it" in said
