@@ -7,7 +7,7 @@ from pathlib import Path
 from rewriter.cli import set_aside
 from rewriter.cli.console import show
 from rewriter.cli.runs import is_finished, prospects, self_check, stored_runs, title
-from rewriter.source.remove import is_instrumented
+from rewriter.script.remove import is_instrumented
 from rewriter.workspace.legacy import listed_path
 from rewriter.workspace.locate import entries_here, folders_here, root_for
 from rewriter.workspace.manifest import Entry, Manifest, digest

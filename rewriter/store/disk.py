@@ -37,6 +37,7 @@ def sync(descriptor: int) -> None:
         # Some network and FUSE filesystems have no fsync. A checkpoint there is still better than none.
         if error.errno not in _CANNOT_SYNC:
             raise
+        debug.swallowed()
 
 
 def sync_folder(folder: Path) -> None:

@@ -34,6 +34,7 @@ def acquire(folder: Path, rank: int) -> bool:
         _lock(descriptor)
     except OSError as error:
         if error.errno in _BUSY or _signer_lives(descriptor):
+            debug.log(f"another process holds {key[1]} ({error.strerror})")
             os.close(descriptor)
             return False
         # A signature at least keeps processes on one host apart.

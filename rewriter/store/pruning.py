@@ -17,7 +17,7 @@ from rewriter.store.run import Checkpoint, Run
 JOURNAL = "journal"
 # What the script itself put in the run's folder. These go only when they are asked for by name.
 USERS_FOLDERS = ("logs", "models")
-_RECORDS = ("sources", "events.jsonl", "readings", "checks")
+_RECORDS = ("sources", "events.jsonl", "readings", "checks", "outputs")
 _LEFTOVER = re.compile(r"(run\.json|run\.spare\.json|journal)\.[0-9a-f]{12}\.tmp")
 
 

@@ -265,6 +265,7 @@ def list_runs(ckpt_dir: Path, on_damaged: Callable[[Damaged], None] | None = Non
         try:
             runs.append(open_run(home / name))
         except Damaged as error:
+            debug.swallowed()
             # Users have folders named `runs` too, and may well have a `run.json` in them.
             if on_damaged and _RUN_NAME.fullmatch(name):
                 on_damaged(error)

@@ -5,7 +5,7 @@ import copy
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from rewriter import debug
@@ -59,8 +59,13 @@ class Writer:
         """Whether `submit` would have to wait."""
         return os.getpid() == self._process and not self._idle.is_set()
 
-    def submit(self, number: int, snapshots: list[LoopSnapshot], meta: dict[str, Any]) -> None:
-        """Wait for the save before, then start this one. Numbers rise, and all ranks submit the same ones."""
+    def submit(
+        self, number: int, snapshots: list[LoopSnapshot], meta: dict[str, Any], first: Sequence[Callable[[], None]] = ()
+    ) -> None:
+        """Wait for the save before, then start this one. Numbers rise, and all ranks submit the same ones.
+
+        `first` write other files that the checkpoint needs. They run in the background, before it is committed.
+        """
         if os.getpid() != self._process:  # A forked child has a copy of us, but the run is its parent's.
             return
         self.wait()
@@ -68,7 +73,7 @@ class Writer:
             self._attempt = number
         with self._reporting():
             part = Part(number, self._rank, self._ranks, self._attempt, 0.0, copy.deepcopy(meta), [])
-            job = (part, list(snapshots), time.perf_counter(), threading.Event())
+            job = (part, list(snapshots), list(first), time.perf_counter(), threading.Event())
             # Not a daemon, so the interpreter waits for it at exit; and gone between saves, so most forks meet none.
             thread = threading.Thread(target=self._work, args=job, name="detrain-writer", daemon=False)
             # Once the interpreter has begun to exit, nobody would wait for a thread.
@@ -110,11 +115,20 @@ class Writer:
             retention.set_aside(self._folder, self._undiscarded)
             self._undiscarded = None
 
-    def _work(self, part: Part, snapshots: list[LoopSnapshot], started: float, done: threading.Event) -> None:
+    def _work(
+        self,
+        part: Part,
+        snapshots: list[LoopSnapshot],
+        first: list[Callable[[], None]],
+        started: float,
+        done: threading.Event,
+    ) -> None:
         try:
             with self._reporting():
                 self.run.prepare()
                 self._discard()
+                for write in first:
+                    write()
                 Save(self._folder, part, self._last.snapshots if self._last else self._inherit(snapshots)).commit(
                     snapshots
                 )

@@ -41,6 +41,7 @@ def _acquire(path: Path) -> int:
             is_blocked = os.path.lexists(path.parent) and not path.parent.is_dir()
             if is_blocked or path.is_symlink() or not os.access(path.parent.parent, os.W_OK):
                 raise
+            debug.swallowed()
             continue  # the last holder has just tidied the folder away
         _wait_for(descriptor)
         # The last holder unlinks the file, and a lock on that one would keep nobody out.
@@ -65,6 +66,7 @@ def _wait_for(descriptor: int) -> None:
         # Some cluster mounts have no locks. Each file is still replaced whole, and only if it is as we read it.
         if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
             raise
+        debug.swallowed()
 
 
 def _tidy(folder: Path, existed: bool) -> None:

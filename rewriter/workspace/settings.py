@@ -52,6 +52,8 @@ class Settings:
     trust: bool = False
     wait: int | None = None
     ignore: tuple[str, ...] = ()
+    cpython: bool = True
+    max_outputs: int | None = None
 
 
 def parse_interval(text: object) -> Interval:
@@ -82,6 +84,10 @@ def parse_size(text: object) -> int:
         if size > 0:
             return size
     raise DetrainError(f"{text!r} is not a size; give one such as 500MB or 20GB")
+
+
+def _size_or_zero(value: object) -> int:
+    return 0 if str(value).strip() == "0" else parse_size(value)
 
 
 def _switch(value: object) -> bool:
@@ -133,6 +139,8 @@ FIELDS: dict[str, tuple[str, Callable[[object], object]]] = {
     "trust": ("DETRAIN_TRUST", _switch),
     "wait": ("DETRAIN_WAIT", _count),
     "ignore": ("DETRAIN_IGNORE", _names),
+    "cpython": ("DETRAIN_CPYTHON", _switch),
+    "max_outputs": ("DETRAIN_MAX_OUTPUTS", _size_or_zero),
 }
 
 
