@@ -37,22 +37,22 @@ def strip(data: bytes, name: str = "<source>") -> bytes:
     wanted = calls.unwrap_tree(source.parse())
     # Dropping the parentheses is wrong only where the user has built a larger expression around our call.
     for keep_parentheses in (False, True):
-        result = cut_calls(source, keep_parentheses=keep_parentheses)
+        result = source.apply(cuts(source, keep_parentheses=keep_parentheses))
         with debug.suppress(DetrainError):
             if same_tree(Source(result, name).tree, wanted):
                 return result
     raise DetrainError(f"cannot take our calls out of {name} without changing its meaning; remove `{ALIAS}` by hand")
 
 
-def cut_calls(source: Source, *, keep_parentheses: bool = False) -> bytes:
-    """Return what `strip` would, unchecked."""
+def cuts(source: Source, *, keep_parentheses: bool = False) -> list[Edit]:
+    """Return the edits that take our calls out, unchecked."""
     edits = []
     for node in walk(source.tree):
         if isinstance(node, ast.Call) and calls.is_wrapper(node):
             edits += _unwrap(source, node, keep_parentheses)
         elif isinstance(getattr(node, "body", None), list):
             edits += _statement_edits(source, node)
-    return source.apply(edits)
+    return edits
 
 
 def _unwrap(source: Source, call: ast.Call, keep_parentheses: bool) -> list[Edit]:
@@ -66,7 +66,7 @@ def _unwrap(source: Source, call: ast.Call, keep_parentheses: bool) -> list[Edit
         comma = re.match(r"(?:[\s)]|#[^\r\n]*(?=[\r\n]))*,", after)
         return [Edit(start, opening), *([Edit(last + comma.end() - 1, last + comma.end())] if comma else [])]
 
-    # The two spellings below are explained where they are made, in insert.py.
+    # The two spellings below are explained where they are made, in source/outline.py and source/codemod.py.
     if (
         re.fullmatch(r" \(*", before)
         and after in ("", ")")

@@ -30,10 +30,12 @@ class Edit(NamedTuple):
 
 
 class Source:
+    """A Python file, decoded and parsed. Whatever is wrong with it is raised as an error of one line."""
+
     def __init__(self, data: bytes, name: str = "<source>") -> None:
         self.data, self.name = data, name
         self._bom = codecs.BOM_UTF8 if data.startswith(codecs.BOM_UTF8) else b""
-        self._encoding, self.text = self._decode()
+        self.encoding, self.text = self._decode()
         self.line_starts = [0, *(match.end() for match in NEWLINE.finditer(self.text))]
         self.tree = self.parse()
 
@@ -64,14 +66,14 @@ class Source:
         """Splice edits into the original bytes. Insertions at one place keep their order."""
         body = self.data[len(self._bom) :]
         # Some codecs (cp932) read two spellings as one character, so the text is never encoded again as a whole.
-        offsets = None if self._encoding == "utf-8" else self._byte_offsets(body)
+        offsets = None if self.encoding == "utf-8" else self._byte_offsets(body)
 
         def original(start: int, end: int) -> bytes:
             return self.text[start:end].encode() if offsets is None else body[offsets[start] : offsets[end]]
 
         pieces, done = [self._bom], 0
         for edit in sorted(edits, key=lambda edit: (edit.start, edit.end)):
-            pieces += [original(done, edit.start), edit.text.encode(self._encoding)]
+            pieces += [original(done, edit.start), edit.text.encode(self.encoding)]
             done = max(done, edit.end)
         return b"".join([*pieces, original(done, len(self.text))])
 
@@ -80,7 +82,7 @@ class Source:
         return self.line_starts[line - 1] + len(self.line(line - 1).encode()[:column].decode())
 
     def _byte_offsets(self, body: bytes) -> list[int]:
-        decoder, offsets = codecs.getincrementaldecoder(self._encoding)(), [0]
+        decoder, offsets = codecs.getincrementaldecoder(self.encoding)(), [0]
         for index in range(len(body)):
             offsets += [index + 1] * len(decoder.decode(body[index : index + 1], index + 1 == len(body)))
         offsets[-1] = len(body)

@@ -97,6 +97,9 @@ AS_SAVED = {
     "only a docstring": b'"""Doc."""',
     "spaces at the end": b"'Doc'\n   ",
     "our words in a string": b"'''\nimport rewriter.runtime as _detrain\n_detrain.start(__name__)\n'''\n" + LOOP,
+    "what libcst drops, beside our calls": b"\x0cm.fit()\nwhile a:\n try: b\n except f() : break\n# end \\\n",
+    "what libcst cannot parse, away from them": b"(a): int = 1\n" + LOOP,
+    "calls in a decorator and a default": b"@a(1)\ndef f(x=g()):\n  return[1].h()\n",
     "400 terms": b"for x in " + b"+".join([b"a"] * 400) + b", b: pass\n",
     "400 elifs": b"if a: pass\n" + b"elif a: pass\n" * 400 + LOOP,
 }
