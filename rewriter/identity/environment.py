@@ -5,17 +5,16 @@ from __future__ import annotations
 import ast
 import os
 import re
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rewriter import credentials
+from rewriter.outputs import calls
 from rewriter.patching.patcher import Patcher
+from rewriter.process import Process
+from rewriter.script import stack
 from rewriter.script.project import Project
-
-if TYPE_CHECKING:
-    from rewriter.process import Process
 
 _RELAYS = ("os", "collections.abc")
 # What launchers, shells and we set anew for each start of a job. A common word is no prefix: `MASTER_SEED` is a user's.
@@ -60,7 +59,7 @@ def comparable(name: str, environment: Mapping[str, str]) -> str | None:
     return credentials.without_keys(value)
 
 
-class Consulted:
+class VariablesRead:
     """The variables that the project's own code looks at, between `watch` and `stop`."""
 
     def __init__(self, project: Project, environment: Mapping[str, str]) -> None:
@@ -81,7 +80,7 @@ class Consulted:
         self._by_site[None].update(names)
 
     def names(self) -> set[str]:
-        """A copy of the whole environment reads every variable. Of those, only the ones that the source names count."""
+        """Return their names. A copy of the whole environment reads all, so there only those in the source count."""
         most = max(10, 0.9 * len(self._present))
         single = (names for site, names in self._by_site.items() if site is None or len(names & self._present) <= most)
         trees = filter(None, map(self._project.tree, list(self._project.sources) if self._is_copied else ()))
@@ -98,10 +97,12 @@ class Consulted:
 
     def _caller(self, *relays: str) -> FrameType | None:
         """Return the project's frame that asks, directly or through the standard library's functions of these names."""
-        frame: FrameType | None = sys._getframe(3)
-        while frame and not self._project.owns_frame(frame):
-            frame = frame.f_back if frame.f_code.co_name in relays else None
-        return frame
+        for frame in stack.frames(stack.above(3)):
+            if self._project.owns_frame(frame):
+                return frame
+            if frame.f_code.co_name not in relays:
+                break
+        return None
 
 
 def _keys_in(tree: ast.Module) -> Iterator[str]:
@@ -138,9 +139,7 @@ def follow(process: Process) -> None:
 
     def change(original: Callable[..., None], environment: Any, name: Any, *value: Any) -> None:
         original(environment, name, *value)
-        frame: FrameType | None = sys._getframe(2)
-        while frame and frame.f_globals.get("__name__") in _RELAYS:
-            frame = frame.f_back
+        frame = calls.caller(past=_RELAYS)
         if frame and isinstance(name, str) and process.project.owns_frame(frame):
             names.add(name)
 

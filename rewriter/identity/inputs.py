@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import builtins
 import functools
 import io
 import os
@@ -10,20 +9,18 @@ import pathlib
 import sys
 import time
 from collections.abc import Callable, Collection
-from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import xxhash
 
 from rewriter import credentials, debug
-from rewriter.outputs.calls import StandIn
+from rewriter.identity.change import Change
+from rewriter.outputs import calls
 from rewriter.outputs.contents import digest
 from rewriter.outputs.plans import Asked
 from rewriter.outputs.scope import Scope
+from rewriter.process import Process
 from rewriter.script.project import read_bytes
-
-if TYPE_CHECKING:
-    from rewriter.process import Process
 
 Files = dict[str, str | None]
 """Fingerprints, by the path within the project."""
@@ -48,29 +45,13 @@ _OF_THE_MACHINE = (
     "/run/secrets/",
     "/var/run/secrets/",
 )
-_RELAYS = ("pathlib", "codecs", "rewriter.patching.patcher", "rewriter.outputs.calls", __name__)
-_OURS = tuple(
-    f"rewriter.{part}"
-    for part in [
-        "store",
-        "workspace",
-        "runtime",
-        "engine",
-        "state",
-        "outputs",
-        "distributed",
-        "determinism",
-        "identity",
-        "record",
-        "process",
-        "patching",
-        "script",
-        "credentials",
-    ]
-)
+_RELAYS = ("pathlib", "codecs")
+"""The standard library's modules whose reads count as their caller's."""
 
 
 class Inputs:
+    """Fingerprints what is read while no loop is open. `before` is always an earlier start's `details`."""
+
     def __init__(self, process: Process) -> None:
         self._process, self._project = process, process.project
         self._scope, self._hashes = Scope(process.project, str(process.root)), credentials.SlowHashes()
@@ -89,16 +70,12 @@ class Inputs:
         self._ended: float | None = None
 
     def watch(self) -> None:
-        # Libraries keep references to these, and others patch them after us, so they stay and only fall silent.
-        patcher, watched = self._process.patcher, StandIn("io", "open", io.open, self._open)
-        if builtins.open is io.open:
-            patcher.set(builtins, "open", watched)
-        patcher.set(io, "open", watched)
+        patcher = self._process.patcher
+        calls.stand_in(patcher, io, "open", self._open)
         for name in ("exists", "lexists", "isfile", "isdir"):
-            patcher.set(os.path, name, StandIn("os.path", name, getattr(os.path, name), self._ask))
+            patcher.stand_in(os.path, name, self._ask)
         for name in ("exists", "is_file", "is_dir"):
             patcher.wrap(pathlib.Path, name, self._ask)
-        self._process.handlers.register_plain(StandIn)
 
     def so_far(self) -> dict[str, Any]:
         read = {"files": dict(self._files), "chosen": sorted(self._chosen), "guessable": sorted(self._guessable)}
@@ -139,26 +116,26 @@ class Inputs:
     def are_on_disk(self, files: Files, but: Collection[str] = ()) -> bool:
         return all(name in but or self._matches(value, self._fingerprint(name)) for name, value in files.items())
 
-    def change_on_disk(self, before: dict[str, Any], is_restorable: PathTest, is_written: PathTest) -> str | None:
+    def change_on_disk(self, before: dict[str, Any], is_restorable: PathTest, is_written: PathTest) -> Change | None:
         """Before any file is touched, say which one set-up would find otherwise than it first did."""
         for name, value in before.get("files", {}).items():
             now = self._fingerprint(name)
             # A file outside the project may come again under another name, as from a job's scratch folder.
             matters = now is not None or (name in before.get("chosen", ()) and not os.path.isabs(name))
             if matters and not self._matches(value, now) and not is_restorable(self._path(name)):
-                return f"{name} changed" if now else f"{name} is gone"
+                return Change("file", f"{name} changed" if now else f"{name} is gone")
         for name in before.get("absent", ()):
             path = self._path(name)
             if os.path.isfile(path) and not (self._scope.is_cached(path) or is_written(path)):
-                return f"set-up would now find {name}"
+                return Change("file", f"set-up would now find {name}")
         return None
 
-    def change(self, before: dict[str, Any], is_written: PathTest) -> str | None:
+    def change(self, before: dict[str, Any], is_written: PathTest) -> Change | None:
         """After set-up, say which file it found otherwise than it first did."""
         files = before.get("files", {})
         for name, value in self._files.items():
             if name in files and not self._matches(files[name], value):
-                return f"{name} changed"
+                return Change("file", f"{name} changed")
         # The record is of rank 0's files, and only the journal can tell the run's own from the user's.
         if self._process.rank or not self._process.settings.outputs or "chosen" not in before:
             return None
@@ -171,19 +148,19 @@ class Inputs:
         gone = [name for name in gone if not self._has_contents([files[name]], self._files.values())]
         changes = [f"set-up now reads {name}" for name in new if not is_written(self._path(name))]
         changes += [f"{name} is gone" for name in gone if not is_written(self._path(name))]
-        return next(iter(changes), None)
+        return Change("file", changes[0]) if changes else None
 
     def take_later(self) -> Files:
         """Return what was read since the last outermost loop."""
         later, self._later = self._later, {}
         return self._stored(later)
 
-    def later_change(self, before: Files, now: Files) -> str | None:
+    def later_change(self, before: Files, now: Files) -> Change | None:
         for name in filter(before.__contains__, now):
             with debug.suppress(OSError):  # What this process wrote follows from its state, or from the clock.
                 is_same = before[name] == now[name] or self._matches(before[name], self._fingerprint(name))
                 if not is_same and os.path.getmtime(self._path(name)) < self._began:
-                    return f"{name} changed"
+                    return Change("file", f"{name} changed")
         return None
 
     def _stored(self, files: Files) -> Files:
@@ -198,7 +175,7 @@ class Inputs:
         return any(self._matches(one, other) for one in stored for other in now)
 
     def _is_made_by_set_up(self, name: str, before: dict[str, Any]) -> bool:
-        """A C library or a child process may have written it, unseen, for later starts to read."""
+        """Tell whether a file dates from some set-up, whose C code or child may have written it for later starts."""
         try:
             status = os.stat(self._path(name))
         except OSError:
@@ -211,11 +188,12 @@ class Inputs:
         found = original(path, *args, **kwargs)
         if not found and self._ended is None and len(self._asked) < _MOST_FILES:
             with debug.suppress(OSError, TypeError, ValueError):
-                self._note_absent(os.path.abspath(path), sys._getframe(2))
+                self._note_absent(os.path.abspath(path))
         return found
 
-    def _note_absent(self, path: str, caller: FrameType) -> None:
-        if self._project.owns_frame(_past_relays(caller)) and not path.startswith(_OF_THE_MACHINE):
+    def _note_absent(self, path: str) -> None:
+        caller = calls.caller(past=_RELAYS)
+        if caller and self._project.owns_frame(caller) and not path.startswith(_OF_THE_MACHINE):
             try:
                 os.lstat(path)
             except (FileNotFoundError, NotADirectoryError):
@@ -226,27 +204,29 @@ class Inputs:
         session = self._process.session
         if session and not session.active and isinstance(file, (str, os.PathLike)):
             with debug.suppress(OSError, TypeError, ValueError):
-                self._note(os.path.abspath(file), mode, sys._getframe(2))
+                self._note(os.path.abspath(file), mode)
         return original(file, mode, *args, **kwargs)
 
-    def _note(self, path: str, mode: str, caller: FrameType) -> None:
+    def _note(self, path: str, mode: str) -> None:
         files = self._files if self._ended is None else self._later
         if len(files) >= _MOST_FILES:
             return
         name = self._project.relative(path)
         if not set(mode).isdisjoint("wax+"):
             self._written.add(name)
-        elif name not in self._written and name not in files and self._counts(path, name, mode, caller):
+        elif name not in self._written and name not in files and self._counts(path, name, mode):
             files[name] = self._fingerprint(name)
+            debug.log(f"{name} was read outside the loops, so it is part of the run's identity")
             real = os.path.realpath(path)
             if self._ended is None and self._scope.site(real) and not self._scope.is_cached(real):
                 self._chosen.add(name)
         elif self._ended is None and len(self._asked) < _MOST_FILES:
-            self._note_absent(path, caller)
+            self._note_absent(path)
 
-    def _counts(self, path: str, name: str, mode: str, caller: FrameType) -> bool:
-        caller = _past_relays(caller)
-        if path.startswith(_OF_THE_MACHINE) or str(caller.f_globals.get("__name__")).startswith(_OURS):
+    def _counts(self, path: str, name: str, mode: str) -> bool:
+        """Tell whether a file that is being read may hold the experiment's settings."""
+        caller = calls.caller(past=_RELAYS)
+        if path.startswith(_OF_THE_MACHINE) or caller is None or calls.is_own_work(caller):
             return False
         direct = self._project.owns_frame(caller)
         if not direct and not self._project.owns(path) and not any(os.path.basename(path) in a for a in sys.argv[1:]):
@@ -274,9 +254,3 @@ class Inputs:
         if size <= _MOST_GUESSABLE or (size <= 64 << 10 and credentials.without_keys_in_source(data) != data):
             self._guessable.add(found)
         return found
-
-
-def _past_relays(frame: FrameType) -> FrameType:
-    while frame.f_back and str(frame.f_globals.get("__name__")).startswith(_RELAYS):
-        frame = frame.f_back
-    return frame

@@ -5,18 +5,17 @@ from __future__ import annotations
 import json
 import shlex
 from collections.abc import Collection
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import xxhash
 
 from rewriter import credentials
 from rewriter.identity import environment
+from rewriter.identity.change import Change
 from rewriter.identity.edits import Code
 from rewriter.identity.inputs import Inputs
-
-if TYPE_CHECKING:
-    from rewriter.process import Process
-    from rewriter.script.relaunch import Launch
+from rewriter.process import Process
+from rewriter.script.relaunch import Launch
 
 _ARRAY_INDEX = ("SLURM_ARRAY_TASK_ID", "JOB_COMPLETION_INDEX", "PBS_ARRAY_INDEX", "PBS_ARRAYID", "LSB_JOBINDEX",
                 "SGE_TASK_ID", "AWS_BATCH_JOB_ARRAY_INDEX")  # fmt: skip
@@ -29,11 +28,13 @@ def digest(data: bytes | str | None) -> str | None:
 
 
 def recorded(record: dict[str, Any]) -> dict[str, Any]:
-    """A run has an `identity` from its first checkpoint on. Until then it has `begun`, if it has written files."""
+    """Return what a run's record says that it read: `identity` from its first checkpoint on, and `begun` before."""
     return record.get("identity") or record.get("begun") or {}
 
 
 class Identity:
+    """This start of the script, to be compared with the `record` of a run."""
+
     def __init__(self, process: Process, launch: Launch) -> None:
         self._process, self._project, self._launch = process, process.project, launch
         settings = process.settings
@@ -51,7 +52,7 @@ class Identity:
             "asked_seed": settings.seed,
             "array_index": next(filter(None, map(launch.environment.get, _ARRAY_INDEX)), None),
         }
-        self._variables = environment.Consulted(process.project, launch.environment)
+        self._variables = environment.VariablesRead(process.project, launch.environment)
         self.inputs = Inputs(process)
         self._code = Code(process, self.hashes)
 
@@ -59,6 +60,7 @@ class Identity:
         """Note what the project's code reads until the first loop, and its modules for as long as it runs."""
         self._code.watch()
         self._variables.watch()
+        self._process.patcher.on_undo(self._variables.stop)
         self.inputs.watch()
 
     def read_so_far(self) -> dict[str, Any]:
@@ -106,15 +108,15 @@ class Identity:
             return value is not None and self.hashes.matches(stored, value)
         return stored in (digest(value), digest(self._launch.environment.get(name)))  # Older records hash it whole.
 
-    def other_command(self, record: dict[str, Any]) -> str | None:
+    def other_command(self, record: dict[str, Any]) -> Change | None:
         """Say how a run of the same script was started otherwise."""
         if record.get("name") != self.given["name"]:
-            return "DETRAIN_RUN changed"
+            return Change("command", "DETRAIN_RUN changed")
         if record.get("array_index") != self.given["array_index"]:
-            return "the job array's index changed"
+            return Change("command", "the job array's index changed")
         if not self.given["name"] and not self._has_same_arguments(record):
             before = credentials.to_show(record.get("args", []), self._launch.environment)
-            return f"the arguments changed (they were: {shlex.join(before) or 'none'})"
+            return Change("command", f"the arguments changed (they were: {shlex.join(before) or 'none'})")
         return None
 
     def _has_same_arguments(self, record: dict[str, Any]) -> bool:
@@ -122,16 +124,16 @@ class Identity:
             return self.hashes.matches(hashed, json.dumps(self._arguments))
         return credentials.to_compare(record.get("args", []), self._launch.environment) == self._arguments
 
-    def change(self, record: dict[str, Any]) -> str | None:
+    def change(self, record: dict[str, Any]) -> Change | None:
         """Say how a run of the same command differs, as far as can be told before set-up."""
         if not self.has_same_ranks(record):
-            return f"the number of ranks changed from {record.get('ranks')} to {self.given['ranks']}"
+            return Change("ranks", f"the number of ranks changed from {record.get('ranks')} to {self.given['ranks']}")
         if record.get("asked_seed") != self.given["asked_seed"] and record.get("seed") != self.given["asked_seed"]:
-            return f"the seed changed from {record.get('seed')} to {self.given['asked_seed']}"
+            return Change("seed", f"the seed changed from {record.get('seed')} to {self.given['asked_seed']}")
         if variable := self.changed_variable(record):
-            return f"the variable {variable} changed"
+            return Change("variable", f"the variable {variable} changed")
         if module := self._code.changed(recorded(record)):
-            return f"the code of {module} changed"
+            return Change("code", f"the code of {module} changed")
         return None
 
     def changed_variable(self, record: dict[str, Any]) -> str | None:
@@ -144,15 +146,15 @@ class Identity:
         return name if name and credentials.may_be_secret(name, self._launch.environment.get(name, "")) else None
 
     def has_same_ranks(self, record: dict[str, Any]) -> bool:
-        """A script that starts its other ranks itself is alone at first. Their number is checked when it does."""
+        """Compare the numbers of ranks. A script that starts the others itself is alone at first, and checked later."""
         return self.given["ranks"] in (record.get("ranks"), record.get("ranks_at_start"))
 
     def has_same_files(self, record: dict[str, Any]) -> bool:
-        """This is only a hint, since the script may itself have written to a file after reading it."""
+        """Tell whether the files that a run read are unchanged. It is only a hint: the run may have written to them."""
         return self.inputs.are_on_disk(recorded(record).get("files", {}))
 
     def began_alike(self, record: dict[str, Any], written: Collection[str]) -> bool:
-        """A run with no checkpoint has its files set aside before set-up could show that it is another experiment."""
+        """Tell whether a run with no checkpoint began in this folder and with these files, but for the `written`."""
         begun = recorded(record)
         here = self._project.relative(self._launch.folder)
         return begun.get("folder", here) == here and self.inputs.are_on_disk(begun.get("files", {}), but=written)

@@ -1,48 +1,78 @@
 """The files that the script writes are state too. docs/output-files.md tells what users can rely on.
 
-While a script runs, `hooks` announces its calls to a `tracker`, which writes the `journal` and makes `backups`, and
-`discovery` finds what no call announced. To go back, `plans` says what each path should hold and `rollback` makes it
-so. `start` and `resume` tie that to a run; `verify` and `trace` use the same parts with a scratch journal.
+While a script runs
+    `hooks` hears of each call that changes a file (`calls`, `writers` and `handles` intercept them, and `scope` says
+    which are the script's own). `tracker` records the change in the `journal` before it is made, and puts whatever it
+    would destroy among the `backups`. `discovery` finds what C code and child processes wrote with no such call.
+At each snapshot of a loop
+    `resume.OutputFiles` has the tracker add a mark to the journal, and stores the mark's number in the snapshot.
+At a resume
+    `start` takes the files back to what the first set-up found. Then, as each snapshot is restored, `OutputFiles`
+    takes them to its mark. Both times `plans` says what each path should hold and `rollback` makes it so.
+
+`verify` and `trace` use the same parts with a scratch journal. These words mean the same throughout:
+
+content     A description of what a path holds (`contents.Content`). A backup is named after its content.
+record      The journal's history of one path. Its `origin` is what the path held before the run touched it.
+mark        What all recorded paths held at one snapshot.
+settle      To bring a record up to date with the disk, noticing whether somebody else has changed the file.
+foreign     Changed by somebody other than the run. Such a file is not rolled back.
+away        The state of a journal from the start of a resume to its end. Files may be out of their places.
+found       While away, what each path held when the resume began. Giving the resume up puts that back.
+kept        A backup that no mark needs, and that stays because it is the only copy of something.
+holder      A library's object that has a file open and part of it in memory, such as a database connection.
+bystander   A file that the run never wrote, backed up in case a repeated set-up destroys it unseen.
 """
 
 from __future__ import annotations
 
 import functools
-import importlib
-import os
 import shutil
 from collections.abc import Callable, Collection
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from rewriter.outputs import calls, objects
+from rewriter.outputs import objects, writers
+from rewriter.outputs.backups import copy as copy_file
+from rewriter.outputs.backups import copy_into
 from rewriter.outputs.handles import Holder
 from rewriter.outputs.hooks import resolve
 from rewriter.outputs.resume import OutputFiles
+from rewriter.outputs.scope import plain_file
 from rewriter.outputs.tracker import Tracker
+from rewriter.outputs.writers import SQLITE_COMPANIONS, database_file
 from rewriter.patching.patcher import Patcher
+from rewriter.process import Process
 
-if TYPE_CHECKING:
-    from rewriter.process import Process
-
-__all__ = ["before_each_link", "hold", "install", "is_following", "plain_file", "release"]
+__all__ = [
+    "SQLITE_COMPANIONS",
+    "Holder",
+    "before_each_snapshot",
+    "copy_file",
+    "copy_into",
+    "database_file",
+    "hold",
+    "install",
+    "is_following",
+    "plain_file",
+    "release",
+]
 
 
 def install(process: Process) -> None:
+    """Make open files part of the saved state and, unless that is switched off, follow what the script writes."""
     files, patcher = _output_files(process), process.patcher
     opened = objects.register(process, files.hooks if files else None)
     if files:
         files.hooks.install(patcher, process.on_import)
-        importlib.import_module("rewriter.adapters.probes.writers").install(files.hooks, patcher, process.on_import)
+        writers.install(files.hooks, patcher, process.on_import)
         files.after_restore = opened.settle
-        process.handlers.register_plain(calls.StandIn)
         process.add_global_state("outputs", files.read, files.write)
         patcher.wrap(shutil, "rmtree", files.remove_tree)
         process.on_import("http.client", lambda client: _note_downloads(files, client))
         for name, call in (("start", files.starting_process), ("join", files.hooks.join_process)):
             process.on_import("multiprocessing.process", functools.partial(_wrap_process, patcher, name, call))
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=files.forked)
+        patcher.at_fork(after_in_child=files.forked)
     process.add_global_state("open files", lambda: None, lambda _: None if files else opened.settle())
 
 
@@ -63,24 +93,22 @@ def release(process: Process) -> None:
         files.hooks.attempt(Tracker.release_holders)
 
 
-def plain_file(path: str, mode: str) -> Any:
-    """Open a file for a library that only ever adds whole records to it, so that it can be cut at any link."""
-    return open(path, mode)
-
-
-def before_each_link(process: Process, flush: Callable[[], None]) -> None:
+def before_each_snapshot(process: Process, flush: Callable[[], None]) -> None:
     """Have a library write out what it has queued, before the files are recorded or restored."""
     if files := _output_files(process):
         files.flushers.append(flush)
 
 
+before_each_link = before_each_snapshot
+
+
 def is_following(process: Process) -> bool:
-    """It holds in a child process too, which may yet turn out to be a rank."""
+    """Tell whether the script's files are followed. A child process says the same: it may turn out to be a rank."""
     return process.settings.outputs
 
 
 def _output_files(process: Process) -> OutputFiles | None:
-    """An adapter asks before `install` if its library was imported ahead of our header."""
+    """Return the process's `OutputFiles`. An adapter may need it before `install`, if its library came first."""
     files = next((observer for observer in process.observers if isinstance(observer, OutputFiles)), None)
     if files is None and is_following(process):
         process.observers.append(files := OutputFiles(process))

@@ -25,7 +25,7 @@ from rewriter.workspace.paths import is_environment
 COMMON, USED, DECLARED = _USES = ("common", "used", "declared")
 """How the run uses a folder that it did not make: as everybody does, in passing, or for its outputs."""
 MOST_ENTRIES = 20_000
-"""A search goes through no more than this, so that a dataset does not slow every link."""
+"""A search goes through no more than this, so that a dataset does not slow every snapshot."""
 TICK = 20_000_000
 """A file's time may lag the clock by so many nanoseconds."""
 _MOST_NAMED = 200
@@ -60,6 +60,8 @@ class Child:
 
 
 class Discovery:
+    """Searches the run's output folders, and backs up what a child process that is about to start could destroy."""
+
     def __init__(self, tracker: Tracker, scope: Scope) -> None:
         self._tracker, self._journal, self._scope = tracker, tracker.journal, scope
         self.since = tracker.began - TICK
@@ -90,7 +92,7 @@ class Discovery:
         elif known and _USES.index(how) > _USES.index(known[0]):
             self._journal.put("folder", folder, [how, known[1]])
 
-    def scan(self, *, only_childs: bool = False) -> None:
+    def scan(self, *, only_by_children: bool = False) -> None:
         """Take note of what has changed in the run's output folders."""
         tracker, had_children = self._tracker, "children" in self._journal.notes
         for child in self._running:
@@ -101,13 +103,13 @@ class Discovery:
         for path, record in list(tracker.records.items()):
             if record.last and record.last.is_folder:
                 folders[path] = (DECLARED if record.changed else USED, [])
-            elif record.last and (record.unseen or had_children) and not only_childs:
+            elif record.last and (record.unseen or had_children) and not only_by_children:
                 status = status_of(path)
                 if not status or (status.st_size, status.st_mtime_ns) != (record.last.size, record.last.modified):
                     tracker.dirty.add(path)
         new: dict[str, bool] = {}
         for folder, (how, names) in folders.items():
-            is_open = how == DECLARED and not only_childs
+            is_open = how == DECLARED and not only_by_children
             if is_open and tracker.in_set_up and folder in self._scope.downloads:
                 is_open, statuses = False, {path: status_of(path) for path in self._new_in(folder, True)}
                 self._downloaded.update((path, status.st_mtime_ns) for path, status in statuses.items() if status)
@@ -124,7 +126,7 @@ class Discovery:
                 self._adopt(path, origin=UNKNOWN if existed else None, unseen=True)
 
     def _new_in(self, folder: str, is_open: bool) -> Iterator[str]:
-        """A folder inside ours may be another job's, so it counts only where a child process made it."""
+        """List what the run seems to have put in a folder. A subfolder counts only if a child process made it."""
         try:
             paths = {os.path.join(folder, name) for name in os.listdir(folder)}
         except OSError:
@@ -146,7 +148,7 @@ class Discovery:
                 yield path
 
     def _adopt(self, path: str, **fields: object) -> None:
-        """What a child unpacks during set-up is data, and is not gone through."""
+        """Begin to follow a path that has turned up, with all in it. What set-up unpacks is data, and is not listed."""
         tracker = self._tracker
         inside = walk(path, self._scope) if not tracker.in_set_up and not os.path.islink(path) else ()
         for each in (path, *(inner for inner, _ in inside)):
@@ -261,7 +263,7 @@ class Discovery:
         child.absent, child.folders = [], []  # What appears beside a server that runs for days need not be its own.
 
     def protect_recent(self, folders: Iterable[str], *, deep: bool) -> None:
-        """Anything older than the run was there for the first set-up too, which did not destroy it."""
+        """Back up what has come into these folders since the run began. The first set-up spared anything older."""
         found = [each for folder in dict.fromkeys(folders) for each in walk(folder, self._scope, deep=deep)]
         recent = (
             path

@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import errno
 import glob
+import io
 import os
 import stat
 import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
+from pathlib import PurePath
 from types import ModuleType
 from typing import Any, ClassVar, TypeVar
 
@@ -27,8 +29,13 @@ from rewriter.patching.patcher import Patcher
 Call = Callable[..., Any]
 Result = TypeVar("Result")
 
+_READING = frozenset({"r", "rb", "rt", "br", "tr"})
+_MOST_READS = 10_000
+
 
 class Hooks:
+    """The wrappers, and the lock under which they use the tracker. While there is no tracker they do nothing."""
+
     _installed: ClassVar[list[Hooks]] = []
     """Under `verify` there are two. The first hears what the second does to the files, but not the other way round."""
 
@@ -41,7 +48,9 @@ class Hooks:
         self.standing: set[str] = set()
         """Folders that the run made and that could not be taken back. `mkdir` succeeds on each, once."""
         self.forgives_all = False
+        """`mkdir` succeeds on every folder that exists, since no journal tells which the run made."""
         self.reads: dict[str, str] = {}
+        """The files that were lately opened to read, by the last parts of their names."""
         self.read_in_set_up: dict[str, str] = {}
         self.lock, self._thread = threading.RLock(), threading.local()
         self._quiet_for = [self]
@@ -51,14 +60,15 @@ class Hooks:
 
     def install(self, patcher: Patcher, on_import: Callable[[str, Callable[[ModuleType], None]], None]) -> None:
         self._quiet_for += Hooks._installed
-        Hooks._installed.append(self)
-        calls.stand_in_for_open(patcher, self._open, self.reads)
+        patcher.insert(Hooks._installed, self)
+        patcher.on_undo(self.stop)
+        calls.stand_in(patcher, io, "open", self._open)
         table: dict[str, Call] = {"open": self._os_open, "mkdir": self._mkdir, "symlink": self._symlink}
         table |= dict.fromkeys(("remove", "unlink", "rmdir"), self._remove)
         table |= dict.fromkeys(("rename", "replace"), self._rename) | dict.fromkeys(("chmod", "utime"), self._touch)
         table |= {"truncate": self._truncate, "link": self._link, "system": self._system}
         for name, call in table.items():
-            calls.stand_in(patcher, name, call)
+            calls.stand_in(patcher, os, name, call)
 
         def follow_children(subprocess: ModuleType) -> None:
             patcher.wrap(subprocess.Popen, "__init__", self._start)
@@ -70,11 +80,19 @@ class Hooks:
     def follow(self, tracker: Tracker | None) -> None:
         self.tracker, self.discovery = tracker, Discovery(tracker, self.scope) if tracker else None
 
+    def stop(self) -> None:
+        """Follow nothing from now on, not even the writes to files that are open already."""
+        with self.lock:
+            if self.tracker:
+                self.tracker.journal.close()
+            self.follow(None)
+
     def forked(self) -> None:
         self.lock = threading.RLock()  # Another thread may have held it.
         self.follow(None)
 
     def is_quiet(self) -> bool:
+        """Tell whether this thread's calls go through unrecorded."""
         return self.tracker is None or any(getattr(each._thread, "busy", False) for each in self._quiet_for)
 
     @contextlib.contextmanager
@@ -88,6 +106,7 @@ class Hooks:
                 self._thread.busy = before
 
     def attempt(self, work: Callable[[Tracker], Result], at_stake: str | None = None) -> Result | None:
+        """Use the tracker, under the lock. An error goes to `on_failure`, and not into the script."""
         try:
             with self.own_work():
                 return work(self.tracker) if self.tracker else None
@@ -143,6 +162,8 @@ class Hooks:
             return tracker.touched[path]
         site = self.scope.site(path) if self.scope.admits(path) else None
         if site is None and path not in tracker.records:
+            if debug.enabled:
+                debug.log(f"{path} is not followed: it is ours, a library's own, or a download")
             return None
         site = f"{'set-up' if tracker.in_set_up else 'loop'} {site} {verb}"
         if site not in self._sites:
@@ -187,18 +208,24 @@ class Hooks:
             yield
             self.attempt(after)
 
-    def _open(self, original: Call, file: Any, mode: str, *args: Any, **kwargs: Any) -> Any:
+    def _open(self, original: Call, /, file: Any, mode: Any = "r", *args: Any, **kwargs: Any) -> Any:
+        if type(mode) is not str or mode in _READING:
+            if isinstance(file, (str, PurePath)):
+                if len(self.reads) > _MOST_READS:
+                    self.reads.clear()
+                self.reads[str(file).rpartition(os.sep)[2]] = str(file)
+            return original(file, mode, *args, **kwargs)
         if self.is_quiet():
             return original(file, mode, *args, **kwargs)
         if isinstance(file, int):
             return self.attach(original(file, mode, *args, **kwargs), self._path_of(file))
         how = APPEND if "a" in mode else REPLACE if "w" in mode else UPDATE if "b" in mode and "r" in mode else KEEP
         with self.changing(file, how) as path:
-            nested, self._thread.selector = getattr(self._thread, "opening", None), path
+            nested, self._thread.opening = getattr(self._thread, "opening", None), path
             try:
                 opened = original(file, mode, *args, **kwargs)
             finally:
-                self._thread.selector = nested
+                self._thread.opening = nested
             # `tempfile` names a folder, and opens a file of its own choosing in it.
             return self.attach(opened, path or self._path_of(opened.fileno()))
 

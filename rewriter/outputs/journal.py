@@ -80,7 +80,7 @@ class Change(NamedTuple):
 
 
 class Mark(NamedTuple):
-    """The files at one link of a checkpoint, as a difference from an earlier mark."""
+    """The files at one snapshot of a checkpoint, as a difference from an earlier mark."""
 
     parent: int
     time: int

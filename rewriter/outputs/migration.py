@@ -1,16 +1,14 @@
-"""Reading what release 0.1 stored about the script's files: a journal of format 1, and the names in its links."""
+"""Reading what release 0.1 stored about the script's files: a journal of format 1, and the names in its snapshots."""
 
 from __future__ import annotations
 
 import os
 import re
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rewriter import debug
-
-if TYPE_CHECKING:
-    from rewriter.process import Process
+from rewriter.process import Process
 
 
 def from_format_1(lines: list[list[Any]]) -> Iterator[list[Any]]:
@@ -54,11 +52,11 @@ def _cut(cut: list[Any] | None) -> list[Any] | None:
 
 
 def give_back_names(process: Process, first: dict[str, Any]) -> None:
-    """Release 0.1 recorded no clock readings. Its links hold the variables that stand in the outputs' names instead."""
+    """Restore the variables that named the outputs, which release 0.1 stored in place of clock readings."""
     assert process.session
     for scope, holder in process.session.scopes().items():
-        kind = process.handlers.of(holder)
-        variables = dict(kind.read(holder)) if kind else {}
+        handler = process.handlers.of(holder)
+        variables = dict(handler.read(holder)) if handler else {}
         tables, stamps = [variables], {}
         for name in (name for name in first if name.startswith(scope + ".")):
             with debug.suppress(LookupError, TypeError):
@@ -73,5 +71,5 @@ def give_back_names(process: Process, first: dict[str, Any]) -> None:
             for key, text in list(table.items()):
                 for now in (now for now in stamps if type(text) is str and now in text and stamps[now] not in text):
                     table[key] = text.replace(now, stamps[now])
-        if kind and stamps:
-            kind.write(holder, variables)
+        if handler and stamps:
+            handler.write(holder, variables)

@@ -1,7 +1,7 @@
-"""One experiment keeps one folder, where set-up names it from something that a resume does not repeat.
+"""Keeping a resumed run in its first output folder, where set-up would now give that folder another name.
 
-A name that is counted from a listing comes out the same, since later experiments are left out of that listing. Any
-other new name, such as a job's id, is made a symbolic link to the first one for as long as the process runs.
+A name that is counted from a listing (`exp1`, `exp2`) comes out the same, since later experiments are left out of that
+listing. Any other new name, such as a job's id, is made a symbolic link to the first one while the process runs.
 """
 
 from __future__ import annotations
@@ -57,8 +57,8 @@ def leave_out_of_listings(patcher: Patcher, later: Collection[str], applies: Cal
         with original(path) as entries:
             return _Entries(iter([entry for entry in entries if is_shown(path, entry.name)]))
 
-    calls.stand_in(patcher, "listdir", listdir)
-    calls.stand_in(patcher, "scandir", scandir)
+    calls.stand_in(patcher, os, "listdir", listdir)
+    calls.stand_in(patcher, os, "scandir", scandir)
 
 
 class _Entries(contextlib.AbstractContextManager[Any]):
@@ -122,7 +122,7 @@ def move_files(touched: Collection[str], pairs: dict[str, str]) -> None:
 
 
 def remove_folders(pairs: dict[str, str]) -> None:
-    """What is still in a new folder was written by C code. Where the first has such a file, that one stays."""
+    """Merge what C code wrote in the new folders into the first ones, whose own files win."""
     for new in pairs:
         for home, folders, files in os.walk(new, topdown=False):
             for path in (os.path.join(home, name) for name in files + folders if os.path.lexists(f"{home}/{name}")):
@@ -132,7 +132,7 @@ def remove_folders(pairs: dict[str, str]) -> None:
 
 
 def link(journal: Journal, pairs: dict[str, str]) -> None:
-    """Saved state may hold the names from any earlier resume, so all of them are needed."""
+    """Make each new name a symbolic link to the first. Saved state may hold those of earlier resumes too."""
     known = dict(journal.notes.get(_NOTE, {}))
     for new, first in pairs.items():
         if "tfevents" not in os.path.basename(new):  # TensorBoard would read the events twice.

@@ -1,4 +1,4 @@
-"""Open file objects as state. Their contents are the journal's business; this is about their place and their making."""
+"""Type handlers for open file objects: their place, and how to open them again. The journal has their contents."""
 
 from __future__ import annotations
 
@@ -8,18 +8,15 @@ import importlib
 import io
 import os
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rewriter import debug
 from rewriter.outputs.handles import point, raw_of
 from rewriter.outputs.hooks import Hooks
 from rewriter.outputs.position import position_of
-from rewriter.process import current
+from rewriter.process import Process, current
 from rewriter.state.handler import Handle, Inexact, Leftover, Parts, Recipe, TypeHandler, Unsavable
 from rewriter.state.instances import INSTANCE
-
-if TYPE_CHECKING:
-    from rewriter.process import Process
 
 _DIALECT = (
     "delimiter",
@@ -34,7 +31,7 @@ _DIALECT = (
 _HANDLE = Handle()
 
 
-class File(TypeHandler):
+class RegularFile(TypeHandler):
     """A regular file that `open` made. It is moved to its place last, when the files have been restored."""
 
     weak = True  # Or a file that the script drops without closing would never be flushed.
@@ -106,7 +103,7 @@ class File(TypeHandler):
         return file
 
     def settle(self) -> None:
-        """The files are as they were at the link: point the objects at them."""
+        """The files are as they were at the snapshot: point the objects at them."""
         unopened, places, self._unopened, self._places = self._unopened, self._places, [], []
         hooks = self._hooks
         for file, path in unopened:
@@ -127,13 +124,13 @@ class File(TypeHandler):
 def reopen(path: str, *how: Any) -> Any:
     process = current()
     assert process
-    kind = process.handlers.of(_Any())
-    assert isinstance(kind, File)
-    return kind.reopen(os.path.join(os.path.realpath(process.root), path), *how)
+    handler = process.handlers.of(_RegularFileKey())
+    assert isinstance(handler, RegularFile)
+    return handler.reopen(os.path.join(os.path.realpath(process.root), path), *how)
 
 
-class _Any:
-    """Finds the process's `File` kind."""
+class _RegularFileKey:
+    """The class under which `reopen` finds the process's `RegularFile` handler."""
 
 
 def _newline_of(file: Any) -> str | None:
@@ -199,7 +196,7 @@ class InMemory(TypeHandler):
         return io.BytesIO, ()
 
 
-class Table(TypeHandler):
+class CsvFile(TypeHandler):
     """A csv reader or writer. Between two rows it is its file and its dialect."""
 
     frozen = True
@@ -227,8 +224,8 @@ def table(writes: bool, file: Any, *dialect: Any) -> Any:
     return (csv.writer if writes else csv.reader)(file, **dict(zip(_DIALECT, dialect, strict=True)))
 
 
-def register(process: Process, hooks: Hooks | None) -> File:
-    files, compressed, in_memory = File(hooks), Compressed(), InMemory()
+def register(process: Process, hooks: Hooks | None) -> RegularFile:
+    files, compressed, in_memory = RegularFile(hooks), Compressed(), InMemory()
 
     def choose(file: Any) -> TypeHandler:
         try:
@@ -243,13 +240,13 @@ def register(process: Process, hooks: Hooks | None) -> File:
 
     def on_csv(csv: ModuleType) -> None:
         for made in (csv.reader(()), csv.writer(io.StringIO())):
-            process.handlers.register(type(made), Table())
+            process.handlers.register(type(made), CsvFile())
 
     for cls in (io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.FileIO):
         process.handlers.register(cls, choose)
     process.handlers.register(io.StringIO, in_memory)
     process.handlers.register(io.BytesIO, in_memory)
-    process.handlers.register(_Any, files)
+    process.handlers.register(_RegularFileKey, files)
     process.on_import("csv", on_csv)
     for module, name in (("gzip", "GzipFile"), ("bz2", "BZ2File"), ("lzma", "LZMAFile")):
         process.on_import(module, lambda found, name=name: process.handlers.register(getattr(found, name), compressed))  # type: ignore[misc]

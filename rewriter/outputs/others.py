@@ -40,12 +40,12 @@ def _run_record(journal: Journal) -> dict[str, object]:
 
 
 def is_of_this_project(journal: Journal) -> bool:
-    """Several projects may share one `CKPT_DIR`. One that lies inside a project is copied and moved with it."""
+    """Tell whether a journal is about our files. Several projects may share one `CKPT_DIR` that lies in none."""
     return journal.notes.get("root") == journal.root or os.path.realpath(journal.folder).startswith(journal.root)
 
 
 def is_trusted(folder: Path) -> bool:
-    """A journal names files to move, so it must be this user's alone."""
+    """Tell whether only this user can have written a journal, which names files that we move."""
     status = status_of(str(folder / LOG))
     return not (status and hasattr(os, "getuid")) or (status.st_uid == os.getuid() and not status.st_mode & 0o002)
 
@@ -101,7 +101,7 @@ class Others:
 
 
 def note_child(folder: Path) -> None:
-    """A rank, or a forked worker that may outlive a kill, must not be taken for another job that writes our files."""
+    """Note this process as the run's own, so that a rank or a worker that outlives a kill is taken for no other job."""
     with debug.suppress(OSError):
         disk.make_folder(folder)
         descriptor = os.open(folder / _CHILDREN, os.O_WRONLY | os.O_CREAT | os.O_APPEND, disk.FILE_MODE)

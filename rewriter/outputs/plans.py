@@ -1,4 +1,4 @@
-"""What each path should hold: for set-up, at a link, or when a resume is given up. Nothing here changes a file.
+"""What each path should hold: for set-up, at a snapshot, or when a resume is given up. Nothing here changes a file.
 
 The journals of all ranks are read together. For a path that several have, the latest change counts, and one rank acts.
 """
@@ -9,6 +9,7 @@ import os
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
+from rewriter import debug
 from rewriter.outputs.contents import UNKNOWN, Content, is_under, parents, same, status_of
 from rewriter.outputs.journal import ANYHOW, AWAY, ORIGIN, PASSING, THEIRS, Journal, Record
 from rewriter.outputs.others import arguments, is_live
@@ -19,6 +20,8 @@ Plan = dict[str, Content | None]
 
 
 class Asked(NamedTuple):
+    """What the first set-up wanted to know of the files, and so must find as it did then."""
+
     all: Collection[str] = ()
     """The paths that the first set-up read, or looked for and did not find."""
     made: Collection[str] = ()
@@ -26,17 +29,19 @@ class Asked(NamedTuple):
 
 
 class Planner:
+    """`claims` are the journals that have a record of each path. `own` are the paths that this rank acts on."""
+
     def __init__(self, tracker: Tracker, *, are_running: bool = False) -> None:
         """While the ranks `are_running`, only one that has a file open below Python can restore it."""
         self._tracker, self._journal, self._are_running = tracker, tracker.journal, are_running
-        self.coordinator = sorted([self._journal, *tracker.others.ranks()], key=lambda journal: journal.rank)
+        self.journals = sorted([self._journal, *tracker.others.ranks()], key=lambda journal: journal.rank)
         self.claims: dict[str, list[Journal]] = {}
-        for journal in self.coordinator:
+        for journal in self.journals:
             for path in journal.records:
                 self.claims.setdefault(path, []).append(journal)
         self.own = {path for path in tracker.records if self._owner(path) is self._journal}
         self.troubles: dict[str, str] = {}
-        """Why a path will not be as it was at the link."""
+        """Why a path will not be as it was at the snapshot."""
 
     def _owner(self, path: str) -> Journal:
         holding = [each for each in self.claims[path] if self._are_running and each.records[path].busy == ANYHOW]
@@ -112,6 +117,8 @@ class Planner:
             if journal.rank and record.origin is None and not os.path.lexists(path):
                 continue  # It may be on a disk that only that rank's machine has.
             verdict = "foreign" if path in busy else self.verdict(path, runs)
+            if verdict != "ours":
+                debug.log(f"since the kill, {path} has become {verdict}")
             tracker.settle(path, ours=True)
             now, began = tracker.records[path].last, journal.notes[AWAY]
             if verdict == "foreign":
@@ -128,7 +135,7 @@ class Planner:
 
     def for_set_up(self, asked: Asked, run_began: int) -> Plan:
         """Plan the files as set-up first found them, but for what it could not make again, or is slow to."""
-        made, plan, notes = self.made_folders(), Plan(), self.coordinator[0].notes
+        made, plan, notes = self.made_folders(), Plan(), self.journals[0].notes
         foreign = {path for path in self.claims if any(record.foreign >= ORIGIN for record in self._records(path))}
         foreign -= (foreign & set(asked.all)) - self.in_use(foreign)
         for path in self.claims.keys() - foreign:
@@ -145,6 +152,7 @@ class Planner:
             is_prepared = any(record.cached or record.unseen for record in records)
             is_prepared |= is_partial and "ready" in notes and path not in asked.all
             if is_prepared and not any(record.in_steps for record in records):
+                debug.log(f"{path} stays in place for set-up, as a cache or as prepared data")
                 del plan[path]
         # A child's `mkdir` would fail on a folder that stays, as the script's own test for it would.
         for folder in sorted(path for path in made if path in asked.all or self._first(path).site == "child"):
@@ -153,7 +161,7 @@ class Planner:
         return {path: content for path, content in plan.items() if content != UNKNOWN}
 
     def _empty(self, folder: str, plan: Plan, ready: int) -> None:
-        """Set-up needs this folder to be absent, so other people's files in it must go with it for the while."""
+        """Plan a folder that set-up needs to be absent. Other people's files in it are set aside for the while."""
         inside = [os.path.join(home, name) for home, folders, files in os.walk(folder) for name in folders + files]
         rest = [path for path in inside if plan.get(path, UNKNOWN) is not None]
         ours = [path for path in self.claims if is_under(path, folder) and path != folder]
@@ -176,17 +184,17 @@ class Planner:
         return {path: self._first(path).origin for path in self.claims}
 
     def _origin(self, path: str, moment: int) -> Content | None:
-        """What the run first came upon may have been put there after the moment in question."""
+        """Return what a path held before the run, or UNKNOWN if that was put there only after `moment`."""
         first = self._first(path)
         if first.origin and first.origin.is_file and first.origin.modified > moment and not first.appended:
             return UNKNOWN
         return first.origin
 
-    def at_link(self, marks: dict[int, int | None], moment: int, *, forced: bool) -> Plan:
-        """Plan the files at each rank's mark. A rank has None if its journal has no record of the link."""
+    def at_snapshot(self, marks: dict[int, int | None], moment: int, *, forced: bool) -> Plan:
+        """Plan the files at each rank's mark. A rank has None if its journal has no record of the snapshot."""
         tracker, plan = self._tracker, Plan()
-        known = {each.rank: mark for each in self.coordinator if (mark := marks.get(each.rank)) is not None}
-        manifests = {each.rank: each.manifest(known[each.rank]) for each in self.coordinator if each.rank in known}
+        known = {each.rank: mark for each in self.journals if (mark := marks.get(each.rank)) is not None}
+        manifests = {each.rank: each.manifest(known[each.rank]) for each in self.journals if each.rank in known}
         for path, journals in self.claims.items():
             heard = [each for each in journals if not each.records[path].unseen] or journals
             changes = [(change, each) for each in heard if (change := manifests.get(each.rank, {}).get(path))]
@@ -217,8 +225,8 @@ class Planner:
         tops = {path for path in made - used if self._first(path).origin is None and not os.path.lexists(path)}
         return [path for path in self.claims if path in tops or not tops.isdisjoint(parents(path))]
 
-    def without_link(self, run_began: int) -> Plan:
-        """A run that starts again from its first step gives back only what is somebody else's."""
+    def without_snapshot(self, run_began: int) -> Plan:
+        """Plan for a run that starts again from its first step: only what is somebody else's goes back."""
         plan, began = Plan(), self._journal.notes.get(AWAY, 0)
         for path in self.own.intersection(self._journal.found):
             record, found = self._tracker.records[path], self._journal.found[path]

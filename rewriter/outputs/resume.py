@@ -1,4 +1,4 @@
-"""Ties the journal to the run: a mark goes into every link, and a resume passes through the marks of its chain."""
+"""Ties the journal to the run: each snapshot stores a mark, and a resume takes the files to each of those in turn."""
 
 from __future__ import annotations
 
@@ -7,10 +7,10 @@ import re
 import sys
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rewriter import debug, messages
-from rewriter.outputs import leftovers, migration, names, others, start, words
+from rewriter.outputs import migration, names, notices, others, set_aside, start
 from rewriter.outputs.contents import UNKNOWN
 from rewriter.outputs.discovery import COMMON, DECLARED, TICK
 from rewriter.outputs.hooks import Hooks, resolve
@@ -19,23 +19,20 @@ from rewriter.outputs.plans import Plan, Planner
 from rewriter.outputs.rollback import Rollback, carry_out, come_back, put_back
 from rewriter.outputs.scope import Scope
 from rewriter.outputs.tracker import Tracker
-from rewriter.process.observer import Observer
-from rewriter.store import disk, users_home
+from rewriter.process import Process
+from rewriter.process.observer import LoopView, Observer, RunView
+from rewriter.store import Checkpoint, Run, disk, users_home
 from rewriter.store import names as stored
 
-if TYPE_CHECKING:
-    from rewriter.engine.loops import Loop
-    from rewriter.engine.session import Session
-    from rewriter.process import Process
-    from rewriter.store import Checkpoint, Run
-
 Saved = tuple[Any, ...]
-"""What a link holds: the journal's name, a mark, variables for `migration.give_back_names`, and the time."""
+"""What a snapshot holds: the journal's name, a mark, variables for `migration.give_back_names`, and the time."""
 
 _CHAINS = "checkpoints"
 
 
 class OutputFiles(Observer):
+    """The script's files as a piece of global state: `read` makes a mark, and `write` rolls them back to one."""
+
     def __init__(self, process: Process) -> None:
         self.process, self.hooks = process, Hooks(Scope(process.project, str(process.root)), self._failed)
         self.hooks.on_new_site = self._new_site
@@ -45,19 +42,19 @@ class OutputFiles(Observer):
         self._resumed_from: Checkpoint | None = None
         self._inherited: Tracker | None = None
         self._marks: dict[str, int] = {}
-        """By the id of each link in the chain."""
+        """The mark of each snapshot, by its id."""
         self._latest, self._run_began, self._saves = ORIGIN, 0, 0
         self._deferred: Saved | None = None
         self._plan: Plan | None = None
-        """That of the last link that was restored."""
+        """The plan for the last snapshot that was restored."""
         self._troubles: dict[str, str] = {}
         self._first_names: dict[str, Any] = {}
         self._hides_later = False
         self._is_whole = False
-        """A link's files have been restored, all of them."""
+        """A snapshot's files have been restored, all of them."""
 
     @property
-    def _session(self) -> Session:
+    def _session(self) -> RunView:
         assert self.process.session
         return self.process.session
 
@@ -98,10 +95,11 @@ class OutputFiles(Observer):
             with self.hooks.own_work():
                 rivals = (each for each in tracker.others.runs() if at_stake in each.records)
                 if tracker.is_away or (tracker.in_set_up and any(map(others.is_unfinished, rivals))):
-                    raise messages.stop(words.of_danger(error, at_stake, tracker.journal.folder))
+                    raise messages.stop(notices.of_danger(error, at_stake, tracker.journal.folder))
         self._failure = error
 
     def _new_site(self) -> None:
+        """The script writes from a new place in its code. Note what a run that never saves will need to be rerun."""
         tracker, project = self.hooks.tracker, self.process.project
         if tracker and self.process.session:
             # After `--seed-only` the script has our header and nothing else. Under `run` its text has neither.
@@ -110,9 +108,9 @@ class OutputFiles(Observer):
             modules = (module for name, module in project.modules().items() if name != "__main__")
             if wrapped or not tracker.in_set_up or any("_detrain" in vars(module) for module in modules):
                 tracker.journal.note("wrapped", True)
-            self._session.selector.record_beginning()
+            self._session.record_beginning()
 
-    def entered(self, loop: Loop) -> None:
+    def entered(self, loop: LoopView) -> None:
         if self.hooks.tracker and self.hooks.tracker.in_set_up:
             self.end_set_up()
 
@@ -121,7 +119,7 @@ class OutputFiles(Observer):
 
         def end(tracker: Tracker) -> None:
             assert hooks.discovery
-            hooks.discovery.claimed.update(self._session.selector.identity.inputs.absent_paths())
+            hooks.discovery.claimed.update(self._session.absent_inputs())
             tracker.has_ranks = self.process.ranks > 1  # A trainer may have started the others by now.
             hooks.discovery.release_bystanders()
             hooks.discovery.scan()
@@ -135,25 +133,26 @@ class OutputFiles(Observer):
                 tracker.journal.note("wrapped", True)
                 tracker.journal.note("ready", hooks.discovery.since)
                 tracker.journal.note("downloads", sorted(map(tracker.journal.shorten, hooks.scope.downloads)) or None)
-                self._session.selector.record_beginning()
+                self._session.record_beginning()
 
         hooks, self._hides_later, self.hooks.forgives_all = self.hooks, False, False
         hooks.read_in_set_up = dict(hooks.reads)
         self._flush()
         hooks.attempt(end)
         if not self._resumed_from:
-            self._go_on()
+            self._end_resume()
 
     def starting_process(self, original: Callable[..., None], child: Any) -> None:
-        """The parent of `mp.spawn` enters no loop, and its ranks must find the files that are not its own."""
+        """End set-up when the script starts a process: the parent of `mp.spawn` never enters a loop."""
         tracker = self.hooks.tracker
         if tracker and tracker.is_away and not self._resumed_from and not child.daemon:
             self.end_set_up()
         self.hooks.start_process(original, child)
 
     def read(self) -> Saved:
-        if not self._is_catching_up():
-            self._go_on()
+        """Record the files as they are now, and return what the snapshot is to store."""
+        if not self._session.is_resuming:
+            self._end_resume()
         self._flush()
         saved = self.hooks.attempt(self._mark) if self.hooks.tracker else (None, ORIGIN)
         self._report()
@@ -173,17 +172,18 @@ class OutputFiles(Observer):
         return journal.notes["name"], self._latest
 
     def write(self, saved: Saved) -> None:
-        if self.process.coordinator:  # The ranks must meet, and only those whose restore has got this far would come.
+        """Bring the files back to what `read` recorded."""
+        if self._session.has_peers:  # The ranks must meet, and only those whose restore has got this far would come.
             self._deferred = saved
         else:
             self._restore(saved)
 
-    def restored(self, loop: Loop) -> None:
+    def restored(self, loop: LoopView) -> None:
         if self._deferred:
             saved, self._deferred = self._deferred, None
             self._restore(saved)
-        if not self._is_catching_up():
-            self._go_on()
+        if not self._session.is_resuming:
+            self._end_resume()
 
     def _together(self, step: Callable[[Tracker], Any]) -> list[Any]:
         """Take one step of a restore, wait for the other ranks, and return what each got. A failure stops them all."""
@@ -192,8 +192,8 @@ class OutputFiles(Observer):
                 result = [step(self.hooks.tracker) if self.hooks.tracker else None, None]
         except OSError as error:
             assert self.hooks.tracker
-            result = [None, words.of_danger(error, "the script's files", self.hooks.tracker.journal.folder)]
-        results = self.process.coordinator.exchange(result) if self.process.coordinator else [result]
+            result = [None, notices.of_danger(error, "the script's files", self.hooks.tracker.journal.folder)]
+        results = self._session.exchange(result)
         if failure := next((failure for _, failure in results if failure), None):
             raise messages.stop(failure)
         return [value for value, _ in results]
@@ -202,6 +202,8 @@ class OutputFiles(Observer):
         name, number, self._first_names = saved[:3]
         moment = saved[3] if saved[3:] else self._run_began  # Release 0.1 stored no time.
         hooks, forced, self._is_whole = self.hooks, self._session.forced, False
+        own = self.process.rank if self._session.has_peers else 0
+        debug.log(f"taking the script's files to mark {number} of journal {name}")
 
         def survey(tracker: Tracker) -> tuple[int | None, bool]:
             journal = tracker.journal
@@ -213,7 +215,7 @@ class OutputFiles(Observer):
 
         def plan(tracker: Tracker) -> tuple[Planner, Plan]:
             planner = Planner(tracker, are_running=True)
-            return planner, planner.at_link(dict(enumerate(marks)), moment, forced=forced)
+            return planner, planner.at_snapshot(dict(enumerate(marks)), moment, forced=forced)
 
         def prepare(tracker: Tracker) -> None:
             for path in Planner(tracker).own:
@@ -235,20 +237,17 @@ class OutputFiles(Observer):
             names.link(tracker.journal, pairs)
             _open_delayed_logs(self._plan or {})
 
-        if not self.process.coordinator:
+        if not self._session.has_peers:
             self._chain()
         self._flush()
         reports = [each or (ORIGIN, False) for each in self._together(survey)]
         marks = [mark for mark, _ in reports]
-        self._latest, self._plan = (
-            marks[self.process.rank if self.process.coordinator else 0] or ORIGIN,
-            self._plan or {},
-        )
+        self._latest, self._plan = marks[own] or ORIGIN, self._plan or {}
         if any(has_files for _, has_files in reports):
             found = self._together(
                 lambda tracker: names.match(tracker, plan(tracker)[1], self._plan or {}, forced=forced)
             )
-            pairs = found[self.process.rank if self.process.coordinator else 0] or {}
+            pairs = found[own] or {}
             if every := {new: first for each in found for new, first in (each or {}).items()}:
                 self._join(pairs, every)
             touched = self._together(lambda tracker: list(tracker.touched) if forced else None)
@@ -257,17 +256,17 @@ class OutputFiles(Observer):
             for index in range(Rollback.STEPS):
                 self._together(lambda _: rollbacks[0].steps()[index]())  # noqa: B023
             self._together(arrive)
-        if self.process.coordinator:
+        if self._session.has_peers:
             self._chain()
         if self._first_names and not forced:
             migration.give_back_names(self.process, self._first_names)
         self._is_whole = True
         self.after_restore()
         if None in marks and not self.process.rank:
-            self.process.say(words.NO_RECORD) if forced else self.process.warn("outputs", words.NO_RECORD)
+            self.process.say(notices.NO_RECORD) if forced else self.process.warn("outputs", notices.NO_RECORD)
 
     def _join(self, own: dict[str, str], every: dict[str, str]) -> None:
-        """The ranks may all have written into a folder that one of them named."""
+        """Move what set-up made under new names to the first names. Any rank may have written into such a folder."""
         tracker = self.hooks.tracker
         if tracker:
             names.move_files(list(tracker.touched), every)
@@ -278,7 +277,7 @@ class OutputFiles(Observer):
             with self.hooks.own_work():
                 tracker.forget(path)
         if firsts := [first for first in own.values() if os.path.dirname(first) not in own.values()]:
-            self.process.say(f"going on in the run's first {', '.join(map(words.short, firsts))}")
+            self.process.say(f"going on in the run's first {', '.join(map(notices.short, firsts))}")
 
     def remove_tree(self, original: Callable[..., None], path: Any, *args: Any, **kwargs: Any) -> None:
         """`TemporaryDirectory` may hold a new name, which is now our link to the first folder."""
@@ -286,7 +285,7 @@ class OutputFiles(Observer):
         first = links and links.get(resolve(path, kwargs.get("dir_fd"), follow=False) or "")
         original(first or path, *args, **kwargs)
 
-    def _go_on(self) -> None:
+    def _end_resume(self) -> None:
         """The resume is over, and the files are the run's again."""
 
         def finish(tracker: Tracker) -> None:
@@ -294,16 +293,16 @@ class OutputFiles(Observer):
                 self._note_chain(tracker, self._resumed_from.number)
             if self._plan is None:
                 planner = Planner(tracker)
-                carry_out([Rollback(tracker, planner, planner.without_link(self._run_began))])
+                carry_out([Rollback(tracker, planner, planner.without_snapshot(self._run_began))])
                 tracker.dirty.update(tracker.records)
                 self._troubles = planner.troubles
             if come_back(tracker, forced=self._session.forced):
-                self.process.say(words.of_kept(tracker))
+                self.process.say(notices.of_kept(tracker))
 
         tracker = self.hooks.tracker
         if tracker and tracker.is_away:
             self.hooks.attempt(finish)
-            for text in words.of_troubles(self._troubles, tracker):
+            for text in notices.of_troubles(self._troubles, tracker):
                 self.process.warn("outputs", text)
         self._report()
 
@@ -312,13 +311,13 @@ class OutputFiles(Observer):
             self._note_chain(tracker, number)
             # The kill came before the checkpoint after its last, so the run has now done those steps again.
             if self._saves == 2 and not self._session.forced:
-                leftovers.give_back(tracker, [OWED])
+                set_aside.give_back(tracker, [OWED])
 
         self._saves += 1
         self.hooks.attempt(note)
 
     def _note_chain(self, tracker: Tracker, number: int) -> None:
-        """The writer has finished with every checkpoint before this one, so those that are not on disk are gone."""
+        """Note which marks a checkpoint needs, and drop those of checkpoints that have been pruned."""
         journal = tracker.journal
         if not journal.records:
             return
@@ -332,7 +331,7 @@ class OutputFiles(Observer):
             tracker.collect({mark for marks in chains.values() for mark in marks}, recent)
 
     def committed(self, number: int, seconds: float) -> None:
-        """After a power cut the files must reach as far as the checkpoint. This runs beside the training."""
+        """Sync the files, so that after a power cut they reach as far as the checkpoint."""
         if (tracker := self.hooks.tracker) is None or not tracker.unsynced:
             return
         with self.hooks.lock:
@@ -346,12 +345,10 @@ class OutputFiles(Observer):
                     os.close(descriptor)
 
     def abandoned(self) -> bool:
-        again = self._session.selector.can_relaunch()
+        again = self._session.can_relaunch()
         was_away = self._give_up(keep_own=not again, keep_new=not again)
-        if tracker := self.hooks.tracker:
-            tracker.journal.close()
-        self._inherited, self._resumed_from = tracker, None
-        self.hooks.follow(None)
+        self._inherited, self._resumed_from = self.hooks.tracker, None
+        self.hooks.stop()
         return again and was_away
 
     def _give_up(self, *, keep_own: bool, keep_new: bool) -> bool:
@@ -373,7 +370,7 @@ class OutputFiles(Observer):
                 tracker.raw.clear()
             names.unlink(tracker.journal)
             troubles = put_back([tracker], keep_new=keep_new, but=filter(os.path.isdir, own))
-            for text in words.of_troubles(troubles, tracker):
+            for text in notices.of_troubles(troubles, tracker):
                 messages.say(f"warning: {text} [outputs]")
             return moved
 
@@ -389,7 +386,7 @@ class OutputFiles(Observer):
             self.hooks.discovery.release_bystanders()
             self.hooks.discovery.scan()
             tracker.look_again()
-            leftovers.give_back(tracker, [OWED])
+            set_aside.give_back(tracker, [OWED])
             chains = journal.notes.get(_CHAINS, {})
             is_over = session.run.record.get("state") == "finished"  # One rank may finish while another has crashed.
             if is_over and chains:
@@ -403,41 +400,37 @@ class OutputFiles(Observer):
         if tracker is None:
             return
         is_clean, in_set_up = session.exited_cleanly, tracker.in_set_up
-        if finished or (is_clean and not self._resumed_from) or (self._is_whole and not self._is_catching_up()):
-            self._go_on()
+        if finished or (is_clean and not self._resumed_from) or (self._is_whole and not self._session.is_resuming):
+            self._end_resume()
         elif tracker.is_away:
             # A script that ends well with no loop had something else to do, and has done it with the wrong files.
             has_moved = not session.forced and any(tracker.journal.found.values())
             is_other = is_clean and in_set_up and has_moved
-            again = is_other and session.selector.can_relaunch()
+            again = is_other and session.can_relaunch()
             self._give_up(keep_own=is_other and not again, keep_new=not again)
-            has_failed = hasattr(sys, "last_value") or messages.Stop.was_raised or session.signals.stopped
+            has_failed = hasattr(sys, "last_value") or messages.Stop.was_raised or session.was_stopped
             if is_other or (in_set_up and has_moved and not has_failed):
-                self.process.say(words.of_no_training(again))
+                self.process.say(notices.of_no_training(again))
             if again:
-                session.selector.pass_over()
+                session.pass_over()
         self._flush()
         self.hooks.attempt(close)
 
     def forked(self) -> None:
-        """What a forked worker writes is found like a C library's files."""
+        """Stop following in a forked child. What it writes is discovered later, like a C library's files."""
         tracker = self.hooks.tracker
         self.hooks.forked()
         self._hides_later = False
         if tracker and (tracker.handles or tracker.raw or tracker.holders):
             others.note_child(tracker.journal.folder)
 
-    def _is_catching_up(self) -> bool:
-        session = self._session
-        return bool(session.top.pending) or any(loop.pending or loop.target for loop in session.active)
-
     def _chain(self) -> set[int]:
-        """A link that we have not seen yet was made, or restored, with the mark that we last dealt in."""
-        self._marks = {link.id: self._marks.get(link.id, self._latest) for link in self._session.top.entry.snapshots()}
+        """Return the marks of the chain's snapshots. One that is new to us has the mark last made or restored."""
+        self._marks = {each: self._marks.get(each, self._latest) for each in self._session.snapshot_ids()}
         return set(self._marks.values())
 
     def _flush(self) -> None:
-        """Not under the lock: another thread may hold a file's own lock while it waits for ours."""
+        """Write out all buffers. Not under the lock: a thread may hold a file's own lock while it waits for ours."""
         for flush in self.flushers:
             flush()
         for handle in tuple(self.hooks.tracker.handles if self.hooks.tracker else ()):
@@ -446,7 +439,7 @@ class OutputFiles(Observer):
     def _report(self) -> None:
         if self._failure is not None and self.hooks.tracker:
             failure, self._failure = self._failure, None
-            self.process.warn("outputs", words.of_failure(failure, self.hooks.tracker.journal.folder))
+            self.process.warn("outputs", notices.of_failure(failure, self.hooks.tracker.journal.folder))
 
 
 def _open_delayed_logs(plan: Plan) -> None:

@@ -79,9 +79,9 @@ def _stem(path: str) -> str:
 
 
 class Rollback:
-    """One rank's part. A fault of the storage raises OSError, unless the resume is being given up.
+    """One rank's part in carrying out a plan. A fault of the storage raises OSError.
 
-    Then all that can be done is done, and a file that C code holds open is replaced like any other.
+    With `giving_up` it does not: all that can be done is done, and a file that C code holds open is replaced too.
     """
 
     STEPS = 6
@@ -138,6 +138,7 @@ class Rollback:
                 if content and content.is_file and status and record.last and record.last.is_file:
                     is_others = path in with_children or (hasattr(os, "getuid") and status.st_uid != os.getuid())
                     self._in_place.update([path] if is_raw or is_others or status.st_ino == record.linked else ())
+        debug.log(f"rolling back {len(wanted)} paths; these cannot be: {self.troubles or None}")
         self._changing = set(wanted)
         self._coming = {path: content for path, content in wanted.items() if content}
 
@@ -150,7 +151,7 @@ class Rollback:
         return source is not None
 
     def _leave(self, path: str, is_raw: bool) -> None:
-        """Somebody has written to the stand-in for a file that was set aside. Neither's lines may be lost."""
+        """Leave a file that somebody wrote while the real one was set aside, and lose the lines of neither."""
         tracker, record, found = self._tracker, self._tracker.records[path], self._journal.found.get(path)
         if is_raw and tracker.is_unsettled(path):
             self.troubles[path] = "held"
@@ -187,7 +188,7 @@ class Rollback:
         self._each(sorted(self._changing), clear)
 
     def _remove_folders(self) -> None:
-        """Every rank tries them all, since one rank's folder may lie in another's. One that is not empty stays."""
+        """Remove the empty folders that are to go. Every rank tries all, since one's may lie in another's."""
         here = _working_folder()
         for path in sorted(self._plan, reverse=True):
             content = self._coming.get(path) if path in self._changing else self._plan[path]
@@ -242,7 +243,7 @@ class Rollback:
         self._each(list(self._moves), lambda path: self._tracker.backups.move_out(self._moves[path], path))
 
     def _settle(self) -> None:
-        """Another rank may have replaced a file that this one has open, so every handle is looked at."""
+        """Set modes and times, and point every open file object at what is now at its path."""
         tracker = self._tracker
         for path, content in (self._coming | self._alike).items():
             if path not in self.troubles and not tracker.is_held(path) and content.link_target is None:
@@ -279,6 +280,7 @@ class Rollback:
             except OSError as error:
                 if self._goes_on and error.errno in _STORAGE_FAULTS:
                     raise
+                debug.swallowed()
                 self.troubles[path] = "stuck"
 
 

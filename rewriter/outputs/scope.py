@@ -5,13 +5,14 @@ from __future__ import annotations
 import os
 import re
 import sys
-from collections.abc import Iterator
-from types import FrameType
+from typing import Any
 
 from rewriter import debug
+from rewriter.outputs import calls
 from rewriter.outputs.backups import ELSEWHERE
 from rewriter.outputs.contents import is_under, status_of
 from rewriter.outputs.handles import inode
+from rewriter.script import stack
 from rewriter.script.project import Project
 from rewriter.store.pruning import USERS_FOLDERS
 from rewriter.store.run import RECORD_NAMES
@@ -27,22 +28,11 @@ _OWN_STORES = (
     "torch._inductor torch._dynamo torch.utils.cpp_extension torch.distributed.elastic matplotlib.font_manager "
     "joblib.memory joblib._store_backends joblib.externals tensorflow.python.autograph "
     # Trackers with background processes of their own.
-    "wandb mlflow comet_ml clearml neptune aim "
-    "rewriter.store rewriter.diagnose rewriter.launch rewriter.workspace rewriter.record"
+    "wandb mlflow comet_ml clearml neptune aim"
 )
 _CACHE_NAME = re.compile(r"(^|[/._-])(caches?|cached|downloads?)([/._-]|$)", re.IGNORECASE)
-_RELAYS = ("pathlib", "codecs", "os", "shutil", "tempfile", "contextlib", "subprocess", "rewriter")
-
-
-def _module(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__"))
-
-
-def _stack() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe(2)
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
+_RELAYS = ("pathlib", "codecs", "os", "shutil", "tempfile", "contextlib", "subprocess")
+"""The standard library's modules that change files on their caller's behalf."""
 
 
 class Scope:
@@ -52,8 +42,7 @@ class Scope:
         self._project, self._root = project, os.path.realpath(root)
         self._home = os.path.realpath(os.path.expanduser("~"))
         self._common = {self._root, os.getcwd(), self._home, "/tmp", os.path.realpath(os.environ.get("TMPDIR", "/"))}
-        self._downloaders = tuple(f"{name}." for name in _DOWNLOADERS.split())
-        self._own_stores = tuple(f"{name}." for name in _OWN_STORES.split())
+        self._downloaders, self._own_stores = set(_DOWNLOADERS.split()), set(_OWN_STORES.split())
         prefixes = {os.path.realpath(os.path.join(prefix, "lib")) for prefix in (sys.prefix, sys.base_prefix)}
         self.excluded = ["/proc", "/sys", *(path for path in prefixes if not is_under(self._root, path))]
         self.fetched: set[str] = set()
@@ -79,6 +68,7 @@ class Scope:
         return status is not None and inode(status) in self._streams
 
     def admits(self, path: str) -> bool:
+        """Tell whether a path lies where an output may."""
         if "__pycache__" in path or (ELSEWHERE in path and self._project is not None):
             return False
         is_ours = self._is_in_a_run(path) or any(is_under(path, each) for each in self.excluded)
@@ -98,7 +88,7 @@ class Scope:
         return any(is_under(each, folder) for each in self._common) or folder == os.sep
 
     def is_cached(self, path: str) -> bool:
-        """Such a file is still protected. This decides only whether a resumed set-up has to make it again."""
+        """Tell whether a file looks like a cache or a download, which a resumed set-up need not make again."""
         if os.path.basename(path) in self.fetched:
             self.downloads.add(os.path.dirname(path))
             return True
@@ -108,36 +98,37 @@ class Scope:
         """Name the script's functions from which a path is being changed, or return None if it is no output."""
         if self._project is None:
             return ""
+        if calls.is_own_work(calls.caller(past=(*_RELAYS, __package__))):
+            return None
         places: list[str] = []
-        temporary = False
-        for frame in _stack():
-            module = _module(frame)
+        in_tempfile: set[str] = set()
+        for frame in stack.frames():
             if self._project.owns_frame(frame):
                 places.append(f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_code.co_name}")
                 if len(places) == 2:
                     break
-            elif places:
+            elif places or stack.is_ours(frame):
                 continue
-            elif f"{module}.".startswith(self._downloaders):
+            elif stack.is_in(frame, self._downloaders):
                 self.downloads.add(os.path.dirname(path))
                 return None
-            elif f"{module}.".startswith(self._own_stores) or (temporary and module.partition(".")[0] not in _RELAYS):
-                if temporary and module.partition(".")[0] != "rewriter" and "mkdtemp" in _functions():
-                    self.excluded.append(path)
+            elif stack.is_in(frame, self._own_stores) or (in_tempfile and not stack.is_in(frame, _RELAYS)):
+                # A library's scratch file is its own business, but the script's may be its output.
+                self.excluded += [path] if "mkdtemp" in in_tempfile else []
                 return None
-            elif module == "tempfile":
-                temporary = True  # A library's scratch file is its own business, but the script's may be its output.
+            elif stack.module_of(frame) == "tempfile":
+                in_tempfile.add(frame.f_code.co_name)
         is_hidden = path.startswith(os.path.join(self._home, ".")) and not is_under(path, self._root)
         return None if is_hidden and self.is_called_by_library() else " ".join(places)
 
     def is_called_by_library(self) -> bool:
-        for frame in _stack() if self._project else ():
-            if frame.f_code.co_name == "plain_file" and _module(frame).startswith("rewriter."):
-                return False
-            if _module(frame).partition(".")[0] not in _RELAYS:
-                return not (self._project and self._project.owns_frame(frame))
-        return False
+        """Tell whether a library made the call that is being followed, and not the script's own code."""
+        frame = stack.caller(past=_RELAYS) if self._project else None
+        if self._project is None or frame is None or stack.running(plain_file.__code__):
+            return False
+        return not self._project.owns_frame(frame)
 
 
-def _functions() -> set[str]:
-    return {frame.f_code.co_name for frame in _stack() if _module(frame) == "tempfile"}
+def plain_file(path: str, mode: str) -> Any:
+    """Open a file for a library that only ever adds whole records to it, so that it can be cut at any snapshot."""
+    return open(path, mode)

@@ -11,11 +11,10 @@ import os
 import shutil
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from rewriter import debug, messages
 from rewriter.errors import DetrainError
-from rewriter.outputs import leftovers, words
+from rewriter.outputs import notices, set_aside
 from rewriter.outputs.backups import ASIDE, LARGE, Backups
 from rewriter.outputs.contents import UNKNOWN
 from rewriter.outputs.discovery import TICK, Discovery
@@ -25,10 +24,8 @@ from rewriter.outputs.plans import Asked, Planner
 from rewriter.outputs.rollback import Rollback, carry_out, put_back
 from rewriter.outputs.scope import Scope
 from rewriter.outputs.tracker import Tracker
+from rewriter.process import Process
 from rewriter.store import Checkpoint, Run, disk
-
-if TYPE_CHECKING:
-    from rewriter.process import Process
 
 
 def began(run: Run, checkpoint: Checkpoint | None) -> int:
@@ -38,13 +35,13 @@ def began(run: Run, checkpoint: Checkpoint | None) -> int:
 
 def return_stranded(process: Process, runs: Path) -> None:
     """Put back the files of runs that were killed while they were resuming, and that may never be resumed again."""
-    for run in filter(leftovers.is_away, sorted(runs.glob("*"))):
+    for run in filter(set_aside.is_away, sorted(runs.glob("*"))):
         with (
             debug.suppress(OSError),
-            leftovers.opened(run, process.root, trust=process.settings.trust) as trackers,
+            set_aside.opened(run, process.root, trust=process.settings.trust) as trackers,
         ):
-            if leftovers.end_resume(trackers):
-                process.say(f"put back the files that {words.short(run)} had set aside")
+            if set_aside.end_resume(trackers):
+                process.say(f"put back the files that {notices.short(run)} had set aside")
 
 
 class History:
@@ -77,7 +74,7 @@ def roll_back(process: Process, run: Run, checkpoint: Checkpoint | None, asked: 
         if checkpoint and checkpoint.run.folder != run.folder and checkpoint.run.folder.parent == run.folder.parent:
             _inherit(checkpoint.run.folder, run.folder, process)
         trackers = [open_tracker(process, run, int(folder.name[4:])) for folder in journal_folders(run.folder)]
-        leftovers.end_resume(trackers)
+        set_aside.end_resume(trackers)
         trackers = [tracker for tracker in trackers if tracker.records or tracker.journal.folders]
         if trackers and not checkpoint and not any("wrapped" in tracker.journal.notes for tracker in trackers):
             process.say("the last attempt had no loop to save, so the files that it wrote stay where they are")
@@ -86,7 +83,7 @@ def roll_back(process: Process, run: Run, checkpoint: Checkpoint | None, asked: 
         scope.exclude_run(os.path.realpath(run.folder))
         for tracker in trackers:
             tracker.in_set_up = False
-            Discovery(tracker, scope).scan(only_childs=True)
+            Discovery(tracker, scope).scan(only_by_children=True)
         now, rollbacks = time.time_ns(), []
         for tracker in trackers:
             tracker.journal.note(AWAY, now)
@@ -101,14 +98,14 @@ def roll_back(process: Process, run: Run, checkpoint: Checkpoint | None, asked: 
             tracker.journal.check(durable=True)
     except OSError as error:
         put_back([tracker for tracker in trackers if tracker.is_away])
-        raise messages.stop(words.of_danger(error, "the script's files", run.folder)) from None
+        raise messages.stop(notices.of_danger(error, "the script's files", run.folder)) from None
     finally:
         for tracker in trackers:
             tracker.journal.close()
 
 
 def open_tracker(process: Process, run: Run, rank: int | None = None) -> Tracker:
-    """A journal that cannot be used is begun afresh. Its backups stay, and set-up can still destroy nothing."""
+    """Open a rank's journal, or begin afresh if it cannot be used. Its backups stay in either case."""
     folder = journal_folder(run.folder, process.rank if rank is None else rank)
     try:
         if not (process.settings.trust or is_trusted(folder)):
@@ -121,7 +118,7 @@ def open_tracker(process: Process, run: Run, rank: int | None = None) -> Tracker
     try:
         os.rename(folder / LOG, folder / f"{disk.token()}.{LOG}")
     except OSError as error:
-        raise messages.stop(words.of_danger(error, "the script's files", folder)) from None
+        raise messages.stop(notices.of_danger(error, "the script's files", folder)) from None
     tracker = Tracker(Journal(folder, process.root))
     for name, place in tracker.backups.places.items():
         tracker.keep(name[13:], UNKNOWN._replace(name=name, size=os.path.getsize(place)), THEIRS)
@@ -129,7 +126,7 @@ def open_tracker(process: Process, run: Run, rank: int | None = None) -> Tracker
 
 
 def _inherit(source: Path, run: Path, process: Process) -> None:
-    """A branch starts with a copy of its source's journals. It finds large backups where they are."""
+    """Give a run that branches off another a copy of its journals. Large backups are used where they lie."""
     for folder in journal_folders(source):
         target = journal_folder(run, int(folder.name[4:]))
         if target.exists() or not (folder / LOG).exists() or not (process.settings.trust or is_trusted(folder)):
@@ -151,7 +148,7 @@ def _inherit(source: Path, run: Path, process: Process) -> None:
 
 
 def take_over(tracker: Tracker, old: Tracker) -> None:
-    """Set-up has run under another run's journal, and will not run again."""
+    """Record in a new run's journal what set-up did while we still meant to resume another run."""
     tracker.handles, tracker.raw, tracker.holders = old.handles, old.raw, old.holders
     tracker.companions, tracker.in_set_up = old.companions, old.in_set_up
     for path, site in old.touched.items():

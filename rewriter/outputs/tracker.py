@@ -37,11 +37,11 @@ from rewriter.outputs.others import Others, is_unfinished
 # What a call is about to do to a path. KEEP leaves the bytes that are there: it makes, links, moves or appends.
 KEEP, APPEND, UPDATE, REPLACE, REMOVE = "keep", "append", "update", "replace", "remove"
 MOST_TO_COPY = 256 << 20
-"""A larger file that is changed in place gets no backup: it would have to be copied after every link."""
+"""A larger file that is changed in place gets no backup: it would have to be copied after every snapshot."""
 _MOST_HOLDERS = 100
 _WORTH_MOVING = 1 << 20
 _RANKS_APART = 60 * 10**9
-"""How long after one rank another may come to the same link."""
+"""How long after one rank another may come to the same snapshot."""
 
 
 def explains(record: Record, path: str, now: Content | None, *, times: bool = True) -> bool:
@@ -64,7 +64,7 @@ def explains(record: Record, path: str, now: Content | None, *, times: bool = Tr
 
 
 class Tracker:
-    """Callers hold a lock, and pass real paths."""
+    """One rank's journal, backups and open files. Callers hold the lock of `Hooks`, and pass real paths."""
 
     def __init__(self, journal: Journal) -> None:
         self.journal, self.records = journal, journal.records
@@ -76,13 +76,16 @@ class Tracker:
         self.raw: dict[str, bool] = {}
         """Paths that a map, a bare descriptor or C code may be writing. True if a library keeps part in memory."""
         self.head, self.at_head = ORIGIN, dict[str, Change]()
+        """The mark that the files were last at, and what they held there."""
         self.dirty: set[str] = set()
+        """What may have changed since that mark."""
         self.unsynced: set[str] = set()
         self.touched: dict[str, str] = {}
         """What this process has changed since it began, or since the last restore, and from where."""
         self.disturbed: set[str] = set()
         """What somebody else has changed while files were out of their places."""
         self.needed = journal.lasting_names() | {content.name for content in journal.found.values() if content}
+        """The names of the contents that must get a backup before they are destroyed."""
         self.companions: dict[str, str] = {}
         """Files that go with one that a holder has open, such as a database's own log."""
         self._in_flight: Counter[str] = Counter()
@@ -93,7 +96,7 @@ class Tracker:
 
     @property
     def is_away(self) -> bool:
-        """A resume is under way: nothing may be destroyed that has no backup."""
+        """Whether a resume is under way, so that nothing may be destroyed that has no backup."""
         return AWAY in self.journal.notes
 
     def enter(self, path: str, site: str = "", **fields: Any) -> None:
@@ -184,12 +187,12 @@ class Tracker:
             self.unsynced.update(() if durable else [self.backups.places[content.name]])
 
     def is_replaceable(self, path: str, status: os.stat_result) -> bool:
-        """Another file in its place would part it from its other names, from its owner, or from its writers."""
+        """Tell whether a file can be swapped for a new one: it is ours, has one name, and is not open."""
         is_own = not hasattr(os, "getuid") or status.st_uid == os.getuid()
         return is_own and status.st_nlink == 1 and not self.handles_of(path) and path not in self.raw
 
     def _protect_other_names(self, path: str, how: str) -> None:
-        """A write through one hard link changes them all."""
+        """Back up the other hard links of a file, since a write through one changes them all."""
         if (status := status_of(path)) is None or status.st_nlink == 1 or os.path.isdir(path):
             return
         for twin, record in list(self.records.items()):
@@ -212,8 +215,9 @@ class Tracker:
         if not all(handle.counted for handle in handles):
             record = record._replace(limit=None)
         now, fields = self.identify(path), dict[str, Any](coming=None, limit=None, tail=None)
-        if not (ours or explains(record, path, now, times=not journal.is_copy) or self._is_teams(path, now)):
+        if not (ours or explains(record, path, now, times=not journal.is_copy) or self._is_by_own_job(path, now)):
             assert now
+            debug.log(f"somebody else has changed {path}, so it will not be rolled back past this point")
             fields |= {"foreign": journal.last_mark, "updated": builds_on}
             self._keep_foreign(path, now, builds_on)
         elif not ours and (written or not same(now, record.last)):
@@ -239,7 +243,7 @@ class Tracker:
         journal.change(path, last=now, **fields)
 
     def look(self, path: str) -> Content | None:
-        """A path holds nothing once a symbolic link has taken the place of a folder above it."""
+        """Describe what is at a path: nothing, once a symbolic link has taken the place of a folder above it."""
         is_behind_link = any(each in self.records and os.path.islink(each) for each in contents.parents(path))
         return None if is_behind_link else look(path)
 
@@ -268,7 +272,7 @@ class Tracker:
         """Tell whether a file was last written while one of the script's own child processes ran."""
         return any(start <= content.modified <= end for start, end in self.journal.notes.get("children", ()))
 
-    def _is_teams(self, path: str, now: Content | None) -> bool:
+    def _is_by_own_job(self, path: str, now: Content | None) -> bool:
         """Tell whether a child process or another rank made the change. Lines of two ranks cannot be told apart."""
         record = self.records[path]
         if now is None or record.unseen or self.is_childs(now):
@@ -288,7 +292,7 @@ class Tracker:
             self._keep_passing(path, content)
 
     def _keep_passing(self, path: str, content: Content) -> None:
-        """Of a file that two processes overwrite in turn, only the first version after a link can belong to it."""
+        """Keep another process's version of a file, if it is the first since the last mark. No later one is needed."""
         since = self.journal.marks[self.head].time if self.head in self.journal.marks else 0
         name = self.journal.shorten(path)
         if not any(kept.path == name and kept.time > since for kept in self.journal.kept.values()):
@@ -357,14 +361,14 @@ class Tracker:
         return next((holder for holder in self.holders.get(path, ()) if holder.is_open()), None)
 
     def has_changed(self, path: str) -> bool:
-        """Ask each holder of a path, since asking also starts its count afresh. One that has gone may have written."""
+        """Tell whether any holder may have changed a file since the last call. All are asked, which resets them."""
         holders = self.holders.get(path, [])
         answers = [not holder.is_open() or holder.has_changed() for holder in holders]
         holders[:] = [holder for holder in holders if holder.is_open()]
         return True in answers
 
     def is_held(self, path: str) -> bool:
-        """Such a file is never opened here, since closing it would drop the library's locks on it."""
+        """Tell whether a holder has the file open. We never open such a file: closing it would drop their locks."""
         return bool(self.holders) and self.holder_of(self.companions.get(path, path)) is not None
 
     def release_holders(self, *, close: bool = False) -> None:
@@ -417,7 +421,7 @@ class Tracker:
         return self.head
 
     def go_on_from(self, mark: int) -> None:
-        """The files have been rolled back. What could not be brought to the mark goes into the next one."""
+        """Note that the files have been rolled back to a mark. What could not be goes into the next one."""
         self.head, self.at_head, self.dirty = mark, self.journal.manifest(mark), set()
         self.touched.clear()
         ranks = self.others.ranks()

@@ -29,7 +29,7 @@ def go(root, mark):
     tracker.journal.note(AWAY, tracker.began)
     planner = Planner(tracker)
     planner.survey()
-    carry_out([Rollback(tracker, planner, planner.at_link({0: mark}, 0, forced=False))])
+    carry_out([Rollback(tracker, planner, planner.at_snapshot({0: mark}, 0, forced=False))])
     come_back(tracker)
     tracker.journal.close()
     return planner.troubles

@@ -1,4 +1,4 @@
-"""What we tell the user about their files."""
+"""The messages that tell the user about their files."""
 
 from __future__ import annotations
 
