@@ -40,17 +40,14 @@ from rewriter.outputs.hooks import resolve
 from rewriter.outputs.resume import OutputFiles
 from rewriter.outputs.scope import plain_file
 from rewriter.outputs.tracker import Tracker
-from rewriter.outputs.writers import SQLITE_COMPANIONS, database_file
 from rewriter.patching.patcher import Patcher
 from rewriter.process import Process
 
 __all__ = [
-    "SQLITE_COMPANIONS",
     "Holder",
     "before_each_snapshot",
     "copy_file",
     "copy_into",
-    "database_file",
     "hold",
     "install",
     "is_following",

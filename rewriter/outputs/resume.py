@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import ast
 import os
-import re
 import sys
 import time
 from collections.abc import Callable
@@ -21,6 +21,7 @@ from rewriter.outputs.scope import Scope
 from rewriter.outputs.tracker import Tracker
 from rewriter.process import Process
 from rewriter.process.observer import LoopView, Observer, RunView
+from rewriter.script import calls
 from rewriter.store import Checkpoint, Run, disk, users_home
 from rewriter.store import names as stored
 
@@ -103,10 +104,10 @@ class OutputFiles(Observer):
         tracker, project = self.hooks.tracker, self.process.project
         if tracker and self.process.session:
             # After `--seed-only` the script has our header and nothing else. Under `run` its text has neither.
-            source = project.sources.get(project.script, b"")
-            wrapped = b"_detrain.start" not in source or re.search(rb"_detrain\.(loop|fit)", source)
+            nodes = list(ast.walk(tree)) if (tree := project.tree(project.script)) else []
+            wrapped = not any(map(calls.is_start, nodes)) or any(map(calls.is_wrapper, nodes))
             modules = (module for name, module in project.modules().items() if name != "__main__")
-            if wrapped or not tracker.in_set_up or any("_detrain" in vars(module) for module in modules):
+            if wrapped or not tracker.in_set_up or any(calls.ALIAS in vars(module) for module in modules):
                 tracker.journal.note("wrapped", True)
             self._session.record_beginning()
 
