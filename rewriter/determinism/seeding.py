@@ -1,4 +1,4 @@
-"""Seed Python's own generators, wake each library's adapter, and give child processes streams of their own."""
+"""Seed Python's own RNGs, wake each library's adapter, and give child processes streams of their own."""
 
 from __future__ import annotations
 
@@ -10,8 +10,10 @@ import random
 from collections.abc import Callable
 from typing import Any
 
+from rewriter import debug
 from rewriter.process import Process, current
 from rewriter.process.entropy import Entropy, derive
+from rewriter.process.spawning import send_to_spawned
 
 STREAM = "_DETRAIN_STREAM"
 _ADAPTERS = os.path.join(os.path.dirname(os.path.dirname(__file__)), "adapters")
@@ -25,6 +27,7 @@ def install(process: Process, seed: int) -> None:
         seed = int(stream)
     elif process.rank:
         seed = derive(seed, "rank", process.rank) % 2**32
+    debug.log(f"the global RNGs are seeded with {seed}")
     process.seed, process.entropy = seed, Entropy(seed)
     process.add_global_state("entropy", process.entropy.read, process.entropy.write)
     _seed_random(process)
@@ -40,8 +43,8 @@ def _wake(process: Process, library: str, _: object) -> None:
 
 
 def _seed_random(process: Process) -> None:
-    def seed(original: Callable[..., None], generator: random.Random, a: Any = None, version: int = 2) -> None:
-        original(generator, process.entropy.draw() if a is None else a, version)
+    def seed(original: Callable[..., None], rng: random.Random, a: Any = None, version: int = 2) -> None:
+        original(rng, process.entropy.draw() if a is None else a, version)
 
     shared = random.seed.__self__  # type: ignore[attr-defined]
     process.patcher.wrap(random.Random, "seed", seed)
@@ -65,35 +68,21 @@ def _follow_children(process: Process) -> None:
         session, process.session, process.child = process.session, None, True
         if session:
             process.forked_from = session
-            session.signals.uninstall()
+            session.detach()
         _enter_stream(process, drawn[0])
 
-    def prepare(original: Callable[[str], dict[str, Any]], name: str) -> dict[str, Any]:
-        return {**original(name), "detrain": _Stream(process.entropy.draw() % 2**32)}
-
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(before=before_fork, after_in_child=after_fork)
-    # A spawned child unpickles this dictionary before it imports the script, and ignores keys that it does not know.
-    process.on_import(
-        "multiprocessing.spawn", lambda spawn: process.patcher.wrap(spawn, "get_preparation_data", prepare)
-    )
+    process.patcher.at_fork(before=before_fork, after_in_child=after_fork)
+    send_to_spawned(process, lambda: process.entropy.draw() % 2**32, _receive_stream)
 
 
 def _enter_stream(process: Process, stream: int) -> None:
-    """Python reseeds `random` in a forked child, and leaves the other generators as they are. So do we."""
+    """Seed a child. Python reseeds `random` in a forked child, and leaves the other RNGs as they are. So do we."""
+    debug.log(f"this child process draws from stream {stream}")
     process.entropy.rebase("child", stream)
     process.global_state["random"].reseed(derive(stream))  # type: ignore[misc]
 
 
-class _Stream:
-    def __init__(self, seed: int) -> None:
-        self.seed = seed
-
-    def __reduce__(self) -> tuple[Callable[[int], None], tuple[int]]:
-        return adopt, (self.seed,)
-
-
-def adopt(stream: int) -> None:
+def _receive_stream(stream: int) -> None:
     process = current()
     if process is None:
         os.environ[STREAM] = str(stream)

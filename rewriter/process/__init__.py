@@ -67,10 +67,6 @@ class Process:
         self.trainers: list[Driver] = []
         self.tracing: list[Callable[[], bool]] = []
         """Each tells whether a library is tracing the script's code into a graph, where our calls must do nothing."""
-        self.devices: dict[str, Callable[[], list[str]]] = {}
-        """By framework, what names the accelerators that it is using."""
-        self.profilers: dict[str, Callable[[Path, int], Any]] = {}
-        """By framework, what makes its profiler from a folder and a rank."""
         self.observers: list[Observer] = []
         self.remembered: dict[str, Any] = {}
         self.session: RunView | None = None
@@ -133,7 +129,7 @@ class Process:
         self, library: str, purpose: str, refused: tuple[type, ...] = (), plugin: str = ""
     ) -> AbstractContextManager[Feature]:
         tables: list[Table] = [self.handlers._registered, self.global_state, self.library_objects]
-        tables += (self.trainers, self.tracing, self.observers, self.devices, self.profilers)
+        tables += (self.trainers, self.tracing, self.observers)
         feature = Feature(library, purpose, self.warn, tables, plugin)
         feature.undo.append(self.handlers._by_class.clear)
         feature.undo += (functools.partial(self.handlers.register, cls, Refused(purpose)) for cls in refused)

@@ -1,18 +1,18 @@
-"""Repeatable bits for the generators that would have asked the system for theirs."""
+"""Repeatable seeds for the RNGs that the script makes without one, which would ask the system for theirs."""
 
 from __future__ import annotations
 
 import contextlib
 import os
-import sys
 import threading
 from collections.abc import Callable, Iterator
-from types import FrameType
 
 import xxhash
 
+from rewriter.script import stack
+
 # These only pass a request on.
-_RELAYS = ("rewriter.", "random", "numpy.random", "multiprocessing", "os")
+_RELAYS = ("random", "numpy.random", "multiprocessing", "os")
 # These make names and ids, which must go on differing between runs.
 _TRULY_RANDOM = frozenset(
     {"clearml", "comet_ml", "filelock", "mlflow", "opentelemetry", "secrets", "sentry_sdk", "tempfile", "uuid", "wandb"}
@@ -25,8 +25,11 @@ def derive(*labels: object) -> int:
 
 
 class Entropy:
-    """Each calling function has a counter of its own. So a library that makes a generator only on first use, or only
-    when its cache is cold, does not shift what the others get in a resumed run."""
+    """Stands in for the system's entropy: each draw follows from the run's seed, the calling function and a count.
+
+    Each function has a count of its own. So a library that makes an RNG only on first use, or only when its cache is
+    cold, does not shift what the others get in a resumed run.
+    """
 
     def __init__(self, seed: int) -> None:
         self._labels: tuple[object, ...] = (seed,)
@@ -36,7 +39,9 @@ class Entropy:
         """Seeders of the RNGs that their library would seed from the system again in a forked child."""
 
     def draw(self) -> int:
-        module, function = _caller()
+        frame = stack.caller(past=_RELAYS)
+        module = stack.module_of(frame).replace("__mp_main__", "__main__") if frame else ""
+        function = frame.f_code.co_name if frame else ""
         if module.partition(".")[0] in _TRULY_RANDOM:
             return int.from_bytes(os.urandom(16), "little")
         labels, counts = getattr(self._thread, "stream", None) or (self._labels, self._counts)
@@ -46,6 +51,7 @@ class Entropy:
 
     @contextlib.contextmanager
     def stream(self, *labels: object) -> Iterator[None]:
+        """Have this thread draw from a stream of its own during the block, as a pool's task does."""
         before = getattr(self._thread, "stream", None)
         self._thread.stream = ((*self._labels[:1], *labels), {})
         try:
@@ -65,13 +71,3 @@ class Entropy:
 
     def write(self, state: tuple[tuple[object, ...], dict[str, int]]) -> None:
         self._labels, self._counts = state[0], dict(state[1])
-
-
-def _caller() -> tuple[str, str]:
-    frame: FrameType | None = sys._getframe(2)
-    while frame is not None:
-        module = str(frame.f_globals.get("__name__"))
-        if not any(module == relay or module.startswith(relay.rstrip(".") + ".") for relay in _RELAYS):
-            return module.replace("__mp_main__", "__main__"), frame.f_code.co_name
-        frame = frame.f_back
-    return "", ""

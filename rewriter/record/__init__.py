@@ -24,7 +24,7 @@ def install(process: Process) -> None:
     if process.settings.tensorboard and process.rank == 0:
         from rewriter.record.scalars import Scalars
 
-        process.observers.append(Scalars(recorder, _events_of(recorder)))
+        process.observers.append(Scalars(recorder))
     if process.settings.profile:
         from rewriter.record.profiling import Profiling, parse_schedule
 
@@ -57,16 +57,11 @@ def _recorder() -> Recorder | None:
 
 
 def _events() -> EventLog | None:
-    """It is looked for at each write, since a spawned rank may have asked for its writer before it had a run."""
-    recorder = _recorder()
-    return _events_of(recorder) if recorder else None
-
-
-def _events_of(recorder: Recorder) -> EventLog:
+    """Find the log. Each write does, since a spawned rank may have asked for its writer before it had a run."""
     from rewriter.record.board import EventLog
 
-    recorder.event_log = recorder.event_log or EventLog(recorder)
-    return recorder.event_log
+    recorder = _recorder()
+    return EventLog.of(recorder) if recorder else None
 
 
 def _folder(name: str) -> Path:

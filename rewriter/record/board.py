@@ -7,14 +7,13 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from rewriter.process.observer import Observer
 from rewriter.record import eventfile
+from rewriter.record.recorder import Recorder
 from rewriter.script.project import read_bytes
 from rewriter.store import disk
-
-if TYPE_CHECKING:
-    from rewriter.record.recorder import Recorder
 
 _PREFIX, _SUFFIX = "events.out.tfevents.", ".detrain"
 
@@ -25,7 +24,7 @@ def number_in(value: Any) -> float:
 
 
 class Board:
-    """Its methods are named as `SummaryWriter`'s. With no step given, the run's own is taken."""
+    """What `tensorboard_writer()` returns, with `SummaryWriter`'s methods. With no step given, it takes the run's."""
 
     def __init__(self, find: Callable[[], EventLog | None]) -> None:
         self._find = find
@@ -57,8 +56,17 @@ class Board:
             log.write(values, step)
 
 
-class EventLog:
-    """Each process adds a file, and first cuts the earlier ones back to the checkpoint that it resumed from."""
+class EventLog(Observer):
+    """The run's event files. Each start adds one, and first cuts the earlier ones back to its checkpoint."""
+
+    @classmethod
+    def of(cls, recorder: Recorder) -> EventLog:
+        process = recorder.process
+        log = next((each for each in process.observers if isinstance(each, cls)), None)
+        if log is None:
+            process.observers.append(log := cls(recorder))
+            process.on_close(log._close)
+        return log
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
@@ -70,7 +78,7 @@ class EventLog:
         if session is None or session.restoring:
             return
         # What a resumed script does on its way to the checkpoint is in the files already.
-        if session.top.pending or any(loop.pending or loop.target for loop in session.active):
+        if session.is_resuming:
             return
         step = session.step + bool(session.active) if step is None else int(step)
         with self._lock, recorder.guarded("the TensorBoard log"):
@@ -83,6 +91,12 @@ class EventLog:
             except OSError:
                 os.ftruncate(self._descriptor, size)  # Half a record would hide all that follows it.
                 raise
+
+    def _close(self) -> None:
+        with self._lock:
+            descriptor, self._descriptor = self._descriptor, None
+        if descriptor is not None:
+            os.close(descriptor)
 
     def _open(self, recorder: Recorder, stamp: int) -> int:
         rank = recorder.process.rank

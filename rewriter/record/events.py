@@ -29,14 +29,14 @@ def append(folder: Path, event: str, /, **fields: object) -> None:
         os.close(descriptor)
 
 
-def read(folder: Path, *handlers: str) -> list[dict[str, Any]]:
+def read(folder: Path, *kinds: str) -> list[dict[str, Any]]:
     """Return the events of these kinds, or all, oldest first. A damaged line is passed over."""
     try:
         lines = read_bytes(str(folder / NAME)).splitlines()
     except FileNotFoundError:
         debug.swallowed()
         return []
-    words = [f'"{kind}"'.encode() for kind in (*handlers, "version")] if handlers else [b""]
+    words = [f'"{kind}"'.encode() for kind in (*kinds, "version")] if kinds else [b""]
     found = []
     for line in lines:
         try:
@@ -48,6 +48,6 @@ def read(folder: Path, *handlers: str) -> list[dict[str, Any]]:
             continue
         if isinstance(version := event.get("version"), int) and version > VERSION:
             raise DetrainError(f"{folder / NAME} has version {version}, which is newer; upgrade detrain-rewrite")
-        if not handlers or event.get("event") in handlers:
+        if not kinds or event.get("event") in kinds:
             found.append(event)
     return found

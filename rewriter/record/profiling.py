@@ -6,18 +6,15 @@ import importlib
 import sys
 from dataclasses import dataclass, fields
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rewriter.errors import DetrainError
-from rewriter.process.observer import Observer
-
-if TYPE_CHECKING:
-    from rewriter.engine.loops import Loop
-    from rewriter.record.recorder import Recorder
+from rewriter.process.observer import LoopView, Observer
+from rewriter.record.recorder import Recorder
 
 
 @dataclass(frozen=True)
-class Schedule:
+class ProfileSchedule:
     wait: int = 1
     warmup: int = 1
     active: int = 3
@@ -35,14 +32,14 @@ class Schedule:
         return done % (self.wait + self.warmup + self.active) == 0
 
 
-def parse_schedule(text: str) -> Schedule | None:
+def parse_schedule(text: str) -> ProfileSchedule | None:
     word = text.strip().lower()
     if word in ("0", "false", "no", "off", "1", "true", "yes", "on"):
-        return Schedule() if word in ("1", "true", "yes", "on") else None
+        return ProfileSchedule() if word in ("1", "true", "yes", "on") else None
     pairs = [part.partition("=")[::2] for part in word.replace(",", " ").split()]
-    names = [field.name for field in fields(Schedule)]
+    names = [field.name for field in fields(ProfileSchedule)]
     if all(name in names and count.isascii() and count.isdigit() for name, count in pairs):
-        schedule = Schedule(**{name: int(count) for name, count in pairs})
+        schedule = ProfileSchedule(**{name: int(count) for name, count in pairs})
         if schedule.active:
             return schedule
     raise DetrainError(
@@ -54,21 +51,21 @@ def parse_schedule(text: str) -> Schedule | None:
 class Profiling(Observer):
     """Steps are counted from the start of this process, so that a resumed run can be profiled too."""
 
-    def __init__(self, recorder: Recorder, schedule: Schedule) -> None:
+    def __init__(self, recorder: Recorder, schedule: ProfileSchedule) -> None:
         self._recorder, self._process, self._schedule = recorder, recorder.process, schedule
         self._profiler: Any = None
         self._done = 0
         self._is_begun = self._is_off = False
 
-    def entered(self, loop: Loop) -> None:
-        if not self._is_begun and not loop.target:
+    def entered(self, loop: LoopView) -> None:
+        if not self._is_begun and not loop.will_restore:
             self._prepare(loop)
 
-    def restored(self, loop: Loop) -> None:
-        if not self._is_begun and not loop.pending:
+    def restored(self, loop: LoopView) -> None:
+        if not self._is_begun and not loop.will_restore_inner:
             self._prepare(loop)
 
-    def stepped(self, loop: Loop) -> None:
+    def stepped(self, loop: LoopView) -> None:
         if self._is_begun:
             self._done += 1
             if self._schedule.ends_cycle(self._done):
@@ -78,7 +75,7 @@ class Profiling(Observer):
     def closed(self, finished: bool) -> None:
         self._stop()
 
-    def _prepare(self, loop: Loop) -> None:
+    def _prepare(self, loop: LoopView) -> None:
         """Set the profiler for the step that comes next."""
         self._is_begun, phase = True, self._schedule.phase(self._done)
         if self._is_off or phase == "wait":

@@ -1,4 +1,4 @@
-"""Writing down the course of a run."""
+"""Write the course of a run to its `events.jsonl`: each start, environment, checkpoint and end."""
 
 from __future__ import annotations
 
@@ -8,28 +8,26 @@ import sys
 import threading
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from rewriter import credentials, debug
 from rewriter.errors import DetrainError
-from rewriter.process.observer import Observer
-from rewriter.record import events, machine, provenance, sources
-from rewriter.store import users_home
-
-if TYPE_CHECKING:
-    from rewriter.engine.loops import Loop
-    from rewriter.process import Process
-    from rewriter.record.board import EventLog
-    from rewriter.store import Checkpoint, Run
+from rewriter.process import Process
+from rewriter.process.observer import LoopView, Observer
+from rewriter.record import events, git, machine, sources
+from rewriter.store import Checkpoint, Run, users_home
 
 
 class Recorder(Observer):
+    """Hears of the run's course on every rank, and writes it down on rank 0."""
+
     folder: Path
     users_home: Path
 
     def __init__(self, process: Process) -> None:
         self.process = process
-        self.event_log: EventLog | None = None
         self.has_lent_folder = False
+        """The script has asked for a folder of this run, so its set-up cannot serve for another."""
         self.resumed_checkpoint = self.last_checkpoint = 0
         """The numbers, in this run, of the checkpoints that were resumed from and last handed to the writer."""
         self._checkpoint: Checkpoint | None = None
@@ -47,6 +45,7 @@ class Recorder(Observer):
         try:
             yield
         except Exception as error:
+            debug.swallowed()
             # That the run's folder could not be made has been said already.
             if self.folder.is_dir():
                 cause = getattr(error, "strerror", None) or (str(error) if type(error) is DetrainError else repr(error))
@@ -61,13 +60,13 @@ class Recorder(Observer):
             arguments, folder, environment = self._launch
             self._start = {
                 "version": events.VERSION,
-                "command": provenance.without_secrets([sys.executable, *arguments], environment),
+                "command": credentials.to_show([sys.executable, *arguments], environment),
                 "folder": folder,
                 "host": machine.host(),
                 "seed": run.record.get("seed"),
                 "ranks": self.process.ranks,
                 "comment": self.process.settings.comment,
-                "git": provenance.git_head(self.process.root),
+                "git": git.head(self.process.root),
             }
             # Only the first loop tells whether a run that was picked for resuming really is this one.
             if checkpoint is None:
@@ -77,7 +76,7 @@ class Recorder(Observer):
         self._start = None
         return self.has_lent_folder
 
-    def entered(self, loop: Loop) -> None:
+    def entered(self, loop: LoopView) -> None:
         if self._versions is None:
             self._note_surroundings()
 

@@ -4,40 +4,37 @@ from __future__ import annotations
 
 import ast
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rewriter import debug
-from rewriter.process.observer import Observer
+from rewriter.process.observer import LoopView, Observer
 from rewriter.record import eventfile
 from rewriter.record.board import EventLog, number_in
+from rewriter.record.recorder import Recorder
 from rewriter.state.code import Frame, Running
-
-if TYPE_CHECKING:
-    from rewriter.engine.loops import Loop
-    from rewriter.record.recorder import Recorder
 
 _TENSOR_LIBRARIES = ("numpy", "torch", "tensorflow", "keras", "jax", "jaxlib")
 _FRAME = Frame()
 
 
 class Scalars(Observer):
-    def __init__(self, recorder: Recorder, log: EventLog) -> None:
-        self._recorder, self._log = recorder, log
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder, self._log = recorder, EventLog.of(recorder)
         self._names: dict[tuple[str, int], list[str]] = {}
         self._outer: dict[str, float] = {}
         self._steps: dict[int, int] = {}
         self._commits: list[tuple[int, float]] = []
         self._began = perf_counter()
 
-    def entered(self, loop: Loop) -> None:
+    def entered(self, loop: LoopView) -> None:
         self._began = perf_counter()
 
-    def restored(self, loop: Loop) -> None:
+    def restored(self, loop: LoopView) -> None:
         with self._recorder.guarded("the TensorBoard log"):
             self._variables(loop)  # So that those of the outer loops, which are logged already, do not seem new.
         self._began = perf_counter()
 
-    def stepped(self, loop: Loop) -> None:
+    def stepped(self, loop: LoopView) -> None:
         values = {"detrain/step_seconds": perf_counter() - self._began}
         with self._recorder.guarded("the TensorBoard log"):
             values |= self._variables(loop)
@@ -62,7 +59,7 @@ class Scalars(Observer):
             number, seconds = self._commits.pop(0)
             self._log.write(eventfile.scalar("detrain/checkpoint_write_seconds", seconds), self._steps.pop(number))
 
-    def _variables(self, innermost: Loop) -> dict[str, float]:
+    def _variables(self, innermost: LoopView) -> dict[str, float]:
         """Return what the innermost loop assigns, and what has changed of what those around it assign."""
         found: dict[str, float] = {}
         for loop in reversed(innermost.session.active):
@@ -76,7 +73,7 @@ class Scalars(Observer):
                     self._outer[tag] = number
         return found
 
-    def _assigned_in(self, loop: Loop) -> list[str]:
+    def _assigned_in(self, loop: LoopView) -> list[str]:
         place = filename, line = loop.frame.f_code.co_filename, loop.line
         if place not in self._names:
             tree = self._recorder.process.project.tree(filename)

@@ -1,20 +1,24 @@
-"""Which code is the user's, and its text as it was when it was loaded."""
+"""Which code is the user's, with its text and its syntax tree as they were when it was loaded."""
 
 from __future__ import annotations
 
 import ast
 import os
 import sys
+import warnings
 from pathlib import Path
 from types import FrameType, ModuleType
 
 from rewriter import debug
+from rewriter.script.calls import ALIAS
 
 _OURS = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _INSTALLED = {"site-packages", "dist-packages"}
 
 
 class Project:
+    """The user's files: the script, and all under the root that is not an installed package."""
+
     def __init__(self, root: Path, script: str) -> None:
         self.root, self.script = root, script
         self.sources: dict[str, bytes] = {}
@@ -27,7 +31,7 @@ class Project:
         self._modules: dict[str, tuple[int, bool]] = {}
         self._loaded: list[int] = []
         self._own: list[str] = []
-        self._trees: dict[str, ast.Module | None] = {}
+        self._trees: dict[tuple[str, bytes], ast.Module | None] = {}
 
     def owns(self, filename: str) -> bool:
         owned = self._owned.get(filename)
@@ -42,7 +46,7 @@ class Project:
         return owned
 
     def owns_frame(self, frame: FrameType) -> bool:
-        return self.owns(frame.f_code.co_filename) or "_detrain" in frame.f_globals
+        return self.owns(frame.f_code.co_filename) or ALIAS in frame.f_globals
 
     def owns_module(self, module: object) -> bool:
         """An instrumented module is the user's wherever it lies."""
@@ -50,7 +54,7 @@ class Project:
             return False
         own = object.__getattribute__(module, "__dict__")  # Lazy modules load on any other access.
         file = own.get("__file__")
-        return "_detrain" in own or (isinstance(file, str) and file.endswith(".py") and self.owns(file))
+        return ALIAS in own or (isinstance(file, str) and file.endswith(".py") and self.owns(file))
 
     def owns_class(self, cls: type) -> bool:
         return self.owns_module(sys.modules.get(str(cls.__module__)))
@@ -74,19 +78,24 @@ class Project:
         return path[len(self._prefix) :].replace(os.sep, "/") if path.startswith(self._prefix) else path
 
     def note_source(self, filename: str) -> None:
+        """Keep the text of a file that Python is loading. It then counts as part of the run's code."""
         if filename not in self.sources:
             with debug.suppress(OSError):
                 self.sources[filename] = read_bytes(filename)
 
     def tree(self, filename: str) -> ast.Module | None:
-        if filename not in self._trees:
-            self.note_source(filename)
-            try:
-                self._trees[filename] = ast.parse(self.sources[filename])
-            except (KeyError, SyntaxError, ValueError, RecursionError):
-                debug.swallowed()
-                self._trees[filename] = None
-        return self._trees[filename]
+        """Return the syntax tree of a loaded file, or None if it cannot be had. Trees are shared: do not edit one."""
+        self.note_source(filename)
+        return self.parse(filename, self.sources[filename]) if filename in self.sources else None
+
+    def parse(self, filename: str, source: bytes) -> ast.Module | None:
+        """Like `tree`, for a file that may never be loaded."""
+        if (filename, source) not in self._trees:
+            self._trees[filename, source] = None
+            with debug.suppress(SyntaxError, ValueError, RecursionError), warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # Python tells of an odd escape when it loads the file.
+                self._trees[filename, source] = ast.parse(source)
+        return self._trees[filename, source]
 
     def while_at(self, filename: str, line: int) -> ast.While | None:
         """Return the `while` statement whose test is on this line."""

@@ -8,6 +8,7 @@ from types import FrameType
 from typing import NoReturn
 
 from rewriter import debug
+from rewriter.script import stack
 
 
 class Launch:
@@ -16,8 +17,10 @@ class Launch:
     def __init__(self, frame: FrameType | None) -> None:
         self.environment, self.folder, self.arguments = dict(os.environ), os.getcwd(), sys.argv[1:]
         self.is_ours = frame is not None and _is_ours(frame)
+        """The process runs nothing but the script, so it may be started again."""
 
     def again(self, **environment: str) -> NoReturn:
+        debug.log(f"starting the process again, with {', '.join(environment) or 'no variable'} set")
         end_children()
         flush()
         os.chdir(self.folder)
@@ -33,13 +36,12 @@ def _is_ours(frame: FrameType) -> bool:
     """Under a debugger, a notebook or a test runner the process is theirs, and starting it again would end them."""
     if frame.f_globals.get("__name__") != "__main__" or sys.flags.interactive or sys.argv[0] in ("", "-", "-c"):
         return False
-    caller = frame.f_back
-    while caller is not None:
+    for caller in stack.frames(frame):
         module = caller.f_globals.get("__spec__")
-        is_launch = caller.f_globals is frame.f_globals  # `run` enters the script from within its own namespace.
-        if not is_launch and getattr(module, "name", "").partition(".")[0] not in ("runpy", "rewriter"):
+        is_script = caller.f_globals is frame.f_globals  # `run` enters the script from within its own namespace.
+        if not is_script and getattr(module, "name", "").partition(".")[0] not in ("runpy", "rewriter"):
+            debug.log(f"the process cannot be started again, because {stack.module_of(caller)} runs the script")
             return False
-        caller = caller.f_back
     return bool(sys.executable)
 
 

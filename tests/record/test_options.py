@@ -7,7 +7,7 @@ import pytest
 from diagnosing import LOOP, RUN, TENSORFLOW, TORCH, plain
 
 from rewriter.errors import DetrainError
-from rewriter.record.profiling import Schedule, parse_schedule
+from rewriter.record.profiling import ProfileSchedule, parse_schedule
 
 # TensorBoard's own readers, which check every checksum. Its marker module keeps it from loading TensorFlow.
 READER = """
@@ -126,7 +126,7 @@ def test_the_schedule(text, phases):
 
 
 def test_a_bad_schedule_is_refused():
-    assert parse_schedule("off") is None and parse_schedule("on") == Schedule()
+    assert parse_schedule("off") is None and parse_schedule("on") == ProfileSchedule()
     for text in ("soon", "active=0", "wait=-1", "skip=2"):
         with pytest.raises(DetrainError, match="is not a schedule"):
             parse_schedule(text)

@@ -6,8 +6,10 @@ import harness
 import pytest
 from diagnosing import LOOP, RUN, command, plain, write
 
+from rewriter import credentials
 from rewriter.errors import DetrainError
-from rewriter.record import events, machine, provenance, sources
+from rewriter.record import events, machine, sources
+from rewriter.record.git import head
 from rewriter.script.project import Project
 
 SAMPLE = harness.ROOT / "fixtures" / "formats" / "record-1"
@@ -63,19 +65,19 @@ def test_a_run_records_its_origin_checkpoints_and_resume(tmp_path, steps):
     ],
 )
 def test_secrets_are_left_out_of_the_command(words, shown):
-    assert " ".join(provenance.without_secrets(words.split(), {"MY_TOKEN": "from-the-shell", "USER": "gpt2"})) == shown
+    assert " ".join(credentials.to_show(words.split(), {"MY_TOKEN": "from-the-shell", "USER": "gpt2"})) == shown
 
 
 def test_the_commit_is_found_in_every_layout(tmp_path):
     main = write(tmp_path / "main", {"sub/file": ""})
     git(main, "init", "-q", "-b", "trial")
-    assert provenance.git_head(main) == {"commit": None, "branch": "trial"}
+    assert head(main) == {"commit": None, "branch": "trial"}
     git(main, "commit", "-q", "--allow-empty", "-m", "first")
     commit = git(main, "rev-parse", "HEAD")
     git(main, "worktree", "add", "-q", "-b", "other", "../linked")
     git(main, "worktree", "add", "-q", "--detach", "../detached")
     git(main, "pack-refs", "--all")
-    found = [provenance.git_head(tmp_path / name) for name in ("main/sub", "linked", "detached")]
+    found = [head(tmp_path / name) for name in ("main/sub", "linked", "detached")]
     assert found == [{"commit": commit, "branch": branch} for branch in ("trial", "other", None)]
 
 

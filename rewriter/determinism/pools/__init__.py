@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from types import ModuleType
 from typing import TYPE_CHECKING
 
@@ -18,11 +17,10 @@ __all__ = ["Library", "PerThread", "Streams", "install", "streams_of"]
 def install(process: Process) -> None:
     streams = streams_of(process)
     process.add_global_state("pools", streams.read, streams.write)
-    # First of all, since it waits for tasks that may still draw from the others.
+    # Ours is read first, since it waits for the tasks that may still draw from the other RNGs.
     for name in [name for name in process.global_state if name != "pools"]:
         process.global_state[name] = process.global_state.pop(name)
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=streams.forked)
+    process.patcher.at_fork(after_in_child=streams.forked)
     made: list[Submitting] = []
 
     def follow(module: ModuleType) -> None:
@@ -30,20 +28,20 @@ def install(process: Process) -> None:
 
         if not made:
             made.append(submitting.Submitting(process))
-            process.handlers.register(waiting.Results, objects.Taken())
-            process.handlers.register(objects.Ready, objects.Promise())
+            process.handlers.register(waiting.Results, objects.ResultsHandler())
+            process.handlers.register(objects.Ready, objects.FutureHandler())
         if module.__name__ == "concurrent.futures":
             made[0].follow_futures(module)
-            process.handlers.register(module.Future, objects.Promise())
+            process.handlers.register(module.Future, objects.FutureHandler())
         elif module.__name__ == "multiprocessing.pool":
             made[0].follow_multiprocessing(module)
-            process.handlers.register(module.Pool, objects.Pool())
-            process.handlers.register(module.AsyncResult, objects.Promise())
+            process.handlers.register(module.Pool, objects.PoolHandler())
+            process.handlers.register(module.AsyncResult, objects.FutureHandler())
         else:
             threads = module.__name__.endswith("thread")
             executor = module.ThreadPoolExecutor if threads else module.ProcessPoolExecutor
             made[0].follow_executor(executor, threads=threads)
-            process.handlers.register(executor, objects.Pool())
+            process.handlers.register(executor, objects.PoolHandler())
 
     for name in (
         "concurrent.futures",

@@ -1,4 +1,4 @@
-"""Pools, futures and streams of results as state.
+"""Pools, futures and streams of results as state: their type handlers and recipes.
 
 One that is there at a loop's entry needs no saving: a resume hands out the same tasks, which give the same results.
 One that was made since is saved by its result.
@@ -10,30 +10,33 @@ import importlib
 from collections import deque
 from typing import Any
 
-from rewriter.determinism.pools.submitting import FACTS, ORDER
-from rewriter.determinism.pools.tasks import Facts
+from rewriter import debug
+from rewriter.determinism.pools.submitting import INFO, ORDER
+from rewriter.determinism.pools.tasks import PoolInfo
 from rewriter.determinism.pools.waiting import Results, is_done
 from rewriter.state.handler import Inexact, Leftover, Parts, Recipe, TypeHandler, Unsavable
 
 _CONTEXTS = ("context", "mp_context")
 
 
-class Pool(TypeHandler):
+class PoolHandler(TypeHandler):
+    """A pool is made again from its arguments. Its only state is that of a lone worker process's RNGs."""
+
     weak = True
 
     def read(self, obj: Any) -> Parts:
-        facts: Facts | None = getattr(obj, FACTS, None)
-        return {"worker": facts.worker_state} if facts and facts.worker_state and not facts.closed else {}
+        info: PoolInfo | None = getattr(obj, INFO, None)
+        return {"worker": info.worker_state} if info and info.worker_state and not info.closed else {}
 
     def write(self, obj: Any, parts: Parts) -> None:
-        if facts := getattr(obj, FACTS, None):
-            facts.worker_state = facts.restored_state = parts.get("worker")
+        if info := getattr(obj, INFO, None):
+            info.worker_state = info.restored_state = parts.get("worker")
 
     def recipe(self, obj: Any) -> Recipe:
-        facts: Facts | None = getattr(obj, FACTS, None)
-        if facts is None or facts.closed:
+        info: PoolInfo | None = getattr(obj, INFO, None)
+        if info is None or info.closed:
             raise Leftover
-        arguments = {name: value for name, value in facts.arguments.items() if value is not None}
+        arguments = {name: value for name, value in info.arguments.items() if value is not None}
         for name in arguments.keys() & _CONTEXTS:
             arguments[name] = arguments[name].get_start_method()
         return new_pool, (type(obj), tuple(arguments), *arguments.values())
@@ -46,7 +49,7 @@ def new_pool(cls: Any, names: tuple[str, ...], *values: Any) -> Any:
     return cls(**arguments)
 
 
-class Promise(TypeHandler):
+class FutureHandler(TypeHandler):
     """A future, or the result of `apply_async` or `map_async`."""
 
     weak = True
@@ -95,7 +98,9 @@ class Ready:
         return self._result
 
 
-class Taken(TypeHandler):
+class ResultsHandler(TypeHandler):
+    """What `map` or `imap` returned is restored by taking as many results as the script had."""
+
     phase = 2
 
     def read(self, obj: Results) -> Parts:
@@ -111,6 +116,7 @@ class Taken(TypeHandler):
             except Exception as error:
                 if obj.taken == before:
                     raise Inexact("a pool gave fewer results than it first did") from error
+                debug.swallowed()  # The task's own error, which the script has had already.
 
     def recipe(self, obj: Results) -> Recipe:
         if not obj.finite and not obj.is_spent:

@@ -1,4 +1,4 @@
-"""Making `random.random` and its like mean the running task's own generator, in that task's thread alone.
+"""Making `random.random` and its like mean the running task's own RNG, in that task's thread alone.
 
 The module's attribute is looked up differently, and not replaced, so every other thread gets the very same function as
 before. Compilers such as Numba and TorchDynamo know these functions by identity.
@@ -13,18 +13,21 @@ from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any
 
+from rewriter.patching.patcher import Patcher
+from rewriter.script import stack
+
 
 class Routed:
     """A descriptor on the module's class, and a stand-in where the script has imported the function by name."""
 
-    def __init__(self, module: ModuleType, name: str, method: str | None, generator: Callable[[], Any]) -> None:
-        self._module, self._name, self._method, self._generator = module, name, method, generator
+    def __init__(self, module: ModuleType, name: str, method: str | None, rng: Callable[[], Any]) -> None:
+        self._module, self._name, self._method, self._rng = module, name, method, rng
 
     def __get__(self, holder: object = None, owner: type | None = None) -> Any:
-        generator = self._generator()
-        if generator is None or ("numba" in sys.modules and _is_called_by_numba()):
+        rng = self._rng()
+        if rng is None or ("numba" in sys.modules and _is_called_by_numba()):
             return vars(self._module)[self._name]
-        return generator if self._method is None else getattr(generator, self._method)
+        return rng if self._method is None else getattr(rng, self._method)
 
     def __set__(self, holder: object, value: object) -> None:
         vars(self._module)[self._name] = value
@@ -37,7 +40,7 @@ class Routed:
 
 
 def _is_called_by_numba() -> bool:
-    return str(sys._getframe(2).f_globals.get("__name__")).startswith("numba.")
+    return stack.module_of(stack.above(2)).startswith("numba.")
 
 
 def by_name(module: str, name: str) -> Any:
@@ -45,16 +48,19 @@ def by_name(module: str, name: str) -> Any:
     return vars(type(found)).get(name) or getattr(found, name)
 
 
-def route(routes: Iterable[tuple[ModuleType, str, str | None]], generator: Callable[[], Any]) -> dict[int, Routed]:
-    """Return the stand-ins by the id of the function that each stands for."""
+def route(
+    patcher: Patcher, routes: Iterable[tuple[ModuleType, str, str | None]], rng: Callable[[], Any]
+) -> dict[int, Routed]:
+    """Send each route to `rng()` unless that is None. Return the stand-ins by the id of the function."""
     by_module: dict[ModuleType, dict[str, Routed]] = defaultdict(dict)
     stand_ins = {}
     for module, name, method in routes:
-        by_module[module][name] = Routed(module, name, method, generator)
+        by_module[module][name] = Routed(module, name, method, rng)
         if method is not None:
             stand_ins[id(vars(module)[name])] = by_module[module][name]
     for module, descriptors in by_module.items():
-        module.__class__ = type("module", (type(module),), {**descriptors, "__reduce__": _reduce_module})
+        routed_class = type("module", (type(module),), {**descriptors, "__reduce__": _reduce_module})
+        patcher.set(module, "__class__", routed_class)
     return stand_ins
 
 
@@ -63,9 +69,9 @@ def _reduce_module(module: ModuleType) -> tuple[Any, ...]:
     return importlib.import_module, (module.__name__,)
 
 
-def rebind(modules: Iterable[ModuleType], stand_ins: dict[int, Routed]) -> None:
+def rebind(patcher: Patcher, modules: Iterable[ModuleType], stand_ins: dict[int, Routed]) -> None:
     """Mend `from random import random` in the project's modules."""
     for module in () if "numba" in sys.modules else modules:
         for name, value in list(vars(module).items()):
             if id(value) in stand_ins:
-                vars(module)[name] = stand_ins[id(value)]
+                patcher.setitem(vars(module), name, stand_ins[id(value)])

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from rewriter import debug
 from rewriter.determinism.pools import routing
 from rewriter.determinism.pools.waiting import Outstanding
 from rewriter.process.entropy import derive
@@ -23,31 +24,33 @@ if TYPE_CHECKING:
 
 @dataclass
 class Stream:
+    """The RNGs of one task that runs in a thread."""
+
     seed: int
-    generators: dict[object, Any] = field(default_factory=dict)
+    rngs: dict[object, Any] = field(default_factory=dict)
     """Each is made when the task first draws from it."""
     handed_out: int = 0
 
 
 class Library:
-    """How tasks get generators of their own in place of a library's global one."""
+    """How tasks get RNGs of their own in place of a library's global one."""
 
     name = ""
-    """That of its ambient state."""
+    """That of its global state."""
 
     def fingerprint(self) -> object:
-        """Return something quick that tells one seeding of the global generator from another; None for our own."""
+        """Return something quick that tells one seeding of the global RNG from another; None for our own."""
         raise NotImplementedError
 
     def reseed(self, seed: int) -> None:
-        """Seed the global generator, as the library's adapter does when it wakes."""
+        """Seed the global RNG, as the library's adapter does when it is installed."""
         raise NotImplementedError
 
     def make(self, seed: int) -> Any:
         raise NotImplementedError
 
     def routes(self) -> Iterator[tuple[ModuleType, str, str | None]]:
-        """List each module attribute that uses the global generator, and the method for it; None is the generator."""
+        """List each module attribute that uses the global RNG, and the method for it; None is the RNG."""
         return iter(())
 
     def surround(self, streams: Streams) -> contextlib.AbstractContextManager[object]:
@@ -65,7 +68,7 @@ class Python(Library):
         return self._shared.getstate()[1][1:3]
 
     def reseed(self, seed: int) -> None:
-        self._shared.seed(derive(seed))  # NumPy's generator is the same algorithm, and gets the plain seed.
+        self._shared.seed(derive(seed))  # NumPy's RNG is the same algorithm, and gets the plain seed.
 
     def make(self, seed: int) -> Any:
         return random.Random(seed)
@@ -98,13 +101,13 @@ class _Thread(threading.local):
 
 
 class Streams(Observer):
-    """It is among the observers only so that adapters can find it."""
+    """Gives out the tasks' seeds, and runs each task on its stream. `streams_of` finds it among the observers."""
 
     def __init__(self, process: Process) -> None:
         self.process = process
         self.libraries: list[Library] = [Python()]
         self.lazy_modules: list[str] = []
-        """Modules with a global generator that their library loads on first use."""
+        """Modules with a global RNG that their library loads on first use."""
         self.outstanding = Outstanding(process)
         self.thread = _Thread()
         self.runs_tasks = False
@@ -130,12 +133,12 @@ class Streams(Observer):
         self._handed_out, self._fingerprints = state[0], dict(state[1])
 
     def _seeding(self) -> list[tuple[str, object]]:
-        """They are kept, because a resumed script may import a library later than it first did."""
+        """Return the libraries' fingerprints. Old ones stay, since a resume may import a library later."""
         self._fingerprints.update((library.name, library.fingerprint()) for library in self.libraries)
         return sorted(item for item in self._fingerprints.items() if item[1] is not None)
 
     def next_seed(self) -> int:
-        """Name the next task. The script's own seeding counts, and no generator of the script's is drawn from."""
+        """Name the next task. The script's own seeding counts, and no RNG of the script's is drawn from."""
         thread = self.thread
         if thread.stream is not None:
             thread.stream.handed_out += 1
@@ -147,16 +150,16 @@ class Streams(Observer):
         return derive(self.process.seed, self._seeding(), self._handed_out)
 
     def generator(self, library: Library) -> Any:
-        """Return the running task's generator, or None outside a task."""
+        """Return the running task's RNG, or None outside a task."""
         stream = self.thread.stream
         if stream is None:
             return None
-        if library not in stream.generators:
-            stream.generators[library] = library.make(derive(stream.seed, library.name))
-        return stream.generators[library]
+        if library not in stream.rngs:
+            stream.rngs[library] = library.make(derive(stream.seed, library.name))
+        return stream.rngs[library]
 
     def prepare_threads(self, function: Any) -> Any:
-        """Route the global generators by thread from now on. Return what to call for a task's function."""
+        """Route the global RNGs by thread from now on. Return what to call for a task's function."""
         while self.lazy_modules:  # One thread could otherwise draw from it while another is still setting it up.
             importlib.import_module(self.lazy_modules.pop())
         if self._routed is None:
@@ -166,12 +169,13 @@ class Streams(Observer):
                 self._route(library)
         if self._modules_seen != len(sys.modules):
             self._modules_seen = len(sys.modules)
-            routing.rebind(self.process.project.modules().values(), self._routed)
+            routing.rebind(self.process.patcher, self.process.project.modules().values(), self._routed)
         return self._routed.get(id(function), function)
 
     def _route(self, library: Library) -> None:
         assert self._routed is not None
-        self._routed.update(routing.route(library.routes(), lambda: self.generator(library)))
+        debug.log(f"a pool has several threads, so each task gets its own RNG for {library.name}")
+        self._routed.update(routing.route(self.process.patcher, library.routes(), lambda: self.generator(library)))
         self._modules_seen = 0
 
     def run_in_thread(self, seed: int, call: Callable[[], Any]) -> Any:

@@ -5,26 +5,28 @@ from __future__ import annotations
 import functools
 import inspect
 import itertools
-import sys
 from collections.abc import Callable, Iterable, Sized
-from types import FrameType, ModuleType
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from rewriter.determinism.pools.streams import streams_of
-from rewriter.determinism.pools.tasks import Facts, LoneTask, Task
+from rewriter.determinism.pools.tasks import LoneTask, PoolInfo, Task
 from rewriter.determinism.pools.waiting import Results
 from rewriter.patching.patcher import require
+from rewriter.script import stack
 
 if TYPE_CHECKING:
     from rewriter.process import Process
 
 Call = Callable[..., Any]
-FACTS = "_detrain_facts"
+INFO = "_detrain_pool"
 ORDER = "_detrain_order"
 """Attributes of a pool, and of the future of one of the script's tasks."""
 
 
 class Submitting:
+    """Wraps the pools' methods, so that each of the script's functions is handed over as a `Task`."""
+
     def __init__(self, process: Process) -> None:
         self.process, self.streams = process, streams_of(process)
         self._order = itertools.count()
@@ -62,11 +64,11 @@ class Submitting:
             require(pool, size)  # No pool tells its number of workers in public.
             arguments = dict(inspect.signature(original).bind(pool, *args, **kwargs).arguments)
             arguments.pop("self", None)
-            setattr(pool, FACTS, Facts(threads(pool), getattr(pool, size), arguments))
+            setattr(pool, INFO, PoolInfo(threads(pool), getattr(pool, size), arguments))
 
         def end(original: Call, pool: Any, *args: Any, **kwargs: Any) -> Any:
-            if hasattr(pool, FACTS):
-                getattr(pool, FACTS).closed = True
+            if hasattr(pool, INFO):
+                getattr(pool, INFO).closed = True
             return original(pool, *args, **kwargs)
 
         self.process.patcher.wrap(cls, "__init__", begin)
@@ -74,14 +76,13 @@ class Submitting:
             self.process.patcher.wrap(cls, name, end)
 
     def _is_scripts(self, pool: Any, function: Any) -> bool:
-        """A library's own tasks are left alone: how many there are may depend on a cache or on the clock."""
-        if not hasattr(pool, FACTS):
+        """Tell whether a task is the script's. How many a library has may depend on a cache or on the clock."""
+        if not hasattr(pool, INFO):
             return False
-        frame: FrameType | None = sys._getframe(1)
-        while frame and (
-            frame.f_globals.get("__name__", "").startswith("rewriter.") or frame.f_code.co_name == "apply"
-        ):
-            frame = frame.f_back
+        # `Pool.apply` only passes the task on to `apply_async`.
+        frame = next(
+            (each for each in stack.frames() if not stack.is_ours(each) and each.f_code.co_name != "apply"), None
+        )
         if frame is not None and self.process.project.owns_frame(frame):
             return True
         while isinstance(function, functools.partial):
@@ -91,15 +92,15 @@ class Submitting:
         return project.owns(code.co_filename) if code else project.owns_class(type(function))
 
     def _task(self, pool: Any, function: Any) -> Task | None:
-        """A lone thread needs none: it draws from the global generators, in the order of the tasks."""
-        facts: Facts = getattr(pool, FACTS)
-        if facts.workers > 1:
-            function = self.streams.prepare_threads(function) if facts.threads else function
-            return Task(function, self.streams.next_seed(), facts.threads)
-        if facts.threads:
+        """Wrap a function. A lone thread needs no `Task`: it draws from the global RNGs, in the tasks' order."""
+        info: PoolInfo = getattr(pool, INFO)
+        if info.workers > 1:
+            function = self.streams.prepare_threads(function) if info.threads else function
+            return Task(function, self.streams.next_seed(), info.threads)
+        if info.threads:
             return None
-        state, facts.restored_state = facts.restored_state, None
-        return LoneTask(function, 0, False, facts.name, state)
+        state, info.restored_state = info.restored_state, None
+        return LoneTask(function, 0, False, info.name, state)
 
     def _promised(self, promise: Any) -> Any:
         setattr(promise, ORDER, next(self._order))
@@ -108,7 +109,7 @@ class Submitting:
 
     def _results(self, pool: Any, source: Any, *, finite: bool) -> Results:
         results = Results(source, finite)
-        if getattr(pool, FACTS).workers == 1:  # Its place in a shared stream must be the same at every link.
+        if getattr(pool, INFO).workers == 1:  # Its place in a shared stream must be the same at every safe point.
             self.streams.outstanding.add(results)
         return results
 

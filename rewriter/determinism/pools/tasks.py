@@ -15,13 +15,14 @@ from rewriter.determinism import seeding
 from rewriter.determinism.pools.streams import streams_of
 from rewriter.process import Current, Process, current
 from rewriter.process.entropy import derive
+from rewriter.process.spawning import CallWhenUnpickled
 from rewriter.workspace.settings import Settings
 
 WorkerState = dict[str, Any]
 
 
 @dataclass(eq=False)
-class Facts:
+class PoolInfo:
     """What we know of one pool."""
 
     threads: bool
@@ -29,11 +30,11 @@ class Facts:
     arguments: dict[str, Any]
     closed: bool = False
     worker_state: WorkerState | None = None
-    """The generators of a lone worker process after its latest task."""
+    """The RNGs of a lone worker process after its latest task."""
     restored_state: WorkerState | None = None
     """The same from a checkpoint, until the next task takes it to the worker."""
     name: str = field(default_factory=lambda: os.urandom(8).hex())
-    by_name: ClassVar[weakref.WeakValueDictionary[str, Facts]] = weakref.WeakValueDictionary()
+    by_name: ClassVar[weakref.WeakValueDictionary[str, PoolInfo]] = weakref.WeakValueDictionary()
 
     def __post_init__(self) -> None:
         self.by_name[self.name] = self
@@ -63,7 +64,7 @@ class Task:
 
 @dataclass
 class LoneTask(Task):
-    """A lone worker process keeps its numbers, so its generators are state: they travel back with every result."""
+    """A lone worker process keeps its numbers, so its RNGs are state: they travel back with every result."""
 
     pool: str = ""
     state: WorkerState | None = None
@@ -78,23 +79,14 @@ class LoneTask(Task):
             for name, global_state in process.global_state.items()
             if global_state.reseed or name in ("entropy", "pools")
         )
-        return _Parcel(self.pool, {name: process.global_state[name].read() for name in list(kept)}, result)
-
-
-@dataclass
-class _Parcel:
-    pool: str
-    state: WorkerState
-    result: Any
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _deliver, (self.pool, self.state, self.result)
+        state = {name: process.global_state[name].read() for name in list(kept)}
+        return CallWhenUnpickled(_deliver, self.pool, state, result)
 
 
 def _deliver(pool: str, state: WorkerState, result: Any) -> Any:
     """Runs as the result is unpickled, so the script gets the bare result."""
-    if facts := Facts.by_name.get(pool):
-        facts.worker_state = state
+    if info := PoolInfo.by_name.get(pool):
+        info.worker_state = state
     return result
 
 

@@ -1,4 +1,4 @@
-"""Tasks that are still running at a link are waited for: what they draw, change and write belongs to it."""
+"""Wait for the tasks that are still running when a snapshot is taken: their work belongs in it."""
 
 from __future__ import annotations
 
@@ -27,6 +27,8 @@ def is_done(promise: Any, seconds: float = 0.0) -> bool:
 
 
 class Outstanding:
+    """The futures and result streams that the main thread has been given, and that may not be done."""
+
     def __init__(self, process: Process) -> None:
         self._process = process
         self._promises: deque[Any] = deque()

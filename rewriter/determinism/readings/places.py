@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import ast
 import enum
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from types import FrameType
 
-from rewriter.determinism.readings.sources import Origin, Source
-from rewriter.determinism.readings.syntax import Syntax, last_name, module_of, parent, place_of, scope_of
+from rewriter import debug
+from rewriter.determinism.readings.sources import Origin, ReadingSource
 from rewriter.determinism.readings.uses import Uses, follow, is_shown
+from rewriter.script import stack
 from rewriter.script.project import Project
+from rewriter.script.syntax import ProjectSyntax, last_name, module_of, parent, place_of, scope_of
 
 # The only functions of libraries whose readings are repeated. Each does nothing with them but name a folder or file.
 _NAMING = {
@@ -25,7 +28,7 @@ _NAMING = {
 }
 # These pass a reading on to their caller.
 _RELAYS = {
-    Origin.RANDOM: ("random", "secrets", "rewriter.adapters.numba", "rewriter.patching.lookalike"),
+    Origin.RANDOM: ("random", "secrets", "rewriter.adapters.numba", "rewriter.patching"),
     Origin.TEMPORARY: ("tempfile",),
 }
 _GENERATED = "<string>"
@@ -34,16 +37,18 @@ _STEP = " < "
 
 
 class Treatment(enum.Enum):
-    TRUE = enum.auto()
-    REPEATED = enum.auto()
-    BOTH = enum.auto()
-    """Repeated for its name, and true for its timer."""
-    TORN = enum.auto()
-    """One use needs the first value and another the true one, which wins."""
+    """What a resume does about the readings at one place."""
+
+    TRUE = "read anew, since it becomes no name or seed"
+    REPEATED = "repeated, since it becomes a name or a seed"
+    BOTH = "repeated for its name, and read anew for its timer"
+    CONFLICT = "read anew, since one use needs that, although another needs the first value"
 
 
 @dataclass(frozen=True)
 class Place:
+    """A call that takes readings, together with the calls that led to it."""
+
     key: str
     """The reading and the project's calls that led to it, innermost first. Lines and print statements do not count."""
     treatment: Treatment
@@ -65,60 +70,72 @@ def treatment(origin: Origin, uses: Uses) -> Treatment:
         if uses.fits_two_values:
             return Treatment.BOTH
         if uses.timer:
-            return Treatment.TORN if surely else Treatment.TRUE
+            return Treatment.CONFLICT if surely else Treatment.TRUE
     if origin in (Origin.PID, Origin.HOST) and (uses.given or uses.sent):
-        return Treatment.TORN
+        return Treatment.CONFLICT
     if origin is Origin.PID and uses.given_as_text:
-        return Treatment.TORN
+        return Treatment.CONFLICT
     return Treatment.REPEATED
 
 
 class Places:
+    """Works out each place when it is first met."""
+
     def __init__(self, project: Project) -> None:
-        self._project, self._syntax = project, Syntax(project)
+        self._project, self._syntax = project, ProjectSyntax(project)
         self._known: dict[tuple[object, ...], Place] = {}
 
-    def find(self, source: Source, frame: FrameType) -> Place | None:
+    def find(self, source: ReadingSource, frame: FrameType) -> Place | None:
         """Return the place of a reading that `frame` took, unless a library took it for its own ends."""
-        relays = _RELAYS.get(source.origin, ())
-        while frame.f_globals.get("__name__") in relays and frame.f_back:
-            frame = frame.f_back
+        if relays := _RELAYS.get(source.origin):
+            frame = next((each for each in stack.frames(frame) if not stack.is_in(each, relays)), frame)
         library = _naming_function(frame)
         if not (library or self._project.owns_frame(frame) or self._is_data_class(frame)):
             return None
-        stack = list(self._stack(frame))
-        identity = (source.name, library, frame.f_code, frame.f_lasti, *((each.f_code, each.f_lasti) for each in stack))
+        frames = list(self._frames(frame))
+        identity = (source.name, library, *((each.f_code, each.f_lasti) for each in (frame, *frames)))
         if identity not in self._known:
-            self._known[identity] = self._examine(source, frame, stack, library)
+            place = self._known[identity] = self._examine(source, frame, frames, library)
+            debug.log(f"{source.name}() at {place.where or library} is {place.treatment.value}")
         return self._known[identity]
+
+    def needing(self, source: ReadingSource) -> list[str]:
+        """Go by the code alone, and return where a source that is not intercepted may become a name or a seed."""
+        found = [module for module in _NAMING if module in sys.modules] if source.name == "now" else []
+        for node in self._syntax.named(source.name):
+            start = parent(node) if getattr(parent(node), "func", None) is node else node
+            if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Load):
+                uses = follow(self._syntax, [start], [], source.is_text)
+                if treatment(source.origin, uses) is not Treatment.TRUE:
+                    found.append(f"{self._project.relative(module_of(node).filename)}:{node.lineno}")
+        return found
 
     def _is_data_class(self, frame: FrameType) -> bool:
         return frame.f_code.co_filename == _GENERATED and self._project.owns(frame.f_globals.get("__file__") or "")
 
-    def _stack(self, frame: FrameType | None) -> Iterator[FrameType]:
-        """Who imports a module first may differ between starts, so the stack ends with the module."""
-        while frame is not None:
+    def _frames(self, start: FrameType) -> Iterator[FrameType]:
+        """Yield the project's frames. Who imports a module first may differ between starts, so they end with it."""
+        for frame in stack.frames(start):
             if self._project.owns_frame(frame) and frame.f_code.co_filename != _GENERATED:
                 yield frame
                 if frame.f_code.co_name == "<module>":
                     return
-            frame = frame.f_back
 
-    def _examine(self, source: Source, frame: FrameType, stack: list[FrameType], library: str | None) -> Place:
-        calls = [self._syntax.calls_at(each) for each in stack]
+    def _examine(self, source: ReadingSource, frame: FrameType, frames: list[FrameType], library: str | None) -> Place:
+        calls = [self._syntax.calls_at(each) for each in frames]
         starts: list[ast.AST] = []
         if frame.f_code.co_filename == _GENERATED:
             named = self._syntax.named(source.name)
             starts += (node for node in named if getattr(parent(node), "arg", None) == "default_factory")
-        elif stack and not library:
+        elif frames and not library:
             calls[0] = [call for call in calls[0] if source.origin in _RELAYS or _is_call_of(call, source, frame)]
             starts += calls[0]
-        steps = [self._step(each, found) for each, found in zip(stack, calls, strict=True)]
+        steps = [self._step(each, found) for each, found in zip(frames, calls, strict=True)]
         key = f"{source.name} in {_STEP.join([library, *steps] if library else steps)}"
+        where = f"{self._project.relative(frames[0].f_code.co_filename)}:{frames[0].f_lineno}" if frames else ""
         if library or source.origin is Origin.TEMPORARY:
-            return Place(key, Treatment.REPEATED)
+            return Place(key, Treatment.REPEATED, where=where)
         uses = follow(self._syntax, starts, [call for found in calls[1:] for call in found], source.is_text)
-        where = f"{self._project.relative(stack[0].f_code.co_filename)}:{stack[0].f_lineno}" if stack else ""
         return Place(key, treatment(source.origin, uses), uses.seed, where)
 
     def _step(self, frame: FrameType, calls: list[ast.Call]) -> str:
@@ -147,7 +164,7 @@ def _code_of(function: object) -> object:
     return getattr(function, "__code__", None)
 
 
-def _is_call_of(call: ast.Call, source: Source, frame: FrameType) -> bool:
+def _is_call_of(call: ast.Call, source: ReadingSource, frame: FrameType) -> bool:
     """Compiled code has no frame, so its own readings seem to come from the project's line that called it."""
     name = last_name(call.func)
     # Before Python 3.13, `f_locals` would undo what a restore has written to a frame; an alias is nearly always global.

@@ -9,20 +9,21 @@ import gc
 import operator
 import os
 import random
-import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import FrameType, MethodType, ModuleType
-from typing import TYPE_CHECKING, Any
+from types import FrameType, ModuleType
+from typing import Any
 
 from rewriter import debug
-
-if TYPE_CHECKING:
-    from rewriter.process import Process
+from rewriter.patching.stand_in import StandIn
+from rewriter.process import Process
+from rewriter.script import stack
 
 
 class Origin(enum.Enum):
+    """What a reading is of, as a warning words it."""
+
     CLOCK = "the time"
     UUID = "a UUID"
     RANDOM = "random bytes"
@@ -32,14 +33,15 @@ class Origin(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Source:
+class ReadingSource:
+    """A function that gives readings."""
+
     name: str
     origin: Origin
     is_text: bool = False
 
 
-Gate = Callable[[], bool]
-Take = Callable[[Source, Any, FrameType], Any]
+Take = Callable[[ReadingSource, Any, FrameType], Any]
 
 # For each function, the number of arguments before the one that would give it a time.
 _CLOCKS = {"time": 0, "time_ns": 0, "localtime": 0, "gmtime": 0, "ctime": 0, "asctime": 0, "strftime": 1}
@@ -50,70 +52,67 @@ _OTHERS = {
     "socket": {"gethostname": Origin.HOST, "getfqdn": Origin.HOST},
     "uuid": {"uuid1": Origin.UUID, "uuid4": Origin.UUID, "uuid7": Origin.UUID},
 }
+_CLASS_METHODS = {"now": datetime.datetime, "utcnow": datetime.datetime, "today": datetime.date}
 
 
-class Hook(functools.partial[Any]):
-    """Stands in for a built-in function. Like that, it is pickled by name, and a class does not bind it as a method."""
+class _ClassMethod(StandIn):
+    """Stands in for the function of one of `datetime`'s class methods."""
 
-    __name__: str
-
-    def __get__(self, instance: object, owner: type | None = None) -> Hook:
-        return self
-
-    def __reduce__(self) -> str:
-        return self.__name__
-
-
-class _MethodHook(Hook):
-    """Stands in for a class method of `datetime`."""
-
-    def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return MethodType(self, owner or type(instance))
-
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[Any, ...]:
         return operator.attrgetter(f"{self.__name__}.__func__"), (datetime.datetime,)
 
 
-def install(process: Process, is_setting_up: Gate, take: Take) -> None:
-    """While `is_setting_up()`, each reading goes through `take(source, value, caller)`."""
+@functools.cache
+def _class_method(name: str) -> _ClassMethod:
+    """There is one for all runs, so that `now = datetime.now` goes on working in the next."""
+    return _ClassMethod("datetime", name, vars(_CLASS_METHODS[name])[name])
 
-    def intercept(original: Callable[..., Any], source: Source, before_time: int | None = None) -> Callable[..., Any]:
-        def read(*args: Any, **kwargs: Any) -> Any:
+
+def install(process: Process, is_setting_up: Callable[[], bool], take: Take) -> list[ReadingSource]:
+    """While `is_setting_up()`, send each reading through `take(source, value, caller)`.
+
+    Return the sources that could not be intercepted.
+    """
+    patcher, missed = process.patcher, []
+
+    def wrapper(source: ReadingSource, before_time: int | None = None) -> Callable[..., Any]:
+        def read(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             value = original(*args, **kwargs)
             if is_setting_up() and (before_time is None or args[before_time:] in ((), (None,))):
-                return take(source, value, sys._getframe(1))
+                return take(source, value, stack.above(2))
             return value
 
-        return functools.update_wrapper(read, original)
+        return read
 
-    def hook(module: ModuleType, name: str, source: Source, before_time: int | None = None) -> None:
-        if original := getattr(module, name, None):
-            stand_in = functools.update_wrapper(Hook(intercept(original, source, before_time)), original)
-            stand_in.__module__, stand_in.__name__ = module.__name__, name
-            process.patcher.set(module, name, stand_in)
-
-    def hook_others(module: ModuleType) -> None:
+    def patch_others(module: ModuleType) -> None:
         for name, origin in _OTHERS[module.__name__].items():
-            hook(module, name, Source(name, origin))
+            if hasattr(module, name):
+                patcher.stand_in(module, name, wrapper(ReadingSource(name, origin)))
 
-    def hook_temporary(tempfile: ModuleType) -> None:
+    def patch_temporary(tempfile: ModuleType) -> None:
         # A name that is taken is passed over by `tempfile` itself, so a repeated one can do no harm.
         if names := getattr(tempfile, "_RandomNameSequence", None):
-            process.patcher.set(names, "__next__", intercept(names.__next__, Source("tempfile", Origin.TEMPORARY)))
+            patcher.wrap(names, "__next__", wrapper(ReadingSource("tempfile", Origin.TEMPORARY)))
 
     for name, before_time in _CLOCKS.items():
-        hook(time, name, Source(name, Origin.CLOCK, is_text=name in _SPELLING), before_time)
+        patcher.stand_in(time, name, wrapper(ReadingSource(name, Origin.CLOCK, is_text=name in _SPELLING), before_time))
     for library in _OTHERS:
-        process.on_import(library, hook_others)
-    process.on_import("tempfile", hook_temporary)
+        process.on_import(library, patch_others)
+    process.on_import("tempfile", patch_temporary)
     if hasattr(random, "_urandom"):  # `secrets` and `SystemRandom` go through this private name.
-        process.patcher.set(random, "_urandom", os.urandom)
-    for cls, name in ((datetime.datetime, "now"), (datetime.datetime, "utcnow"), (datetime.date, "today")):
-        # Without `ctypes`, as on another interpreter, these readings are not repeated.
-        with debug.suppress(ImportError, AttributeError, TypeError):
-            original = vars(cls)[name]
-            method = _MethodHook(intercept(original, Source(name, Origin.CLOCK)))
-            process.patcher.set(_Builtin(cls), name, functools.update_wrapper(method, original))
+        patcher.set(random, "_urandom", os.urandom)
+    for name, cls in _CLASS_METHODS.items():
+        source = ReadingSource(name, Origin.CLOCK)
+        try:
+            stand_in = _class_method(name)
+            patcher.set(_Builtin(cls), name, classmethod(stand_in))
+        except (ImportError, AttributeError, TypeError):
+            debug.swallowed()
+            missed.append(source)
+        else:
+            stand_in.redirect(wrapper(source))
+            patcher.on_undo(functools.partial(stand_in.redirect, None))
+    return missed
 
 
 class _Builtin:

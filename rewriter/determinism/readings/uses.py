@@ -4,25 +4,46 @@ from __future__ import annotations
 
 import ast
 import enum
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from rewriter.determinism.readings import flow, vocabulary
-from rewriter.determinism.readings.syntax import (
-    Function,
-    Syntax,
-    ancestors,
-    dotted,
-    last_name,
-    parent,
-    scope_of,
-    text_of,
-)
+from rewriter.script import flow
+from rewriter.script.syntax import Function, ProjectSyntax, ancestors, dotted, last_name, parent, scope_of, text_of
 
 _MOST_VISITS = 3000
 
+# What libraries' functions and keywords do with a value, going by their names. Any other leaves a number true.
+_SHOWS = re.compile(
+    r"(.*\.)?(p?print|debug|info|warn(ing)?|error|exception|critical|set_description|(stdout|stderr|tqdm)\.write)"
+)
+_SEEDS = re.compile(r"(?i)seed|random_?state|rng|^random$|pcg64|philox|mt19937|sfc64")
+_TAKES_PATH = re.compile(
+    r"(.*\.)?(path\.join|osp\.join|joinpath|\w*Path|makedirs|mkdir|chdir|open|mk[ds]temp|\w*(FileHandler|Writer|writer))"
+)
+_NAMES_PATH = re.compile(r"(?i)(dir|directory|folder|path|file|filename)$")
+_REACHES_OUT = re.compile(
+    r"(?i)hmac|jwt|(^|[._])sign(ature)?($|_)|requests|httpx|urlopen|\.request$|\.post$|headers|auth|sharedmemory"
+)
+_STRICT_ABOUT_CLASSES = re.compile(r"(?i)yaml|toml|omegaconf|save")
+_NAMES_SECRET = re.compile(r"(?i)token|secret|passw|key$|nonce|salt")
+_SPELLS = re.compile(r"str|repr|format|strftime|isoformat|ctime|asctime|hex|hexdigest|join|dumps|.*encode|decode")
+_SCRAMBLES = re.compile(r"hash|md5|sha\d+|blake2.|crc32|adler32|from_bytes|unpack|frombuffer|modf")
+_CONVERTS = re.compile(
+    r"u?int\d*|float\d*|round|floor|ceil|trunc|abs|min|max|localtime|gmtime|mktime|(utc)?fromtimestamp"
+    r"|tensor|array|Timestamp|UUID"
+)
+_PARSES = ("int", "float", "strptime", "fromisoformat")
+_PASSES_ON = ("field", "copy", "deepcopy", "list", "tuple", "loop", "loop_while")
+_HAVE_DEFAULTS = ("get", "getattr", "getenv", "pop")
+_COLLECTS = ("append", "appendleft", "add", "insert", "extend", "put")
+_LOOKS_LIKE_PATH = re.compile(r"\S*[/\\]\S*|\S*\.[A-Za-z]\w{0,11}")
+_LIVE_ADDRESS = re.compile(r"(https?|tcp|file|grpc|wss?)://|/proc\b")
+
 
 class Form(enum.IntEnum):
+    """What has become of a reading, on its way through the code."""
+
     RAW = enum.auto()
     NUMBER = enum.auto()
     """Converted, but still a time."""
@@ -54,6 +75,8 @@ class _Value:
 
 @dataclass
 class Uses:
+    """All that a reading was found to be used for."""
+
     seed: bool = False
     path: bool = False
     path_like: bool = False
@@ -74,11 +97,11 @@ class Uses:
 
 def is_shown(node: ast.AST) -> bool:
     """Tell whether an expression is part of what is printed or logged."""
-    return any(isinstance(each, ast.Call) and vocabulary.SHOWS.fullmatch(dotted(each.func)) for each in ancestors(node))
+    return any(isinstance(each, ast.Call) and _SHOWS.fullmatch(dotted(each.func)) for each in ancestors(node))
 
 
-def follow(syntax: Syntax, starts: Iterable[ast.AST], callers: list[ast.Call], is_text: bool) -> Uses:
-    """`callers` are the calls on the stack, to which alone the functions that they called will return."""
+def follow(syntax: ProjectSyntax, starts: Iterable[ast.AST], callers: list[ast.Call], is_text: bool) -> Uses:
+    """Follow a reading from the expressions in `starts`. A function on the stack returns only to its `callers`."""
     walk = _Walk(syntax, callers)
     walk.go(starts, _Value(Form.TEXT if is_text else Form.RAW))
     while walk.waiting and len(walk.seen) < _MOST_VISITS:
@@ -87,7 +110,7 @@ def follow(syntax: Syntax, starts: Iterable[ast.AST], callers: list[ast.Call], i
 
 
 class _Walk:
-    def __init__(self, syntax: Syntax, callers: list[ast.Call]) -> None:
+    def __init__(self, syntax: ProjectSyntax, callers: list[ast.Call]) -> None:
         self.syntax, self.callers, self.uses = syntax, callers, Uses()
         self.waiting: list[tuple[ast.AST, _Value]] = []
         self.seen: set[tuple[ast.AST, _Value]] = set()
@@ -140,7 +163,7 @@ class _Walk:
                 if value.form is not Form.HELD or last_name(above) in ("encode", "items"):
                     self.go(
                         [above],
-                        value.turned(Form.TEXT if vocabulary.SPELLS.fullmatch(last_name(above)) else Form.NUMBER),
+                        value.turned(Form.TEXT if _SPELLS.fullmatch(last_name(above)) else Form.NUMBER),
                     )
             case ast.Subscript(value=holder) if holder is node and value.form is not Form.HELD:
                 self.go([above], value)
@@ -185,12 +208,12 @@ class _Walk:
     def _keep(self, name: str, value: _Value) -> None:
         """The value becomes an attribute, or an entry under a string key."""
         if value.form in (Form.TEXT, Form.SCRAMBLED):
-            self._name("path" if vocabulary.NAMES_PATH.search(name) else "label", value)
+            self._name("path" if _NAMES_PATH.search(name) else "label", value)
         if name:
             self.go(flow.field_readers(self.syntax, name), self._called(name, value))
 
     def _called(self, name: str, value: _Value) -> _Value:
-        self.uses.sent |= bool(vocabulary.NAMES_SECRET.search(name))
+        self.uses.sent |= bool(_NAMES_SECRET.search(name))
         if not name.lower().endswith("seed"):
             return value
         self._name("seed", value)
@@ -208,10 +231,10 @@ class _Walk:
     def _compose(self, text: ast.AST, value: _Value) -> _Value | None:
         """The value is put into a longer text. Return that, unless it is an address."""
         literal = "_".join(filter(None, map(text_of, _pieces(text))))
-        if vocabulary.LIVE_ADDRESS.search(literal):
+        if _LIVE_ADDRESS.search(literal):
             self.uses.sent = True
             return None
-        if vocabulary.LOOKS_LIKE_PATH.fullmatch(literal) and not is_shown(text):
+        if _LOOKS_LIKE_PATH.fullmatch(literal) and not is_shown(text):
             self._name("path_like", value)
             value = replace(value, in_path=True)
         return value.turned(Form.TEXT)
@@ -249,30 +272,30 @@ class _Walk:
     def _pass(self, call: ast.Call, argument: ast.AST, value: _Value) -> None:
         callee, name = dotted(call.func), last_name(call.func)
         keyword = argument.arg or "" if isinstance(argument, ast.keyword) else ""
-        if vocabulary.SHOWS.fullmatch(callee):
+        if _SHOWS.fullmatch(callee):
             return
-        if vocabulary.REACHES_OUT.search(callee) or vocabulary.REACHES_OUT.search(keyword):
+        if _REACHES_OUT.search(callee) or _REACHES_OUT.search(keyword):
             self.uses.sent = True
-        if vocabulary.STRICT_ABOUT_CLASSES.search(callee) and (value.form is Form.RAW or value.holds_raw):
+        if _STRICT_ABOUT_CLASSES.search(callee) and (value.form is Form.RAW or value.holds_raw):
             self.uses.fits_two_values = False
         receivers = list(flow.parameters(self.syntax, call, argument))
         for receiver in receivers:
             self._assign(receiver, value)
-        if vocabulary.TAKES_PATH.fullmatch(callee):
+        if _TAKES_PATH.fullmatch(callee):
             self._name("path", value)
         elif name == "format" and isinstance(call.func, ast.Attribute):
             self.go([call], self._compose(call, value))
-        elif vocabulary.SPELLS.fullmatch(name):
+        elif _SPELLS.fullmatch(name):
             self.go([call], value.turned(Form.TEXT))
-        elif vocabulary.SCRAMBLES.fullmatch(name):
+        elif _SCRAMBLES.fullmatch(name):
             self.go([call], value.turned(Form.SCRAMBLED))
-        elif name in vocabulary.PARSES and value.form is Form.TEXT:
+        elif name in _PARSES and value.form is Form.TEXT:
             self.go([call], replace(value, form=Form.NUMBER))
-        elif vocabulary.CONVERTS.fullmatch(name):
+        elif _CONVERTS.fullmatch(name):
             self.go([call], value.turned(Form.NUMBER))
-        elif name in vocabulary.PASSES_ON or (name in vocabulary.HAVE_DEFAULTS and argument in call.args[1:]):
+        elif name in _PASSES_ON or (name in _HAVE_DEFAULTS and argument in call.args[1:]):
             self.go([call], value)
-        elif name in vocabulary.COLLECTS and isinstance(call.func, ast.Attribute):
+        elif name in _COLLECTS and isinstance(call.func, ast.Attribute):
             self._assign(call.func.value, value)
         elif keyword == "default" and name in ("add_argument", "option"):
             self._keep(_option(call), value)
@@ -281,10 +304,10 @@ class _Walk:
 
     def _give(self, call: ast.Call, keyword: str, value: _Value) -> None:
         """The value goes into a library."""
-        if vocabulary.SEEDS.search(keyword or last_name(call.func)) or dotted(call.func).endswith("random.key"):
+        if _SEEDS.search(keyword or last_name(call.func)) or dotted(call.func).endswith("random.key"):
             self._name("seed", value)
             self.uses.fits_two_values &= value.form is not Form.RAW  # Generators are strict about a seed's class.
-        elif vocabulary.NAMES_PATH.search(keyword):
+        elif _NAMES_PATH.search(keyword):
             self._name("path", value)
         elif value.form is not Form.HELD:
             self._keep(keyword, value)

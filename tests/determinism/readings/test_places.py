@@ -15,7 +15,6 @@ import pytest
 
 from rewriter.determinism.readings import sources
 from rewriter.determinism.readings.places import Places, Treatment
-from rewriter.patching.imports import ImportWatcher
 from rewriter.patching.patcher import Patcher
 from rewriter.script.project import Project
 
@@ -40,15 +39,13 @@ def places(folder, code, **modules):
     scope = vars(sys.modules.setdefault("script", ModuleType("script")))
     scope |= {name: MagicMock() for name in LIBRARIES.split()} | real
     scope |= {"__name__": "script", "__file__": str(script)}
-    patcher, watcher = Patcher(), ImportWatcher()
-    sources.install(SimpleNamespace(patcher=patcher, on_import=watcher.watch), lambda: not busy, take)
+    patcher = Patcher()
+    sources.install(SimpleNamespace(patcher=patcher, on_import=patcher.on_import), lambda: not busy, take)
     try:
         exec(compile(script.read_text(), str(script), "exec"), scope)
     finally:
         patcher.undo()
         del sys.modules["script"]
-        if watcher in sys.meta_path:
-            sys.meta_path.remove(watcher)
     return [place for place in found if place]
 
 
@@ -134,7 +131,7 @@ BOTH = [
     "class T:\n def __init__(self): self.at = time.time()\n def a(self): open(str(self.at))\n"
     " def b(self, now): return now - self.at\nT()",
 ]
-TORN = [
+CONFLICT = [
     "start = time.time(); makedirs(str(start)); end = 7; took = end - start; lib.yaml.dump({'start': start})",
     "start = int(time.time()); makedirs(str(start)); end = 7; took = end - start",
     "cfg.start = time.time(); makedirs(str(cfg.start)); end = 7; took = end - cfg.start",
@@ -145,7 +142,7 @@ TORN = [
 
 
 @pytest.mark.parametrize(
-    ("code", "wanted"), [(code, name) for name in ("REPEATED", "TRUE", "BOTH", "TORN") for code in globals()[name]]
+    ("code", "wanted"), [(code, name) for name in ("REPEATED", "TRUE", "BOTH", "CONFLICT") for code in globals()[name]]
 )
 def test_a_reading_is_treated_by_what_it_becomes(tmp_path, code, wanted):
     assert places(tmp_path, code)[-1].treatment is Treatment[wanted]

@@ -1,16 +1,14 @@
-"""Where a run came from: its command, with secrets left out, and its commit."""
+"""The commit that a run's code came from."""
 
 from __future__ import annotations
 
 from pathlib import Path
 
-from rewriter import credentials, debug
+from rewriter import debug
 from rewriter.script.project import read_bytes
 
-without_secrets = credentials.to_show
 
-
-def git_head(root: Path) -> dict[str, str | None] | None:
+def head(root: Path) -> dict[str, str | None] | None:
     """Return the commit and the branch. Reading git's files takes a hundredth of the time that starting it does."""
     folder = next((above / ".git" for above in (root, *root.parents) if (above / ".git").exists()), None)
     if folder is None:

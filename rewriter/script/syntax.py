@@ -1,4 +1,7 @@
-"""Look-ups in the syntax trees of the project's modules, those that are yet to be imported included."""
+"""Look-ups in the syntax trees of the project's modules, those that are yet to be imported included.
+
+The functions that go up a tree work on nodes that came from a `ProjectSyntax`, which links each to its parent.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +10,6 @@ import itertools
 import os
 import re
 import sys
-import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 from types import FrameType
@@ -33,7 +35,7 @@ def scope_of(node: ast.AST) -> ast.AST:
     return next(each for each in ancestors(node) if isinstance(each, _SCOPES))
 
 
-def module_of(node: ast.AST) -> Module:
+def module_of(node: ast.AST) -> ModuleIndex:
     return vars([node, *ancestors(node)][-1])["module"]  # type: ignore[no-any-return]
 
 
@@ -56,17 +58,11 @@ def place_of(node: ast.AST) -> tuple[int, int]:
     return getattr(node, "lineno", 0), getattr(node, "col_offset", 0)
 
 
-class Module:
-    def __init__(self, filename: str, source: bytes) -> None:
-        folder, file = os.path.split(filename)
-        self.name = os.path.basename(folder) if file == "__init__.py" else file.removesuffix(".py")
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # Python has told of an odd escape already.
-                self.tree = ast.parse(source)
-        except (SyntaxError, ValueError, RecursionError):
-            debug.swallowed()
-            self.tree = ast.Module([], [])
+class ModuleIndex:
+    """One module's tree, with its names and calls listed."""
+
+    def __init__(self, filename: str, tree: ast.Module | None) -> None:
+        self.filename, self.tree = filename, tree or ast.Module([], [])
         vars(self.tree)["module"] = self
         self.named: dict[str, list[ast.AST]] = defaultdict(list)
         """The variables, attributes, string keys, definitions, parameters and imports, by name."""
@@ -99,11 +95,13 @@ class Module:
         return self.tree
 
 
-class Syntax:
+class ProjectSyntax:
+    """Finds nodes across the project. It follows `import` statements to the files that are not loaded yet."""
+
     def __init__(self, project: Project) -> None:
         self._project = project
         self._sources: dict[str, bytes] = {}
-        self._modules: dict[str, Module] = {}
+        self._modules: dict[str, ModuleIndex] = {}
 
     def calls_at(self, frame: FrameType) -> list[ast.Call]:
         """Return the call that a frame is making, or all on its line where Python does not tell the columns."""
@@ -121,11 +119,11 @@ class Syntax:
         files = [file for file, source in self._sources.items() if name.encode() in source]
         return [node for file in files for node in self._module(file).named.get(name, ())]
 
-    def _module(self, filename: str) -> Module:
+    def _module(self, filename: str) -> ModuleIndex:
         filename = os.path.abspath(filename)
         if filename not in self._modules:
             self._read(filename)
-            self._modules[filename] = Module(filename, self._sources[filename])
+            self._modules[filename] = ModuleIndex(filename, self._project.parse(filename, self._sources[filename]))
         return self._modules[filename]
 
     def _read(self, filename: str) -> None:

@@ -5,16 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from rewriter.determinism.readings.syntax import (
-    Function,
-    Syntax,
-    ancestors,
-    last_name,
-    module_of,
-    parent,
-    place_of,
-    scope_of,
-)
+from rewriter.script.syntax import Function, ProjectSyntax, ancestors, last_name, module_of, parent, place_of, scope_of
 
 
 def _is_read(node: ast.AST) -> bool:
@@ -24,13 +15,13 @@ def _is_read(node: ast.AST) -> bool:
     return isinstance(node, ast.Call)
 
 
-def field_readers(syntax: Syntax, name: str) -> list[ast.AST]:
-    """Attributes and string keys are matched by name alone, whatever object has them."""
+def field_readers(syntax: ProjectSyntax, name: str) -> list[ast.AST]:
+    """Return the expressions that read an attribute or a string key of this name, whatever object has it."""
     nodes = (node for node in syntax.named(name) if _is_read(node) and not isinstance(node, ast.Name))
     return [node for node in nodes if getattr(parent(node), "func", None) is not node]
 
 
-def variable_readers(syntax: Syntax, name: str, target: ast.AST) -> Iterator[ast.AST]:
+def variable_readers(syntax: ProjectSyntax, name: str, target: ast.AST) -> Iterator[ast.AST]:
     """Yield the expressions that may read what was assigned to the variable or parameter `target`."""
     module = module_of(target)
     home = module.binder(name, scope_of(target))
@@ -71,7 +62,7 @@ def _may_see(reader: ast.AST, target: ast.AST, namesakes: list[ast.AST]) -> bool
     return True
 
 
-def parameters(syntax: Syntax, call: ast.Call, argument: ast.AST) -> Iterator[ast.AST]:
+def parameters(syntax: ProjectSyntax, call: ast.Call, argument: ast.AST) -> Iterator[ast.AST]:
     """Yield what receives an argument in the project's functions and data classes that bear the called name."""
     names = [last_name(call.func)]
     if names == ["__init__"]:
@@ -114,7 +105,7 @@ def default_of(signature: ast.arguments, value: ast.AST) -> list[ast.arg]:
     return [parameter for parameter, default in pairs if default is value]
 
 
-def results(syntax: Syntax, function: Function) -> Iterator[ast.AST]:
+def results(syntax: ProjectSyntax, function: Function) -> Iterator[ast.AST]:
     """Yield the calls of a function, or the readers of a property."""
     for node in syntax.named(function.name):
         if isinstance(node, (ast.Name, ast.Attribute)) and _is_read(node):
