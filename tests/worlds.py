@@ -19,7 +19,7 @@ def bare_process(*adapters):
 
 
 def difference(process, world, change):
-    baseline = Baseline(process, world)
+    baseline = Baseline(process.state, world)
     baseline.fingerprint()
     change(world)
     saved = capture(baseline)
@@ -37,7 +37,7 @@ def carried(process, set_up, change):
     first, second = set_up(), set_up()
     saved = difference(process, first, change)
     assert not saved.problems
-    restore(Baseline(process, second), saved.objects, saved.tensors)
+    restore(Baseline(process.state, second), saved.objects, saved.tensors)
     return first, second
 
 

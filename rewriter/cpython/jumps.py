@@ -2,8 +2,8 @@
 
 Running it there costs an item or more, and never arrives if the generator keeps its position in an object that is
 restored already. So its frame's instruction, the height of its stack and its state are written as they were saved. As
-in `slots`, the offsets are measured and proved at import. Python 3.10 keeps more than these, and 3.14 keeps them
-otherwise, so there `AVAILABLE` is false.
+in `frames`, the self-test measures the offsets. Python 3.10 keeps more than these, and 3.14 keeps them otherwise, so
+there `available()` is false.
 """
 
 from __future__ import annotations
@@ -16,8 +16,7 @@ from typing import Any
 
 import xxhash
 
-from rewriter import debug
-from rewriter.cpython import slots
+from rewriter.cpython import frames, switch
 
 Spot = tuple[int, int, int]
 """A digest of the code and of Python's version, the instruction's distance from the code object, and the state."""
@@ -34,29 +33,29 @@ class _Fields:
 
 def signature(generator: Any) -> int:
     code = generator.gi_code
-    return xxhash.xxh3_64_intdigest(repr((sys.hexversion, code.co_code, slots.names(code))).encode())
+    return xxhash.xxh3_64_intdigest(repr((sys.hexversion, code.co_code, frames.names(code))).encode())
 
 
 def spot(generator: Any, stack: dict[int, Any]) -> Spot | None:
     """Return where a live generator waits, unless it has more than `stack`: a call under way, or an exception."""
-    if not AVAILABLE or any(isinstance(held, BaseException) for held in gc.get_referents(generator)):
+    if any(isinstance(held, BaseException) for held in gc.get_referents(generator)):
         return None
     fields, code = _Fields(generator), generator.gi_code
-    if fields.top.value != len(slots.names(code)) + len(stack):
+    if fields.top.value != len(frames.names(code)) + len(stack):
         return None
     return signature(generator), fields.instruction.value - id(code), fields.state.value
 
 
 def jump(generator: Any, to: Spot, stack: list[Any]) -> None:
     """The generator must have a spot of its own, and the signature of the one that it is given."""
-    fields, frame, first = _Fields(generator), generator.gi_frame, len(slots.names(generator.gi_code))
-    old = slots.stack(generator)  # Dropping an iterator can run code, so that waits until the frame is whole.
+    fields, frame, first = _Fields(generator), generator.gi_frame, len(frames.names(generator.gi_code))
+    old = frames.stack(generator)  # Dropping an iterator can run code, so that waits until the frame is whole.
     for index in reversed(old):
         fields.top.value = index
-        slots.put(frame, index)
+        frames.put(frame, index)
     for index, value in enumerate(stack, first):
-        ctypes.c_size_t.from_address(slots.address(frame, index)).value = 0  # Above the top lie stale pointers.
-        slots.put(frame, index, value)
+        ctypes.c_size_t.from_address(frames.address(frame, index)).value = 0  # Above the top lie stale pointers.
+        frames.put(frame, index, value)
         fields.top.value = index + 1
     fields.instruction.value, fields.state.value = id(generator.gi_code) + to[1], to[2]
 
@@ -69,35 +68,32 @@ def _sample(items: Any) -> Iterator[Any]:
 
 def _measure() -> tuple[int, int]:
     generator: Any = _sample([1])
-    size, code = slots.address(generator.gi_frame, 0) - id(generator), generator.gi_code
+    size, code = frames.address(generator.gi_frame, 0) - id(generator), generator.gi_code
     before = ctypes.string_at(id(generator), size)
     next(generator)
     after = ctypes.string_at(id(generator), size)
     words = (ctypes.c_size_t * (size // _WORD)).from_buffer_copy(after)
     (instruction,) = (n * _WORD for n, word in enumerate(words) if id(code) < word < id(code) + sys.getsizeof(code))
-    end = slots.data(generator.gi_frame) - id(generator)
+    end = frames.data(generator.gi_frame) - id(generator)
     (state,) = (at for at in range(end - _WORD, end) if before[at] != after[at])
-    if ctypes.c_int.from_buffer_copy(after, instruction + _WORD).value != len(slots.names(code)) + 1:
+    if ctypes.c_int.from_buffer_copy(after, instruction + _WORD).value != len(frames.names(code)) + 1:
         raise LookupError
     return instruction, state
 
 
-def _prove() -> bool:
+def _self_test() -> bool:
+    global _instruction, _state
+    if not ((3, 11) <= sys.version_info < (3, 14) and frames.available()):
+        return False
+    _instruction, _state = _measure()
     ahead, fresh = _sample([1, 2]), _sample([])
     for _ in range(3):
         next(ahead)
-    to = spot(ahead, slots.stack(ahead))
+    to = spot(ahead, frames.stack(ahead))
     if to:
         jump(fresh, to, [iter([7, 8])])
     return list(fresh) == [7, 8]
 
 
 _instruction = _state = 0
-AVAILABLE = slots.AVAILABLE and (3, 11) <= sys.version_info < (3, 14)
-if AVAILABLE:
-    try:
-        _instruction, _state = _measure()
-        AVAILABLE = _prove()
-    except (LookupError, ValueError):
-        debug.swallowed()
-        AVAILABLE = False
+available = switch.after_self_test(_self_test)

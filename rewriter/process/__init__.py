@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from rewriter import messages
+from rewriter.cpython import switch
 from rewriter.errors import DetrainError
 from rewriter.patching.features import Feature, Table, installing
 from rewriter.patching.imports import Callback
@@ -19,22 +20,12 @@ from rewriter.patching.patcher import Patcher, StandIn
 from rewriter.process.entropy import Entropy
 from rewriter.process.observer import Observer, RunView
 from rewriter.script.project import Project
-from rewriter.state.baseline import Digests
+from rewriter.state.context import GlobalState, StateContext
 from rewriter.state.handler import Parts, TypeHandler
 from rewriter.state.registry import HANDLE, HandlerRegistry
 from rewriter.workspace.settings import Settings
 
 Driver = Callable[[Any], "Callable[..., Any] | None"]
-
-
-@dataclass(frozen=True)
-class GlobalState:
-    """State that no variable holds, such as a library's global generator."""
-
-    read: Callable[[], Any]
-    write: Callable[[Any], None]
-    reseed: Callable[[int], None] | None = None
-    feature: Feature | None = None
 
 
 class Refused(TypeHandler):
@@ -57,11 +48,14 @@ class Process:
         self.seed = 0
         self.entropy = Entropy(0)
         self.patcher = Patcher()
-        self.handlers = HandlerRegistry(self.project)
+        switch.turn(settings.cpython)
+        self.patcher.on_undo(functools.partial(switch.turn, True))
+        self.state = StateContext(self.project)
+        self.handlers = self.state.handlers
+        self.add_global_state = self.state.add_global_state
+        self.read_global_state, self.write_global_state = self.state.read_global_state, self.state.write_global_state
         self.handlers.register(Feature, HANDLE)  # The closure of each patched function leads to one.
         self.handlers.register_plain(StandIn)
-        self.digests = Digests()
-        self.global_state: dict[str, GlobalState] = {}
         self.library_objects: dict[str, Any] = {}
         """Objects that a library keeps globally, by name. They are saved like the script's variables."""
         self.trainers: list[Driver] = []
@@ -73,9 +67,16 @@ class Process:
         self.forked_from: RunView | None = None
         self.child = False
         """This process was started by the script's, through fork or multiprocessing."""
-        self._early: dict[str, Any] = {}
         self._warned: set[str] = set()
         self._on_close: list[Callable[[], object]] = []
+
+    @property
+    def global_state(self) -> dict[str, GlobalState]:
+        return self.state.global_state
+
+    @global_state.setter
+    def global_state(self, kept: dict[str, GlobalState]) -> None:
+        self.state.global_state = kept
 
     def on_close(self, callback: Callable[[], object]) -> None:
         """Have `close` call back, to undo what the patcher does not know of: a thread, a lock, a module's state."""
@@ -134,36 +135,6 @@ class Process:
         feature.undo.append(self.handlers._by_class.clear)
         feature.undo += (functools.partial(self.handlers.register, cls, Refused(purpose)) for cls in refused)
         return feature.installed()
-
-    def add_global_state(
-        self,
-        name: str,
-        read: Callable[[], Any],
-        write: Callable[[Any], None],
-        reseed: Callable[[int], None] | None = None,
-    ) -> None:
-        self.global_state[name] = GlobalState(read, write, reseed, installing.get())
-        if name in self._early:
-            write(self._early.pop(name))
-
-    def read_global_state(self) -> dict[str, Any]:
-        """Reading draws no random number, changes nothing that the script computes, and starts no device."""
-        states = dict(self._early)
-        for name, global_state in list(self.global_state.items()):
-            try:
-                states[name] = global_state.read()
-            except Exception as error:
-                if global_state.feature is None or not global_state.feature.is_misfit(error):
-                    raise
-                global_state.feature.turn_off(error)
-        return states
-
-    def write_global_state(self, states: dict[str, Any]) -> None:
-        """A library that the first run imported inside the loop gets its state when this run imports it."""
-        self._early = {name: state for name, state in states.items() if name not in self.global_state}
-        for name, global_state in list(self.global_state.items()):
-            if name in states:
-                global_state.write(states[name])
 
     def remember(self, name: str, value: Any) -> Any:
         """Return what the run first had for a setting that changes the bits, such as a number of threads."""

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import weakref
-from collections import OrderedDict, deque
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import xxhash
 
 from rewriter import debug
-from rewriter.state import bulk
-from rewriter.state.code import Scope
+from rewriter.state import fingerprints
+from rewriter.state.builtin.code import Scope
+from rewriter.state.context import StateContext
+from rewriter.state.copying import digest_all
 from rewriter.state.handler import Memory, Parts, TypeHandler, Unsavable
-from rewriter.state.threads import digest_all
-
-if TYPE_CHECKING:
-    from rewriter.process import Process
-    from rewriter.state.matching import Matching
 
 UNNAMED = object()
 """Stands among a node's parts for an object that no path leads to for sure, such as a member of a set."""
@@ -38,9 +38,10 @@ def read(handler: TypeHandler, obj: Any, retries: int = 20) -> Parts:
     """Return an object's parts, although another thread may be adding to it."""
     try:
         return handler.read(obj)
-    except RuntimeError as error:
-        if not retries or "during iteration" not in str(error):  # Python has no class for this.
+    except RuntimeError as error:  # "Changed size during iteration" has no class of its own.
+        if not retries or type(error) is not RuntimeError or handler.runs_user_code:
             raise
+        debug.swallowed()
     return read(handler, obj, retries - 1)
 
 
@@ -59,7 +60,19 @@ def without_collections() -> Iterator[None]:
 class Node:
     """An object's place in the graph. Among `parts`, another mutable object is given as its node."""
 
-    __slots__ = ("_ref", "_strong", "cls", "digest", "fixed", "handler", "is_shared", "key", "parent", "parts", "seal")
+    __slots__ = (
+        "_ref",
+        "_strong",
+        "cls",
+        "digest",
+        "fingerprint",
+        "fixed",
+        "handler",
+        "is_shared",
+        "key",
+        "parent",
+        "parts",
+    )
 
     def __init__(self, obj: Any, handler: TypeHandler, parent: Node | None, key: Any, weak: bool = False) -> None:
         self._strong: Any = None if weak else obj
@@ -67,8 +80,10 @@ class Node:
         self.cls, self.handler, self.parent, self.key = type(obj), handler, parent, key
         self.parts: Parts = {}
         self.fixed: object = None
-        self.seal: bulk.Fingerprint | None = None
+        self.fingerprint: fingerprints.Fingerprint | None = None
+        """For a large container of plain data, in the place of `parts`."""
         self.digest: str | None = None
+        """For memory: the hash of its bytes, or `CHANGING`."""
         self.is_shared = False
         """More than one path leads here."""
 
@@ -110,34 +125,24 @@ def step_to(holder: Node | None, key: Any) -> str:
     return f"[{key[1] if isinstance(key, tuple) else key!r}]"
 
 
-class Digests:
-    """The last known digest of each piece of memory, which one loop's baseline leaves for the next."""
-
-    def __init__(self) -> None:
-        self._known: dict[int, tuple[weakref.ref[Any], str]] = {}
-
-    def get(self, obj: Any) -> str | None:
-        entry = self._known.get(id(obj))
-        return entry[1] if entry and entry[0]() is obj else None
-
-    def set(self, obj: Any, digest: str) -> None:
-        known, key = self._known, id(obj)
-        try:
-            known[key] = (weakref.ref(obj, lambda _: known.pop(key, None)), digest)
-        except TypeError:
-            debug.swallowed()
-            return
+Description = dict[str, dict[int, Any]]
+"""How another process can recognise a baseline's objects. `matching` makes it, and says what it holds."""
 
 
 class Baseline:
-    def __init__(self, process: Process, roots: dict[str, Any], outer: Baseline | None = None) -> None:
-        self.process, self.roots = process, roots
+    """The objects that `roots` lead to, as they are now. `outer` is an earlier baseline whose work may be reused."""
+
+    def __init__(self, context: StateContext, roots: dict[str, Any], outer: Baseline | None = None) -> None:
+        context = getattr(context, "state", context)  # TEMPORARY
+        self.context, self.roots = context, roots
         self.nodes: dict[int, Node] = {}
         self.memories: list[Node] = []
         self.settings: list[str] = []
-        self.matching: Matching | None = None
-        self.shown: dict[Node, str] = {}
-        """For memory that its arrays show only in part, the digest of that part."""
+        self.description: Description | None = None
+        self.long_lists: dict[Node, bool] = {}
+        """The lists that are too long to describe as a rule, and whether the description has them all the same."""
+        self._entry_digests: dict[Node, str | None] | None = None
+        self._visible: dict[Node, str] = {}
         self.root = Node(roots, _ROOTS, None, "")
         with without_collections():
             self._walk(outer)
@@ -148,7 +153,7 @@ class Baseline:
 
     def fingerprint(self) -> None:
         """Give all memory a digest. A known one is trusted here; it is checked by each capture, and by a restore."""
-        digests = self.process.digests
+        digests = self.context.digests
         unknown = []
         for node, obj, handler in self.live_memories():
             if node.digest is None:
@@ -156,10 +161,42 @@ class Baseline:
             if node.digest is None:
                 unknown.append((node, obj, handler))
         if unknown:
-            self.process.handlers.wait_for_devices()
+            self.context.handlers.wait_for_devices()
         for (node, obj, _), digest in zip(unknown, digest_all([each[1:] for each in unknown]), strict=True):
             node.digest = digest
             digests.set(obj, digest)
+
+    def keep_entry_digests(self) -> dict[Node, str | None]:
+        """Return the memories' digests as they were at the first call. A capture or a restore replaces the nodes'."""
+        if self._entry_digests is None:
+            self._entry_digests = {node: node.digest for node in self.memories}
+        return self._entry_digests
+
+    @functools.cached_property
+    def runs_user_code(self) -> bool:
+        """Comparing these objects with their present state may call the user's code."""
+        pairs = {(id(node.handler), node.cls): node.handler for node in self.nodes.values()}
+        return any(self.context.handlers.runs_user_code(handler, cls) for (_, cls), handler in pairs.items())
+
+    def visible_digests(self, memories: Iterable[Node]) -> dict[Node, str]:
+        """For each unchanged memory that its arrays show only in part, hash that part.
+
+        The rest of a storage may hold whatever the allocator had, and so differ between processes.
+        """
+        known, memories = self._visible, list(memories)
+        unknown = [node for node in memories if node not in known]
+        known.update(dict.fromkeys(unknown, ""))
+        if doubtful := {node for node in unknown if node.parent and not _is_covered(node, [node.parent])}:
+            holders = defaultdict(list)
+            for holder in (self.root, *self.nodes.values()):
+                for part in holder.parts.values():
+                    if type(part) is Node and part in doubtful:
+                        holders[part].append(holder)
+            for node, arrays in holders.items():
+                if not _is_covered(node, arrays):
+                    each = sorted({array.handler.visible_digest(array.values()) for array in arrays})
+                    known[node] = xxhash.xxh3_128_hexdigest("".join(each).encode())
+        return {node: known[node] for node in memories if known[node]}
 
     def live_memories(self) -> Iterator[tuple[Node, Any, Memory]]:
         for node in self.memories:
@@ -178,7 +215,7 @@ class Baseline:
                     waiting.append(part)
 
     def _walk(self, outer: Baseline | None) -> None:
-        nodes, handler_of, plain = self.nodes, self.process.handlers.of, self.process.handlers.plain
+        nodes, handler_of, plain = self.nodes, self.context.handlers.of, self.context.handlers.plain
         waiting = deque([(self.root, self.roots)])
         alive = []  # What `read` made on the spot must not die, and lend its id to another, before the walk ends.
         by_address: deque[tuple[Node, Any, Any, TypeHandler]] = deque()
@@ -201,9 +238,9 @@ class Baseline:
             handler = node.handler
             if node.cls in EMPTY_WHEN_FALSE and not obj:
                 continue
-            if node.cls in bulk.CLASSES and len(obj) >= bulk.SMALLEST:
-                node.seal = _seal(obj, outer)
-                if node.seal:
+            if node.cls in fingerprints.CLASSES and len(obj) >= fingerprints.SMALLEST:
+                node.fingerprint = _fingerprint(obj, outer)
+                if node.fingerprint:
                     continue
             try:
                 parts = node.parts = read(handler, obj)
@@ -234,11 +271,26 @@ class Baseline:
                 parts[key] = child
 
 
-def _seal(container: Any, outer: Baseline | None) -> bulk.Fingerprint | None:
+def _is_covered(memory: Node, holders: list[Node]) -> bool:
+    """Tell whether every byte can be seen. Whatever holds the memory and is no array sees all of it."""
+    spans = []
+    for holder in holders:
+        if (span := holder.handler.visible_span(holder.parts)) is None:
+            return True
+        spans.append(span)
+    end = 0
+    for start, size in sorted(spans):
+        if start <= end:
+            end = max(end, start + size)
+    obj = memory.get()
+    return obj is None or not isinstance(memory.handler, Memory) or end >= memory.handler.size(obj)
+
+
+def _fingerprint(container: Any, outer: Baseline | None) -> fingerprints.Fingerprint | None:
     earlier = outer.node_of(container) if outer else None
-    if earlier and earlier.seal and earlier.seal.holds(container):
-        return earlier.seal
-    return bulk.seal(container)
+    if earlier and earlier.fingerprint and earlier.fingerprint.matches(container):
+        return earlier.fingerprint
+    return fingerprints.take(container)
 
 
 class _Roots(Scope):

@@ -1,39 +1,49 @@
-"""What an adapter says about a family of objects: how to read one, write one, and make one."""
+"""Type handlers: each knows how to read, write and make the objects of some classes.
+
+A handler's `read` takes an object apart into named *parts*, such as its attributes, and each part is saved by its own
+handler in turn. A resume runs the script's set-up again, and `write` puts the saved parts into the object that set-up
+made. For an object that was made inside the loop, a *recipe* first makes a blank one.
+"""
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Callable
 from typing import Any
 
 import xxhash
 
 from rewriter import debug
+from rewriter.cpython.views import view_memory as view_memory
 
 Parts = dict[Any, Any]
+"""An object's parts by their keys, which are strings or integers. Checkpoints hold the keys."""
 Recipe = tuple[Callable[..., Any], tuple[Any, ...]]
+"""A function at the top level of a module, and the arguments with which it makes a blank object."""
 LAYOUT = "@layout"
 """The part of a tensor that places it in the memory in its part `@`: its offset, then its sizes and its strides."""
 
 
 class Unsavable(Exception):
-    """Raised by a kind for an object that cannot be saved. The message ends the sentence "it cannot be saved: ..."."""
+    """A handler raises this for an object that cannot be saved. The message ends "it cannot be saved: ..."."""
 
 
 class Disposable(Unsavable):
-    """Raised by `recipe` for an object that holds nothing worth a warning, such as a closed file."""
+    """`recipe` raises this for an object that can be left out without a warning, such as a closed file."""
 
 
 class SaveLater(Exception):
-    """Raised by a kind for an object that will be savable at a later safe point. The save waits for that."""
+    """A handler raises this to put the save off until a later safe point, at which the object can be read."""
 
 
 class Inexact(Exception):
-    """Raised during a restore that cannot be exact. The run falls back on an earlier state."""
+    """A handler raises this if a restore cannot be exact. The run then falls back on an earlier checkpoint."""
 
 
 class TypeHandler:
-    """The default is an object with no parts, which set-up can make and a checkpoint cannot."""
+    """Saves and restores the objects of a class. Most subclasses override only `read`, `write` and `recipe`.
+
+    As it stands, it treats an object as having no parts, and as one that only set-up can make.
+    """
 
     phase = 1
     """Writes happen in this order: 0 plain containers and instances, 1 most others, 2 iterators, 3 generators."""
@@ -48,13 +58,16 @@ class TypeHandler:
     """The keys of `read` find the same parts in another process. A set's do not."""
 
     one_way = False
-    """An iterator that may not come back once it has gone on, so it is written after any winding that draws from it."""
+    """For an iterator that cannot be moved back. It is written last, after any `advance` that may draw from it."""
 
     incidental = False
     """Libraries keep such objects for their own ends, so a problem is named only where the user's code holds one."""
 
     selective = False
     """`read` picks a few of the attributes. Those that a subclass of the project's sets are then saved beside them."""
+
+    runs_user_code = False
+    """`read` or `recipe` calls the user's code, which may change or free an array. No bytes are copied meanwhile."""
 
     def __init_subclass__(cls) -> None:  # TEMPORARY
         for old, new in (
@@ -119,7 +132,7 @@ class TypeHandler:
         return None
 
     def order(self, parts: Parts) -> int:
-        """Return the phase, for a kind where it depends on the parts."""
+        """Return the phase, for a handler whose phase depends on the parts."""
         return self.phase
 
     def settings(self, obj: Any) -> str | None:
@@ -144,14 +157,14 @@ class TypeHandler:
 
 
 Weight = tuple[object, str, tuple[int, ...], int, tuple[int, ...]]
-"""The object of a `Memory` kind, a safetensors dtype, the shape, the offset in bytes, and the strides in elements.
+"""An object with a `Memory` handler, a safetensors dtype, the shape, the offset in bytes, and the strides in elements.
 
 A model's weight that has no plain layout, such as a sharded one, stands there itself, with its class's name as dtype.
 """
 
 
 class External(TypeHandler):
-    """A link to the world outside, such as a logger. It holds no training state, and stays as set-up made it."""
+    """For an object that faces the outside world, such as a logger. A resume leaves it as set-up made it."""
 
     incidental = True
 
@@ -171,7 +184,7 @@ class External(TypeHandler):
 
 
 class Ignored(External):
-    """What the user has excluded, or an adapter knows to hold nothing."""
+    """For an object that is neither saved nor warned of: the user has excluded it, or it is known to hold no state."""
 
     def unreadable(self, obj: Any) -> str | None:
         return None
@@ -181,7 +194,7 @@ IGNORED = Ignored()
 
 
 class Unreadable(TypeHandler):
-    """An object with state that cannot be read. The reason ends the sentence "it cannot be saved: ..."."""
+    """For an object whose state cannot be read. The user is warned, and `reason` ends "it cannot be saved: ..."."""
 
     def __init__(self, reason: str) -> None:
         self._reason = reason
@@ -194,7 +207,7 @@ class Unreadable(TypeHandler):
 
 
 class Memory(TypeHandler):
-    """An object that owns a run of bytes. They are hashed to see a change, and stored as a tensor.
+    """For an object that owns a block of bytes, such as a storage. They are hashed to see a change, and stored raw.
 
     Give `address` for bytes in ordinary memory, or else `fetch` and `put`.
     """
@@ -202,9 +215,11 @@ class Memory(TypeHandler):
     weak = True
 
     def size(self, obj: Any) -> int:
+        """Return the number of bytes."""
         raise NotImplementedError
 
     def address(self, obj: Any) -> int | None:
+        """Return where the bytes start, or None if they are not in ordinary memory."""
         return None
 
     def fetch(self, obj: Any, into: memoryview) -> None:
@@ -215,9 +230,11 @@ class Memory(TypeHandler):
         """Wait for every copy that `fetch` began."""
 
     def put(self, obj: Any, data: memoryview) -> None:
+        """Overwrite the bytes."""
         raise NotImplementedError
 
     def digest(self, obj: Any) -> str:
+        """Hash the bytes. Override this where they can be hashed without a copy, as on a GPU."""
         address = self.address(obj)
         if address is not None:
             digest = xxhash.xxh3_128()
@@ -251,22 +268,6 @@ class Memory(TypeHandler):
     def borrow(self, lender: memoryview, *args: Any) -> Any:
         """Make an object over another's bytes. `args` are those of the recipe."""
         raise NotImplementedError
-
-
-def view_memory(address: int, size: int, owner: object = None) -> memoryview:
-    """Return a view of raw memory. It keeps `owner` alive; without one, the caller must."""
-    if not size:
-        return memoryview(bytearray())
-    if owner is None:
-        return _from_memory(address, size, 0x200)  # type: ignore[no-any-return]  # 0x200 is PyBUF_WRITE
-    held: Any = (ctypes.c_ubyte * size).from_address(address)
-    held.owner = owner
-    return memoryview(held).cast("B")
-
-
-_from_memory = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
-    ("PyMemoryView_FromMemory", ctypes.pythonapi)
-)
 
 
 Handle = External  # TEMPORARY

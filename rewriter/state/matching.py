@@ -7,6 +7,10 @@ puts the lists and variables back as they were described, and then every path le
 
 Both processes make the same survey. It names an object by its owner's attribute if it has one, and by a list or a
 variable only failing that. A signature is such a name, or else a hash of the object's contents.
+
+A description is a few tables by such names: `members` of lists, `variables`, and what may follow a list's order. That
+is the containers that are its `companions`, the `indexes` that give each object a number, and the `offsets` of tensors
+in a storage that they share.
 """
 
 from __future__ import annotations
@@ -21,15 +25,10 @@ import xxhash
 
 from rewriter import debug
 from rewriter.state import stable_ids
-from rewriter.state.baseline import Baseline, Node, is_address
-from rewriter.state.code import Cell, Class, Function, Scope
+from rewriter.state.baseline import Baseline, Description, Node, is_address
+from rewriter.state.builtin.code import Cell, Class, Function, Scope
+from rewriter.state.builtin.instances import attributes, blank
 from rewriter.state.handler import LAYOUT, Inexact, Memory, Parts
-from rewriter.state.instances import attributes, blank
-
-Description = dict[str, dict[int, Any]]
-"""Tables by name: `members` of lists, `variables`, and what may follow an order: the containers that are a list's
-`companions`, the `indexes` that give each object a number, and the `offsets` of tensors in a storage that they share.
-"""
 
 _STRUCTURE, _VALUES, _BYTES = _DETAILS = range(3)
 """What a signature covers. More is added only while members cannot be told apart."""
@@ -39,56 +38,45 @@ _LONG, _LONGEST = 256, 20_000
 _CLOCK = 1e9
 
 
-class Matching:
-    """One baseline's description, or the edits that make it fit another process's."""
+def describe(baseline: Baseline, changed: Iterable[Node]) -> Description:
+    """Return the description. It is made once, and again if something changes inside a long list that it left out."""
+    if baseline.description is None:
+        baseline.description = _Describing(baseline).run()
+    left_out = {node for node, is_described in baseline.long_lists.items() if not is_described}
+    if left_out and (needed := left_out.intersection(_ancestors(changed))):
+        baseline.long_lists.update(dict.fromkeys(needed, True))
+        baseline.description = _Describing(baseline).run()
+    return baseline.description
 
-    def __init__(self, baseline: Baseline) -> None:
-        self.baseline = baseline
-        self.digests = {node: node.digest for node in baseline.memories}
-        """As at the loop's entry. A capture replaces the node's own."""
-        self._long: set[Node] = set()
-        self._left_out: set[Node] = set()
-        self._description: Description | None = None
 
-    def describe(self, changed: Iterable[Node]) -> Description:
-        """Return the description. It is made once, and again if something changes inside a list that it left out."""
-        if self._description is None:
-            self._survey()
-        if self._left_out and (needed := self._left_out.intersection(_ancestors(changed))):
-            self._long |= needed
-            self._survey()
-        assert self._description is not None
-        return self._description
+def fit(baseline: Baseline, saved: Description, version: int) -> list[Node]:
+    """Edit the baseline's nodes to fit another's description, and return them. The objects are left for `rearrange`."""
+    fitting = _Fitting(baseline, saved, version)
+    try:
+        fitting.run()
+    finally:
+        if fitting.edited:
+            baseline.rename()
+    for node in fitting.edited if debug.enabled else ():
+        debug.log(f"set-up gave `{node.path()}` another order, so it is put back as it was")
+    return fitting.edited
 
-    def _survey(self) -> None:
-        survey = _Describing(self, self._long)
-        self._description, self._left_out = survey.run(), survey.left_out
 
-    def fit(self, saved: Description, version: int) -> list[Node]:
-        """Edit the baseline's nodes to fit, and return them. The objects themselves are left for `rearrange`."""
-        fitting = _Fitting(self, saved, version)
-        try:
-            fitting.run()
-        finally:
-            if fitting.edited:
-                self.baseline.rename()
-        return fitting.edited
-
-    def rearrange(self, edited: list[Node]) -> None:
-        """Write the edits into the objects. A tuple is replaced wherever it is held."""
-        nodes, waiting = self.baseline.nodes, deque(edited)
-        while waiting:
-            node = waiting.popleft()
-            if not node.handler.frozen:
-                node.handler.write(node.get(), node.values())
-            elif issubclass(node.cls, tuple):
-                old = node.get()
-                new = blank(node.cls, [part for key, part in node.values().items() if type(key) is int])
-                attributes(new).update(attributes(old))
-                nodes[id(new)] = nodes.pop(id(old))
-                node.replace(new)
-                holders = (self.baseline.root, *nodes.values())
-                waiting += (each for each in holders if any(part is node for part in each.parts.values()))
+def rearrange(baseline: Baseline, edited: list[Node]) -> None:
+    """Write the edits into the objects. A tuple is replaced wherever it is held."""
+    nodes, waiting = baseline.nodes, deque(edited)
+    while waiting:
+        node = waiting.popleft()
+        if not node.handler.frozen:
+            node.handler.write(node.get(), node.values())
+        elif issubclass(node.cls, tuple):
+            old = node.get()
+            new = blank(node.cls, [part for key, part in node.values().items() if type(key) is int])
+            attributes(new).update(attributes(old))
+            nodes[id(new)] = nodes.pop(id(old))
+            node.replace(new)
+            holders = (baseline.root, *nodes.values())
+            waiting += (each for each in holders if any(part is node for part in each.parts.values()))
 
 
 def _ancestors(nodes: Iterable[Node]) -> set[Node]:
@@ -134,13 +122,12 @@ def _hash(value: Any, seed: int = 0) -> int:
 class _Survey:
     """Names the baseline's objects, owners first. `meet` is called for each list before its members are named."""
 
-    def __init__(self, matching: Matching, version: int = stable_ids.FIRST_VERSION) -> None:
-        self.matching, self.version = matching, version
+    def __init__(self, baseline: Baseline, version: int = stable_ids.FIRST_VERSION) -> None:
+        self.baseline, self.version = baseline, version
         self.names: dict[Node, int] = {}
         self.variables: dict[int, tuple[Node, Any]] = {}
         """The variables whose object may get its name from elsewhere."""
         self.lists: dict[Node, list[tuple[Any, ...]]] = {}
-        self.left_out: set[Node] = set()
         self._owned: set[Node] = set()
         self._listed: set[Node] = set()
         self._waiting: list[Node] = []
@@ -154,10 +141,10 @@ class _Survey:
         raise NotImplementedError
 
     def digest(self, node: Node) -> str | None:
-        return self.matching.digests.get(node)
+        return self.baseline.keep_entry_digests().get(node)
 
     def walk(self) -> None:
-        root = self.matching.baseline.root
+        root = self.baseline.root
         self._find_owners(root)
         self._name(root, 0)
         blocked: list[Node] = []
@@ -238,8 +225,6 @@ class _Survey:
             if node in self.lists:
                 if len(self.lists[node]) <= _LONG or self._members(node)[0] in self._owned or self.wants(node):
                     self._waiting.append(node)
-                else:
-                    self.left_out.add(node)
 
     def _is_ready(self, node: Node) -> bool:
         return all(member in self.names or member not in self._owned for member in self._members(node))
@@ -271,7 +256,7 @@ class _Survey:
         parts, found = node.parts, {}
         for key, part in parts.items() if issubclass(node.cls, dict) else ():
             if type(key) is not bytes and not (type(key) is tuple and key[0] == 0):
-                owner: Any = parts[0, key[1]] if type(key) is tuple else self.matching.baseline.nodes.get(key)
+                owner: Any = parts[0, key[1]] if type(key) is tuple else self.baseline.nodes.get(key)
                 if type(part) is not int or is_address(part) or not _is_among(owner, self.names):
                     return {}
                 found[self.names[owner]] = key
@@ -283,6 +268,8 @@ def _is_among(part: Any, names: dict[Node, int]) -> bool:
 
 
 class _Signer:
+    """Works out signatures at one level of detail."""
+
     def __init__(self, survey: _Survey, detail: int, names: dict[Node, int]) -> None:
         self._survey, self._detail, self._names = survey, detail, names
         self._known: dict[tuple[Node, int], int] = {}
@@ -300,8 +287,8 @@ class _Signer:
 
     def _contents(self, node: Node, depth: int) -> int:
         total = _hash(stable_ids.class_name(node.cls, self._survey.version)) + len(node.parts)
-        if self._detail >= _VALUES and (node.fixed is not None or node.seal):
-            total += _hash(node.seal.digest if node.seal else node.fixed)
+        if self._detail >= _VALUES and (node.fixed is not None or node.fingerprint):
+            total += _hash(node.fingerprint.digest if node.fingerprint else node.fixed)
         if self._detail >= _BYTES and isinstance(node.handler, Memory):
             total += _hash(self._survey.digest(node))
         if node.parts and node.handler.ordered and len(node.parts) <= _LONG and not node.is_scope():
@@ -334,14 +321,15 @@ def _is_slice(node: Node) -> bool:
 
 
 class _Describing(_Survey):
-    def __init__(self, matching: Matching, long: set[Node]) -> None:
-        super().__init__(matching)
-        self._long = long
+    """The survey of the process that saves."""
+
+    def __init__(self, baseline: Baseline) -> None:
+        super().__init__(baseline)
         self._members_of: dict[int, list[bytes]] = {}
         self._lengths: set[int] = set()
 
     def wants(self, node: Node) -> bool:
-        return node in self._long
+        return self.baseline.long_lists.setdefault(node, False)
 
     def meet(self, node: Node) -> None:
         packed = self._members_of[self.names[node]] = []
@@ -371,8 +359,10 @@ class _Describing(_Survey):
 
 
 class _Fitting(_Survey):
-    def __init__(self, matching: Matching, saved: Description, version: int) -> None:
-        super().__init__(matching, version)
+    """The survey of the process that restores. It edits the nodes to agree with the saved description."""
+
+    def __init__(self, baseline: Baseline, saved: Description, version: int) -> None:
+        super().__init__(baseline, version)
         self._saved = saved
         self.edited: list[Node] = []
         self._of_arrays: list[Node] = []
@@ -382,7 +372,7 @@ class _Fitting(_Survey):
         return self.names[node] in self._saved["members"]
 
     def digest(self, node: Node) -> str | None:
-        digests = self.matching.digests
+        digests = self.baseline.keep_entry_digests()
         if digests.get(node) is None and isinstance(node.handler, Memory) and (obj := node.get()) is not None:
             digests[node] = node.handler.digest(obj)
         return digests.get(node)

@@ -8,16 +8,19 @@ import types
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
+from rewriter import debug
+from rewriter.cpython import switch
 from rewriter.errors import DetrainError
 from rewriter.messages import told
-from rewriter.state import shown, stable_ids
+from rewriter.state import matching, stable_ids
 from rewriter.state.baseline import CHANGING, Baseline, Node, step_to
-from rewriter.state.buffers import address_of
-from rewriter.state.capture import DiffBuilder, Record, is_change
+from rewriter.state.builtin.code import empty_cell
+from rewriter.state.builtin.containers import SET_TABLE
+from rewriter.state.builtin.iterators import unstarted
+from rewriter.state.copying import address_of, move
+from rewriter.state.diff import DiffBuilder, Record, is_change
 from rewriter.state.handler import Inexact, Memory, Parts, TypeHandler, view_memory
-from rewriter.state.matching import Matching
 from rewriter.state.snapshot import VERSION
-from rewriter.state.threads import move
 from rewriter.store import Tensor
 
 _LOST = object()
@@ -25,7 +28,7 @@ _UNMADE = object()
 
 
 class Restoration:
-    """Nothing of the script's is touched before `apply`."""
+    """One snapshot on its way into a baseline's objects. Nothing of the script's is touched before `apply`."""
 
     def __init__(self, baseline: Baseline, objects: bytes, tensors: list[Tensor]) -> None:
         try:
@@ -34,37 +37,53 @@ class Restoration:
             raise Inexact(f"its objects cannot be loaded: {error!r}") from error
         if saved["version"] > VERSION:
             raise DetrainError("the checkpoint holds state from a newer release; upgrade detrain-rewrite")
-        self.baseline, self.process = baseline, baseline.process
+        self.baseline, self._context = baseline, baseline.context
         self._records: list[Record] = saved["records"]
         self._version: int = saved["version"]
         self._global_state: dict[str, Any] = saved["ambient"]
         self._tensors = {tensor.name: tensor.data for tensor in tensors}
         self._ids: dict[int, int] = saved.get("ids", {})
-        self.process.handlers.wait_for_devices()
-        self._matching = baseline.matching or Matching(baseline)
-        self._moved = self._matching.fit(saved["description"], self._version) if "description" in saved else []
+        self._context.handlers.wait_for_devices()
+        if saved.get("cpython", True) != switch.is_on():
+            self._refuse_other_setting()
+        baseline.keep_entry_digests()
+        self._moved = matching.fit(baseline, saved["description"], self._version) if "description" in saved else []
         self._nodes = self._find_nodes()
         self._alive = [node.get() for node in baseline.nodes.values()]
         self._objects: list[Any] = []
         self._advanced: dict[int, Any] = {}
         self._skipped: Collection[int] = ()
 
+    def _refuse_other_setting(self) -> None:
+        """Generators, cells and sets have other parts with `rewriter.cpython` than without. The rest is the same."""
+        for record in self._records:
+            if (
+                ("at" in record and record["at"][2] in ("generator", "cell"))
+                or any(maker is unstarted or maker is empty_cell for maker in record.get("make", ())[:1])
+                or SET_TABLE in record.get("set", record.get("all", ()))
+            ):
+                raise DetrainError(
+                    "the checkpoint holds a generator, a closure or a set that can only be restored as it was saved; "
+                    f"resume with DETRAIN_CPYTHON={int(not switch.is_on())} on the same Python, "
+                    "or start again with DETRAIN_RESUME=never"
+                )
+
     def differing(self) -> list[Node]:
-        """Return the arrays and large containers that the link leaves out, and that set-up has made otherwise."""
+        """Return the arrays and large containers that the snapshot leaves out, and that set-up has made otherwise."""
         found: dict[Node, str | None] = {}
         for number, node in self._nodes.items():
             digest = self._records[number].get("digest")
             if digest is not None:
                 if isinstance(node.handler, Memory):
                     node.digest = node.handler.digest(node.get())
-                    self.process.digests.set(node.get(), node.digest)
-                if digest != (node.seal.digest if node.seal else node.digest):
+                    self._context.digests.set(node.get(), node.digest)
+                if digest != (node.fingerprint.digest if node.fingerprint else node.digest):
                     found[node] = self._records[number].get("shown")
-        visible = shown.digests(self.baseline, (node for node, digest in found.items() if digest))
+        visible = self.baseline.visible_digests(node for node, digest in found.items() if digest)
         return [node for node, digest in found.items() if not digest or digest != visible.get(node)]
 
     def overridden(self) -> Iterator[str]:
-        """Name the values that set-up now gives otherwise than it first did, and that the link replaces."""
+        """Name the values that set-up now gives otherwise than it first did, and that the snapshot replaces."""
         for number, node in self._nodes.items():
             record = self._records[number]
             for key, was in record.get("was", {}).items():
@@ -80,15 +99,14 @@ class Restoration:
         """
         self._skipped = skipped
         try:
-            self.baseline.matching = self._matching
-            self._matching.rearrange(self._moved)
+            matching.rearrange(self.baseline, self._moved)
             if self._before_restore():
                 self.reset()
             writes = self._write(only_settled=move_iterator is not None, drain=False)
             behind = [write for write in writes if write[2].needs_advance(write[1], write[3])]
             if move_iterator or behind:
                 with contextlib.redirect_stdout(None):  # A logging generator would print its lines again.
-                    self._disturb(writes, move_iterator)
+                    self._advance(writes, move_iterator)
                 self.reset()
                 for _, obj, handler, parts in self._write():
                     if handler.needs_advance(obj, parts):
@@ -97,7 +115,7 @@ class Restoration:
                 for _, obj, handler, parts in writes:
                     if handler.one_way:
                         handler.write(obj, parts)
-            self.process.write_global_state(self._global_state)
+            self._context.write_global_state(self._global_state)
         except (Inexact, DetrainError):
             raise
         except Exception as error:
@@ -150,7 +168,7 @@ class Restoration:
         return ".".join(keys[-2::-1] or keys)
 
     def _write(self, only_settled: bool = False, drain: bool = True) -> list[tuple[int, Any, TypeHandler, Parts]]:
-        """Make the new objects, and write every record. Return the writes, for winding."""
+        """Make the new objects, and write every record. Return the writes, for `_advance`."""
         self._objects = [_UNMADE] * len(self._records)
         for number, record in enumerate(self._records):
             if "make" not in record:
@@ -163,7 +181,7 @@ class Restoration:
             if obj is _LOST or not is_change(record) or id(obj) in self._skipped:
                 continue
             node = self._nodes.get(number)
-            handler = node.handler if node else self.process.handlers.of(obj)
+            handler = node.handler if node else self._context.handlers.of(obj)
             if handler is None:
                 continue
             if isinstance(handler, Memory):
@@ -182,7 +200,7 @@ class Restoration:
                 handler.write(obj, parts)
         return writes
 
-    def _disturb(
+    def _advance(
         self, writes: list[tuple[int, Any, TypeHandler, Parts]], move_iterator: Callable[[], None] | None
     ) -> None:
         if move_iterator:
@@ -190,18 +208,19 @@ class Restoration:
         # Inner things first: a generator may draw from one that it holds. The walk found those later.
         for number, obj, handler, parts in sorted(writes, key=lambda write: (write[2].phase, -write[0])):
             if handler.needs_advance(obj, parts):
+                debug.log(f"a {type(obj).__name__} cannot be written where it is, so it is run to its saved place")
                 handler.advance(obj, parts)
                 handler.write(obj, parts)
                 self._advanced[number] = obj
-        if self._advanced:  # What was wound may hold new tensors out of our sight, as DDP's reducer does.
+        if self._advanced:  # What was advanced may hold new tensors out of our sight, as DDP's reducer does.
             self._advanced |= {number: obj for number, obj, handler, _ in writes if handler.weak}
-            handler_of = self.process.handlers.of
+            handler_of = self._context.handlers.of
             self._advanced |= {
                 number: obj for number, obj in enumerate(self._objects) if isinstance(handler_of(obj), Memory)
             }
 
     def reset(self) -> None:
-        """Undo what the script's code did meanwhile to objects that the link has no word on."""
+        """Undo what the script's code did meanwhile to objects that the snapshot has no word on."""
         found = DiffBuilder(self.baseline, only_parts=True).run()
         patched = {node for number, node in self._nodes.items() if is_change(self._records[number])}
         for node, number in found.numbers.items():
@@ -241,7 +260,7 @@ class Restoration:
 
     def _borrow(self, blank: Any, arguments: list[Any], lender: int, offset: int, size: int) -> Any:
         owner = self._objects[lender]
-        handler, lending = self.process.handlers.of(blank), self.process.handlers.of(owner)
+        handler, lending = self._context.handlers.of(blank), self._context.handlers.of(owner)
         assert isinstance(handler, Memory) and isinstance(lending, Memory)
         return handler.borrow(view_memory((lending.address(owner) or 0) + offset, size, owner), *arguments)
 
@@ -253,7 +272,7 @@ class Restoration:
             raise Inexact(f"`{node.path() if node else 'an array'}` no longer has the size that it had")
         if node:
             node.digest = CHANGING
-            self.process.digests.set(obj, CHANGING)
+            self._context.digests.set(obj, CHANGING)
         address = handler.address(obj)
         if address is None:
             handler.put(obj, data)

@@ -1,4 +1,4 @@
-"""A difference made independent of the live objects: its bytes copied, its records pickled, its contents listed."""
+"""Take a snapshot: the difference from a baseline, pickled and copied so that training can go on while it is written."""
 
 from __future__ import annotations
 
@@ -7,12 +7,12 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from rewriter.state import shown, stable_ids
+from rewriter.cpython import switch
+from rewriter.state import matching, stable_ids
 from rewriter.state.baseline import Baseline, Node, without_collections
-from rewriter.state.buffers import Buffers, Copying, Lent
-from rewriter.state.capture import DiffBuilder, Difference, is_change
+from rewriter.state.copying import Buffers, Copying, Lent
+from rewriter.state.diff import DiffBuilder, Difference, is_change
 from rewriter.state.handler import Memory, view_memory
-from rewriter.state.matching import Matching
 from rewriter.store import Tensor
 
 VERSION = 3
@@ -23,37 +23,41 @@ _SMALL = 1024
 @dataclass
 class Snapshot:
     objects: bytes
+    """The pickle of the records and the global state."""
     tensors: list[Tensor]
     variables: list[dict[str, Any]] = field(default_factory=list)
     models: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """With `variables`, what the `checkpoints` commands show and export without unpickling."""
     problems: list[tuple[Node, Any, str]] = field(default_factory=list)
+    """What could not be saved, and why."""
     lent: Lent = field(default_factory=list)
+    """The buffers behind `tensors`, for `Buffers.give_back`."""
 
 
 def capture(baseline: Baseline, buffers: Buffers | None = None, spell_out: int = 0) -> Snapshot:
-    """Save what differs from the baseline, and the process-wide state such as the global generators."""
-    process = baseline.process
-    process.handlers.wait_for_devices()
-    for prepare in process.handlers.before_capture:
+    """Save what differs from the baseline, and the process-wide state such as the global RNGs."""
+    context = baseline.context
+    context.handlers.wait_for_devices()
+    for prepare in context.handlers.before_capture:
         prepare()
-    global_state = process.read_global_state()
-    with without_collections(), (buffers or Buffers()).copying() as copying:
+    global_state = context.read_global_state()
+    with without_collections(), (buffers or Buffers()).copying(early=lambda: not baseline.runs_user_code) as copying:
         return _capture(baseline, global_state, copying, spell_out)
 
 
 def _capture(baseline: Baseline, global_state: dict[str, Any], copying: Copying, spell_out: int) -> Snapshot:
-    matching = baseline.matching = baseline.matching or Matching(baseline)
-    differ = DiffBuilder(baseline, spell_out=spell_out)
-    found = differ.run()
+    baseline.keep_entry_digests()
+    builder = DiffBuilder(baseline, spell_out=spell_out, before_user_code=copying.discard_early)
+    found = builder.run()
     weights = _weights(found)
     exported = {id(weight[0]) for model in weights.values() for weight in model.values()}
-    _lend(differ)
+    _share_memory(builder)
 
     sources: list[tuple[Memory, Any, int]] = []
     stored: list[Node] = []
     sizes: dict[Node, int] = {}
     for node, obj in found.memories:
-        handler, record = node.handler, differ.record(node)
+        handler, record = node.handler, builder.record(node)
         assert isinstance(handler, Memory)
         if "lender" in record:
             continue
@@ -73,15 +77,16 @@ def _capture(baseline: Baseline, global_state: dict[str, Any], copying: Copying,
     for node, (_, obj, size), (_, data) in zip(stored, sources, lent, strict=True):
         name = node.path()
         name = f"{name}#{found.numbers[node]}" if name in tensors else name
-        names[id(obj)] = differ.record(node)["tensor"] = name
+        names[id(obj)] = builder.record(node)["tensor"] = name
         tensors[name] = Tensor(name, *_shape(found, node, obj, size), data)
     records = found.records
-    unchanged = [node for node, number in found.numbers.items() if "digest" in records[number] and not node.seal]
-    for node, digest in shown.digests(baseline, unchanged).items():
-        differ.record(node)["shown"] = digest
+    unchanged = [node for node, number in found.numbers.items() if "digest" in records[number] and not node.fingerprint]
+    for node, digest in baseline.visible_digests(unchanged).items():
+        builder.record(node)["shown"] = digest
     changed = (node for node, number in found.numbers.items() if "at" in records[number] and is_change(records[number]))
     saved = {"version": VERSION, "records": records, "ambient": global_state, "ids": found.ids}
-    objects = stable_ids.dumps({**saved, "description": matching.describe(changed)})
+    saved["cpython"] = switch.is_on()
+    objects = stable_ids.dumps({**saved, "description": matching.describe(baseline, changed)})
     models = {
         model: {key: _entry(found, names, *weight) for key, weight in layouts.items()}
         for model, layouts in weights.items()
@@ -90,7 +95,7 @@ def _capture(baseline: Baseline, global_state: dict[str, Any], copying: Copying,
 
 
 def _entry(found: Difference, names: dict[int, str], memory: object, *layout: Any) -> dict[str, Any]:
-    """Say where a weight lies: in a tensor of this link, or in whichever earlier one has bytes with this digest."""
+    """Say where a weight lies: in a tensor of this snapshot, or in whichever earlier one has bytes with this digest."""
     entry = dict(zip(("tensor", "dtype", "shape", "offset", "strides"), (names.get(id(memory)), *layout), strict=True))
     if entry["tensor"] is None and id(memory) in found.seen:
         number = found.numbers.get(found.seen[id(memory)][0])
@@ -129,10 +134,10 @@ def _packed(dtype: str, shape: tuple[int, ...]) -> tuple[tuple[int, ...], int]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))), math.prod(shape) * width
 
 
-def _lend(differ: DiffBuilder) -> None:
+def _share_memory(builder: DiffBuilder) -> None:
     """Let new memory that lies inside another object's refer to that, so that the two go on sharing it."""
-    found = differ.result
-    new = {node: obj for node, obj in found.memories if "make" in differ.record(node)}
+    found = builder.result
+    new = {node: obj for node, obj in found.memories if "make" in builder.record(node)}
     borrowers = {
         node: obj for node, obj in new.items() if isinstance(node.handler, Memory) and node.handler.borrowed(obj)
     }
@@ -150,7 +155,7 @@ def _lend(differ: DiffBuilder) -> None:
         if end > widest[1]:
             widest = (start, end, node)
         elif node in borrowers and end > start:
-            differ.record(node)["lender"] = (differ.number(widest[2]), start - widest[0], end - start)
+            builder.record(node)["lender"] = (builder.number(widest[2]), start - widest[0], end - start)
 
 
 def _variables(found: Difference, sizes: dict[Node, int]) -> list[dict[str, Any]]:

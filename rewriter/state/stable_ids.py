@@ -88,30 +88,30 @@ outputs.unpack              outputs.objects:unpack                        runtim
 record.Board                record.board:Board                            runtime.record.board:Board
 record.tensorboard_writer   record:tensorboard_writer                     runtime.record:tensorboard_writer
 
-python.Running              state.code:LiveFrame                          runtime.state.code:Running
-python.empty_cell           state.code:empty_cell                         runtime.state.code:empty_cell
-python.function             state.code:function                           runtime.state.code:function
-python.imported             state.code:imported                           runtime.state.code:imported
-python.method               state.code:method                             runtime.state.code:method
-python.named_tuple          state.code:named_tuple                        runtime.state.code:named_tuple
-python.new_class            state.code:new_class                          runtime.state.code:new_class
-python.project_module       state.code:project_module                     runtime.state.code:project_module
-python.read_only            state.constants:read_only                     runtime.state.constants:read_only
-python.blank_deque          state.containers:blank_deque                  runtime.state.containers:blank_deque
-python.filled               state.containers:filled                       runtime.state.containers:filled
-python.finished_thread      state.handles:finished_thread                 runtime.state.handles:finished_thread
-python.log_file             state.handles:log_file                        runtime.state.handles:log_file
-python.blank                state.instances:blank                         runtime.state.instances:blank
-python.finished             state.iterators:finished                      runtime.state.iterators:finished
-python.tee_buffer           state.iterators:tee_buffer                    runtime.state.iterators:tee_buffer
-python.unstarted            state.iterators:unstarted                     runtime.state.iterators:unstarted
-python.new_event            state.opaque:new_event                        runtime.state.opaque:new_event
-python.new_lock             state.opaque:new_lock                         runtime.state.opaque:new_lock
-python.new_memo             state.opaque:new_memo                         runtime.state.opaque:new_memo
-python.new_queue            state.opaque:new_queue                        runtime.state.opaque:new_queue
-python.locked               state.shared:locked                           runtime.state.shared:locked
-python.numbers              state.shared:numbers                          runtime.state.shared:numbers
-python.zeros                state.shared:zeros                            runtime.state.shared:zeros
+python.Running              state.builtin.code:LiveFrame                  runtime.state.code:Running
+python.empty_cell           state.builtin.code:empty_cell                 runtime.state.code:empty_cell
+python.function             state.builtin.code:function                   runtime.state.code:function
+python.imported             state.builtin.code:imported                   runtime.state.code:imported
+python.method               state.builtin.code:method                     runtime.state.code:method
+python.named_tuple          state.builtin.code:named_tuple                runtime.state.code:named_tuple
+python.new_class            state.builtin.code:new_class                  runtime.state.code:new_class
+python.project_module       state.builtin.code:project_module             runtime.state.code:project_module
+python.read_only            state.builtin.stdlib:read_only                runtime.state.constants:read_only
+python.blank_deque          state.builtin.containers:blank_deque          runtime.state.containers:blank_deque
+python.filled               state.builtin.containers:filled               runtime.state.containers:filled
+python.finished_thread      state.builtin.external:finished_thread        runtime.state.handles:finished_thread
+python.log_file             state.builtin.external:log_file               runtime.state.handles:log_file
+python.blank                state.builtin.instances:blank                 runtime.state.instances:blank
+python.finished             state.builtin.iterators:finished              runtime.state.iterators:finished
+python.tee_buffer           state.builtin.iterators:tee_buffer            runtime.state.iterators:tee_buffer
+python.unstarted            state.builtin.iterators:unstarted             runtime.state.iterators:unstarted
+python.new_event            state.builtin.external:new_event              runtime.state.opaque:new_event
+python.new_lock             state.builtin.external:new_lock               runtime.state.opaque:new_lock
+python.new_memo             state.builtin.external:new_memo               runtime.state.opaque:new_memo
+python.new_queue            state.builtin.stdlib:new_queue                runtime.state.opaque:new_queue
+python.locked               state.builtin.buffers:locked                  runtime.state.shared:locked
+python.numbers              state.builtin.buffers:numbers                 runtime.state.shared:numbers
+python.zeros                state.builtin.buffers:zeros                   runtime.state.shared:zeros
 """
 
 _PACKAGE = "rewriter."
@@ -126,7 +126,6 @@ _FORMER_PACKAGES = {
     "rewriter.runtime.outputs": "rewriter.outputs",
     "rewriter.runtime.pools": "rewriter.determinism.pools",
     "rewriter.runtime.record": "rewriter.record",
-    "rewriter.runtime.state": "rewriter.state",
 }
 FIRST_VERSION = 3
 """The first version of the state that holds ids."""

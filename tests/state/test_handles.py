@@ -184,7 +184,7 @@ def test_a_container_that_a_thread_keeps_changing_is_saved(process, cls):
     thread.start()
     try:
         for _ in range(3):
-            assert not capture(Baseline(process, {"readings": container})).problems
+            assert not capture(Baseline(process.state, {"readings": container})).problems
     finally:
         stop.set()
         thread.join()

@@ -4,7 +4,7 @@ import sys
 import pytest
 from worlds import bare_process, carried, difference
 
-from rewriter.cpython import jumps, slots
+from rewriter.cpython import frames, jumps
 from rewriter.state.baseline import Baseline
 from rewriter.state.restore import restore
 
@@ -70,8 +70,8 @@ def take(iterator, count):
 
 
 def test_this_python_shows_a_frames_slots():
-    assert slots.AVAILABLE
-    assert jumps.AVAILABLE or sys.version_info < (3, 11)
+    assert frames.available()
+    assert jumps.available() or sys.version_info < (3, 11)
 
 
 @pytest.mark.parametrize("name", MAKERS)
@@ -111,7 +111,7 @@ class Shards:
             yield from range(10 * self.shard, 10 * self.shard + 3)
 
 
-@pytest.mark.skipif(not jumps.AVAILABLE, reason="this Python runs a generator to its place")
+@pytest.mark.skipif(not jumps.available(), reason="this Python runs a generator to its place")
 def test_a_generator_that_keeps_its_position_in_an_object():
     def change(world):
         world["it"] = iter(world["shards"])
@@ -134,14 +134,14 @@ def test_a_generator_is_moved_without_replay():
     saved = difference(process, {"it": enumerate(costly())}, lambda world: take(world["it"], 900))
     second = {"it": enumerate(costly())}
     made.clear()
-    restore(Baseline(process, second), saved.objects, [])
+    restore(Baseline(process.state, second), saved.objects, [])
     assert next(second["it"]) == (900, 900)
-    assert len(made) == (1 if jumps.AVAILABLE else 2)
+    assert len(made) == (1 if jumps.available() else 2)
 
 
 def test_a_longer_range_goes_on_past_the_old_end():
     process = bare_process()
     saved = difference(process, {"it": iter(range(3))}, lambda world: take(world["it"], 5))
     second = {"it": iter(range(5))}
-    restore(Baseline(process, second), saved.objects, [])
+    restore(Baseline(process.state, second), saved.objects, [])
     assert list(second["it"]) == [3, 4]

@@ -38,7 +38,7 @@ def resumed(set_up, change, starts=2):
     saved = difference(process, world, change)
     for seed in range(1, starts + 1):
         world = set_up(seed)
-        baseline = Baseline(process, world)
+        baseline = Baseline(process.state, world)
         restore(baseline, saved.objects, saved.tensors)
         change(world)
         saved = capture(baseline)

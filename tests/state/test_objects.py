@@ -96,7 +96,7 @@ def test_objects_are_written_in_place_and_new_ones_share_them(process):
     first, second = {"old": [], "holder": []}, {"old": [], "holder": []}
     old = second["old"]
     saved = difference(process, first, change)
-    restore(Baseline(process, second), saved.objects, saved.tensors)
+    restore(Baseline(process.state, second), saved.objects, saved.tensors)
     assert second["old"] is old == [1]
     assert second["holder"][0] is second["holder"][1]
     assert second["holder"][0].value is old
@@ -106,7 +106,7 @@ def test_objects_are_written_in_place_and_new_ones_share_them(process):
 def test_what_did_not_change_stays_as_set_up_made_it(process):
     saved = difference(process, {"args": {"epochs": 3, "lr": 1.0}}, lambda world: world["args"].update(lr=0.5))
     second = {"args": {"epochs": 9, "lr": 2.0}}
-    restoration = Restoration(Baseline(process, second), saved.objects, saved.tensors)
+    restoration = Restoration(Baseline(process.state, second), saved.objects, saved.tensors)
     assert list(restoration.overridden()) == ["args['lr'] = 2.0"]
     restoration.apply()
     assert second["args"] == {"epochs": 9, "lr": 0.5}
@@ -223,7 +223,7 @@ def test_a_large_container_is_left_out_until_it_changes(process, row):
     untouched = difference(process, set_up(), lambda world: None)
     assert stored_bytes(untouched) < 1000
     with pytest.raises(Inexact, match="`rows` is not what it was"):
-        restore(Baseline(process, {"rows": set_up()["rows"][::-1]}), untouched.objects, [])
+        restore(Baseline(process.state, {"rows": set_up()["rows"][::-1]}), untouched.objects, [])
     first, second = carried(process, set_up, lambda world: random.Random(0).shuffle(world["rows"]))
     assert second == first != set_up()
 
@@ -248,5 +248,5 @@ def test_a_changed_object_that_set_up_no_longer_makes_is_refused_before_anything
     saved = difference(process, {"first": [], "second": []}, change)
     other = {"first": []}
     with pytest.raises(Inexact, match="no longer makes the list `second`"):
-        restore(Baseline(process, other), saved.objects, [])
+        restore(Baseline(process.state, other), saved.objects, [])
     assert other == {"first": []}

@@ -50,7 +50,7 @@ def change(world):
 @pytest.mark.parametrize("version", range(2, VERSION + 1))
 def test_a_stored_sample_restores(version):
     world = set_up("cab")
-    restore(Baseline(bare_process(), world), (SAMPLES / f"state-{version}/objects.pickle").read_bytes(), [])
+    restore(Baseline(bare_process().state, world), (SAMPLES / f"state-{version}/objects.pickle").read_bytes(), [])
     layers = world["model"].layers
     assert [(layer.steps, world["by id"][id(layer)]) for layer in layers.values()] == [([n], [n]) for n in b"abc"]
     assert [(meter.name, meter.total) for meter in world["meters"]] == [(chr(n), n) for n in world["rates"]]
@@ -62,7 +62,7 @@ def test_a_stored_sample_restores(version):
 
 def test_state_from_a_newer_release_is_refused():
     with pytest.raises(DetrainError, match="newer release"):
-        restore(Baseline(bare_process(), {}), pickle.dumps({"version": VERSION + 1}), [])
+        restore(Baseline(bare_process().state, {}), pickle.dumps({"version": VERSION + 1}), [])
 
 
 if __name__ == "__main__":

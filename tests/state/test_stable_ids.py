@@ -10,9 +10,10 @@ import pytest
 from harness import ROOT
 from worlds import bare_process, carried, difference, our_paths
 
-from rewriter.state import containers, handles, instances, stable_ids
+from rewriter.state import stable_ids
 from rewriter.state.baseline import Baseline
-from rewriter.state.code import imported
+from rewriter.state.builtin import containers, external, instances
+from rewriter.state.builtin.code import imported
 from rewriter.state.handler import Inexact, TypeHandler
 from rewriter.state.restore import restore
 from rewriter.state.snapshot import capture
@@ -61,7 +62,7 @@ def test_each_recipe_in_the_source_has_an_id():
 
 
 def test_our_modules_whose_objects_are_not_walked_exist():
-    assert all(importlib.util.find_spec(name) for name in handles.STATELESS.split() if name.startswith("rewriter."))
+    assert all(importlib.util.find_spec(f"rewriter.{name}") for name in external.OURS.split())
 
 
 def test_a_recipe_is_found_after_it_has_moved(monkeypatch):
@@ -69,7 +70,7 @@ def test_a_recipe_is_found_after_it_has_moved(monkeypatch):
     monkeypatch.setitem(globals(), "moved", containers.blank_deque)
     monkeypatch.delattr(containers, "blank_deque")
     monkeypatch.setitem(stable_ids.PLACES, "python.blank_deque", f"{__name__}:moved")
-    restore(Baseline(bare_process(), world := {}), saved.objects, saved.tensors)
+    restore(Baseline(bare_process().state, world := {}), saved.objects, saved.tensors)
     assert (list(world["recent"]), world["recent"].maxlen) == ([1], 3)
 
 
@@ -77,7 +78,7 @@ def test_an_id_from_a_later_release_is_named(monkeypatch):
     saved = difference(bare_process(), {}, lambda world: world.update(recent=collections.deque()))
     monkeypatch.delitem(stable_ids.PLACES, "python.blank_deque")
     with pytest.raises(Inexact, match=r"does not know `python\.blank_deque`; upgrade"):
-        restore(Baseline(bare_process(), {}), saved.objects, saved.tensors)
+        restore(Baseline(bare_process().state, {}), saved.objects, saved.tensors)
 
 
 class Opaque(float):
@@ -106,12 +107,12 @@ def test_a_nested_pickle_holds_ids():
 
 
 def test_a_function_without_an_id_is_saved_by_its_path_and_noticed():
-    baseline = Baseline(bare_process(), world := {})
+    baseline = Baseline(bare_process().state, world := {})
     world["refill"] = instances.refill
     saved = capture(baseline)
-    restore(Baseline(bare_process(), world := {}), saved.objects, saved.tensors)
+    restore(Baseline(bare_process().state, world := {}), saved.objects, saved.tensors)
     assert world["refill"] is instances.refill
-    assert our_paths(saved.objects) == {b"rewriter.state.instances"}
+    assert our_paths(saved.objects) == {b"rewriter.state.builtin.instances"}
 
 
 def test_a_path_given_as_text_is_stored_as_an_id():
@@ -122,7 +123,7 @@ def test_former_paths_are_found_as_text_and_in_nested_pickles():
     assert imported("rewriter.runtime.state.instances", "blank") is instances.blank
     saved = {"version": 2, "ambient": {}, "records": [{"at": (None, "", "dict"), "set": {"made": [1]}}]}
     saved["records"].append({"make": [pickle.loads, b"crewriter.runtime.state.instances\nblank\n."]})
-    restore(Baseline(bare_process(), world := {}), pickle.dumps(saved), [])
+    restore(Baseline(bare_process().state, world := {}), pickle.dumps(saved), [])
     assert world["made"] is instances.blank
 
 
@@ -135,5 +136,5 @@ def test_a_class_of_ours_can_be_renamed():
         return {"members": members}
 
     saved = difference(bare_process(), world("ab"), lambda first: setattr(first["members"][0], "count", 1))
-    restore(Baseline(bare_process(), second := world("ba")), saved.objects, saved.tensors)
+    restore(Baseline(bare_process().state, second := world("ba")), saved.objects, saved.tensors)
     assert [vars(member) for member in second["members"]] == [{"label": "a", "count": 1}, {"label": "b"}]

@@ -21,8 +21,8 @@ import xxhash
 from rewriter import debug
 from rewriter.engine.variables import left_by_sets
 from rewriter.state.baseline import CHANGING, Baseline, Node
-from rewriter.state.code import Running
-from rewriter.state.handler import Handle, Memory, TypeHandler, Unsavable, Weight, window
+from rewriter.state.builtin.code import LiveFrame
+from rewriter.state.handler import External, Memory, TypeHandler, Unsavable, Weight, view_memory
 
 if TYPE_CHECKING:
     from rewriter.engine.session import Session
@@ -62,7 +62,7 @@ def take_samples(session: Session, wanted: Collection[str] = ()) -> dict[str, Sa
 
 class _Sampler:
     def __init__(self, session: Session) -> None:
-        self._session, self._process, self._kind_of = session, session.process, session.process.handlers.of
+        self._session, self._process, self._handler_of = session, session.process, session.process.handlers.of
         self._samples: dict[str, Sample] = {}
         self._models: dict[int, tuple[str, str, str, dict[str, Weight]]] = {}
         self._arrays: list[tuple[str, str, str, Weight]] = []
@@ -97,14 +97,14 @@ class _Sampler:
     def _variables(self) -> Iterator[tuple[str, str, str, Any, bool]]:
         """Yield each variable's owner, function, name and value, and whether it is the user's own. Inner ones first."""
         scopes = self._session.scopes()
-        frames = {name: scope for name, scope in reversed(scopes.items()) if isinstance(scope, Running)}
+        frames = {name: scope for name, scope in reversed(scopes.items()) if isinstance(scope, LiveFrame)}
         lent = {name: root for loop in self._session.active for name, root in loop.roots.items()}
         lent = {name: root for name, root in lent.items() if not name.startswith(("@frame", "@module", "@iterator"))}
         for owner, holder in {**frames, **scopes, **lent}.items():
-            if not isinstance(holder, (Running, ModuleType)):
+            if not isinstance(holder, (LiveFrame, ModuleType)):
                 yield "@trainer", "", owner, holder, False
-            elif handler := self._kind_of(holder):
-                scope = holder.frame.f_code.co_name if isinstance(holder, Running) else ""
+            elif handler := self._handler_of(holder):
+                scope = holder.frame.f_code.co_name if isinstance(holder, LiveFrame) else ""
                 values, is_running = handler.read(holder), scope or owner == "@module __main__"
                 unordered = left_by_sets(self._process.project, holder, values) if is_running else ()
                 for name, value in values.items():
@@ -119,7 +119,11 @@ class _Sampler:
             for path, obj, is_users, counts in level:
                 if isinstance(obj, float):
                     self._add("number", owner, scope, path, obj.hex().encode() if is_users and counts else None)
-                elif (path, id(obj)) not in seen and (handler := self._kind_of(obj)) and _may_hold_values(obj, handler):
+                elif (
+                    (path, id(obj)) not in seen
+                    and (handler := self._handler_of(obj))
+                    and _may_hold_values(obj, handler)
+                ):
                     seen.add((path, id(obj)))
                     with debug.suppress(Unsavable):
                         if not self._note(owner, scope, path, obj, handler, counts):
@@ -188,7 +192,7 @@ class _Sampler:
         """Choose a few weights of each model, passing over those that no snapshot has seen change."""
         by_model = defaultdict(list)
         for each in weights:
-            if self._process.digests.get(each[3][0]) in (CHANGING, None):
+            if self._process.state.digests.get(each[3][0]) in (CHANGING, None):
                 by_model[each[2].partition(".")[0]].append(each)
         share = max(2, _MOST_WEIGHTS // max(len(by_model), 1))
         return [each for own in by_model.values() for each in own[:: -(-len(own) // share)]]
@@ -196,10 +200,10 @@ class _Sampler:
     def _add_array(self, layout: Weight, name: tuple[Role, str, str, str]) -> None:
         """Add the bytes of an array that has no gaps, or some of them."""
         memory, dtype, shape, offset, strides = layout
-        handler = self._kind_of(memory)
+        handler = self._handler_of(memory)
         if not isinstance(handler, Memory):  # A sharded or quantized weight, which holds plain tensors.
             parts = [part for name, part in handler.read(memory).items() if name != "grad"] if handler else []
-            inner = next(filter(None, (own.layout(part) for part in parts if (own := self._kind_of(part)))), None)
+            inner = next(filter(None, (own.layout(part) for part in parts if (own := self._handler_of(part)))), None)
             if inner:
                 self._add_array(inner, name)
             return
@@ -214,7 +218,7 @@ class _Sampler:
         starts = range(offset, offset + size, size // _WINDOWS)[:_WINDOWS]
         self._add(*name, handler.peek(memory, [(start, start + _WHOLE_BYTES // _WINDOWS) for start in starts]))
         if address := handler.address(memory):
-            self._large[name].append((memory, window(address + offset, size)))
+            self._large[name].append((memory, view_memory(address + offset, size)))
 
     def _add_large(self) -> None:
         """These go under keys of their own, so that it does no harm if another process chooses others."""
@@ -222,7 +226,7 @@ class _Sampler:
         sizes = {name: sum(len(data) for _, data in arrays) for name, arrays in self._large.items()}
         for name in sorted(sizes, key=lambda name: (-sizes[name], name)):
             (role, owner, scope, path), arrays = name, self._large[name]
-            if sizes[name] <= left and any(self._process.digests.get(memory) == CHANGING for memory, _ in arrays):
+            if sizes[name] <= left and any(self._process.state.digests.get(memory) == CHANGING for memory, _ in arrays):
                 left -= sizes[name]
                 for _, data in arrays:
                     self._add(role, f"all of {owner}", scope, path, data)
@@ -244,7 +248,7 @@ def _key(owner: str, scope: str, path: str) -> str:
 def _may_hold_values(obj: Any, handler: TypeHandler) -> bool:
     """An iterator may run ahead of training, and may be restored as another with the same effect."""
     is_code = isinstance(obj, (ModuleType, type, FunctionType, MethodType))
-    return not (is_code or isinstance(handler, Handle) or not handler.ordered or hasattr(type(obj), "__next__"))
+    return not (is_code or isinstance(handler, External) or not handler.ordered or hasattr(type(obj), "__next__"))
 
 
 def _is_namespace(obj: Any) -> bool:

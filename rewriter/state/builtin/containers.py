@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections import OrderedDict, defaultdict, deque
 from typing import Any
 
+from rewriter.cpython import set_tables
+from rewriter.state.builtin.instances import INSTANCE, attributes, blank, refill
 from rewriter.state.handler import Parts, Recipe, TypeHandler
-from rewriter.state.instances import INSTANCE, attributes, blank, refill
-from rewriter.state.sets import Set
+
+SET_TABLE = "@table"
 
 _SIMPLE_KEYS = {str, int}
 
@@ -51,6 +53,25 @@ class Tuple(TypeHandler):
 
 def filled(cls: type, *items: Any) -> Any:
     return blank(cls, items)
+
+
+class Set(TypeHandler):
+    """A set's order, and what `pop` gives, depend on the history of its hash table, so that is saved too."""
+
+    ordered = False
+
+    def read(self, obj: Any) -> Parts:
+        members, table = set_tables.read(obj)
+        return {**dict(enumerate(members)), SET_TABLE: table} if table else dict(enumerate(members))
+
+    def write(self, obj: Any, parts: Parts) -> None:
+        members = [parts[index] for index in range(len(parts)) if index in parts]
+        set.clear(obj)
+        if not (SET_TABLE in parts and set_tables.fill(obj, members, parts[SET_TABLE])):
+            set.update(obj, members)
+
+    def recipe(self, obj: Any) -> Recipe:
+        return blank, (type(obj),)
 
 
 class Mapping(TypeHandler):

@@ -1,26 +1,102 @@
-"""Instances that would lose a part if they were saved attribute by attribute, and whose class has its own pickle.
+"""Objects that cannot be saved attribute by attribute, and so go through a pickle or a pair of functions.
 
-XGBoost's and LightGBM's `Booster` are such: the model lies behind a pointer, and only `__getstate__` reads it.
+Most are written in C. Some are Python classes that keep their state behind a pointer, as XGBoost's `Booster` does.
 """
 
 from __future__ import annotations
 
 import ctypes
+import pickle
 import re
+import sys
+import warnings
 from collections.abc import Callable
 from types import BuiltinMethodType
 from typing import Any
 
+import xxhash
+
 from rewriter import debug
+from rewriter.state import stable_ids
+from rewriter.state.builtin.code import imported, is_importable
+from rewriter.state.builtin.instances import Instance, attributes
 from rewriter.state.handler import External, Parts, Recipe, TypeHandler, Unsavable
-from rewriter.state.instances import Instance, attributes
-from rewriter.state.opaque import PICKLED
 
 _STATE, _BUFFER, _KEPT = "@state", "@bytearray ", "@kept "
 _POINTERS = (ctypes.c_void_p, ctypes.c_char_p, ctypes._Pointer)
 _SMALL = 16
 _IDENTITY = re.compile("(^|_)(id|ident|key|hash|seed)$")
 """The names of numbers that only look like addresses."""
+
+
+class Pickled(TypeHandler):
+    """Compared by its pickle, and replaced by a copy once that differs."""
+
+    def _dump(self, obj: Any, aside: Callable[[pickle.PickleBuffer], None] | None = None) -> bytes:
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                return stable_ids.dumps(obj, aside)
+        except Exception as error:
+            raise Unsavable(f"a {type(obj).__module__}.{type(obj).__qualname__} cannot be pickled") from error
+
+    def fixed(self, obj: Any) -> object:
+        digest = xxhash.xxh3_128()
+        digest.update(self._dump(obj, lambda buffer: digest.update(buffer.raw())))
+        return digest.hexdigest()
+
+    def recipe(self, obj: Any) -> Recipe:
+        return pickle.loads, (self._dump(obj),)
+
+
+class Decorated(TypeHandler):
+    """A callable in C around a function, such as `jax.jit` makes. Its own contents are a cache."""
+
+    def read(self, obj: Any) -> Parts:
+        return {"__wrapped__": obj.__wrapped__}
+
+    def recipe(self, obj: Any) -> Recipe:
+        return (imported, (obj.__module__, obj.__qualname__)) if is_importable(obj) else PICKLED.recipe(obj)
+
+
+class ByFunctions(TypeHandler):
+    """State that one function takes out and another puts back."""
+
+    runs_user_code = True
+
+    def __init__(
+        self, save: Callable[[Any], Any], load: Callable[[Any, Any], object], make: Callable[[], Any] | None = None
+    ) -> None:
+        self.save, self.load, self.make = save, load, make
+
+    def read(self, obj: Any) -> Parts:
+        return {"state": self.save(obj)}
+
+    def write(self, obj: Any, parts: Parts) -> None:
+        if "state" in parts:
+            self.load(obj, parts["state"])
+
+    def order(self, parts: Parts) -> int:
+        return 4  # Last, since the user's function may look at any part of what it is given.
+
+    def recipe(self, obj: Any) -> Recipe:
+        return (self.make, ()) if self.make else super().recipe(obj)
+
+
+class Constant(External):
+    """Found again by its name in its module, or else by its pickle."""
+
+    def recipe(self, obj: Any) -> Recipe:
+        module, name = getattr(obj, "__module__", None), getattr(obj, "__name__", None)
+        if isinstance(module, str) and isinstance(name, str) and getattr(sys.modules.get(module), name, None) is obj:
+            return imported, (module, name)
+        with debug.suppress(Exception):
+            return pickle.loads, (stable_ids.dumps(obj),)
+        raise Unsavable(f"this {type(obj).__name__} cannot be found again by its name")
+
+
+PICKLED, DECORATED, CONSTANT = Pickled(), Decorated(), Constant()
+STATE_DICT = ByFunctions(lambda obj: obj.state_dict(), lambda obj, state: obj.load_state_dict(state))
 
 
 def _defines(cls: type, *names: str) -> bool:
@@ -110,8 +186,8 @@ class OwnPickle(Instance):
         dropped = {}
         for name, value in own.items():
             if name != "__class__" and (name not in state or (state[name] is not value and self._handler_of(value))):
-                is_link = isinstance(self._handler_of(value), External) or self._is_opaque(_owner(value))
-                if not (is_link or self._is_opaque(value) or self._holds_state(value)):
+                is_external = isinstance(self._handler_of(value), External) or self._is_opaque(_owner(value))
+                if not (is_external or self._is_opaque(value) or self._holds_state(value)):
                     dropped[_KEPT + name] = value
         return dropped
 

@@ -21,18 +21,20 @@ from __future__ import annotations
 import operator
 import pickle
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any
 
 from rewriter import debug
-from rewriter.state import bulk, stable_ids
+from rewriter.cpython import frames, set_tables
+from rewriter.cpython.switch import UNAVAILABLE
+from rewriter.state import fingerprints, stable_ids
 from rewriter.state.baseline import CHANGING, EMPTY_WHEN_FALSE, UNNAMED, Baseline, Node, is_address, read
-from rewriter.state.code import imported
+from rewriter.state.builtin.code import LiveFrame, imported, shared_variables
+from rewriter.state.builtin.external import Connection
+from rewriter.state.copying import digest_all
 from rewriter.state.handler import Disposable, Memory, Parts, TypeHandler, Unsavable
-from rewriter.state.handles import Connection
-from rewriter.state.threads import digest_all
 
 Record = dict[str, Any]
 _ABSENT = object()
@@ -47,6 +49,8 @@ def is_change(record: Record) -> bool:
 
 @dataclass
 class Difference:
+    """The records, and what `snapshot` needs to know beside them."""
+
     records: list[Record] = field(default_factory=list)
     numbers: dict[Node, int] = field(default_factory=dict)
     seen: dict[int, tuple[Node, Any]] = field(default_factory=dict)
@@ -61,17 +65,27 @@ class Difference:
 
 
 class DiffBuilder:
-    def __init__(self, baseline: Baseline, *, only_parts: bool = False, spell_out: int = 0) -> None:
+    """Walks the objects as they are now, beside the baseline's nodes. `run` returns the difference."""
+
+    def __init__(
+        self,
+        baseline: Baseline,
+        *,
+        only_parts: bool = False,
+        spell_out: int = 0,
+        before_user_code: Callable[[], None] | None = None,
+    ) -> None:
         """With `only_parts`, neither memory nor new objects are looked at.
 
         The parts of the first `spell_out` objects are saved even if unchanged, for a process whose baseline will not
-        be made again exactly.
+        be made again exactly. `before_user_code` is called ahead of the first new object that may run some.
         """
         self.baseline, self._only_parts, self._spell_out = baseline, only_parts, spell_out
         self.result = Difference()
+        self._before_user_code = before_user_code
         self._unsure: list[tuple[Node, Any, Memory]] = []
         self._addresses: list[int] = []
-        self._handler_of, self._plain = baseline.process.handlers.of, baseline.process.handlers.plain
+        self._handler_of, self._plain = baseline.context.handlers.of, baseline.context.handlers.plain
         self._waiting: deque[tuple[Node, Any, bool]] = deque([(baseline.root, baseline.roots, False)])
 
     def run(self) -> Difference:
@@ -101,17 +115,34 @@ class DiffBuilder:
         for address in self._addresses:
             if address in self.result.seen and address not in self.result.ids:
                 self.result.ids[address] = self.number(self.result.seen[address][0])
+        if not self._only_parts and not (frames.available() and set_tables.available()):
+            self._name_approximations()
         return self.result
+
+    def _name_approximations(self) -> None:
+        """Name what is saved only roughly without `rewriter.cpython`. A generator's handler names it by itself."""
+        reached, numbers = self.result.seen, self.result.numbers
+        changed = {node: obj for node, obj in reached.values() if node in numbers and is_change(self.record(node))}
+        running = [obj.frame.f_code for _, obj in reached.values() if type(obj) is LiveFrame]
+        for node, obj in changed.items():
+            if issubclass(node.cls, set) and not set_tables.available() and self._is_users(node):
+                self.result.problems.append((node, obj, f"the order of a set cannot be kept {UNAVAILABLE}"))
+            elif node.cls is FunctionType and not frames.available():
+                for name in shared_variables(obj, running):
+                    cell = reached.get(id(obj.__closure__[obj.__code__.co_freevars.index(name)]))
+                    if cell and cell[0] in numbers and "make" in self.record(cell[0]):
+                        reason = f"it cannot go on sharing `{name}` with the function around it {UNAVAILABLE}"
+                        self.result.problems.append((node, obj, reason))
 
     def _is_users(self, node: Node) -> bool:
         """Tell whether a variable holds the object, or an attribute of a project's class, containers aside."""
-        while node.parent and node.parent.cls in bulk.CLASSES and not node.parent.is_scope():
+        while node.parent and node.parent.cls in fingerprints.CLASSES and not node.parent.is_scope():
             node = node.parent
         if node.parent is None or node.parent.is_scope():
             # Importing a module again makes its handles again.
             is_imported = node.parent in self.result.numbers and "make" in self.record(node.parent or node)
             return not (is_imported and isinstance(node.handler, Connection))
-        owns, cls = self.baseline.process.project.owns_class, node.parent.cls
+        owns, cls = self.baseline.context.project.owns_class, node.parent.cls
         if not isinstance(node.key, str) or node.key.startswith("@") or not owns(cls):
             return False
         # A private attribute may be that of a library's base class, unless the project's own methods name it.
@@ -147,13 +178,16 @@ class DiffBuilder:
         node, new = self.baseline.nodes.get(address), False
         if node is not None and node.cls in EMPTY_WHEN_FALSE and node.get() is value and not value:
             seen[address] = (node, value)
-            if node.parts or node.seal:
+            if node.parts or node.fingerprint:
                 self._waiting.append((node, value, False))
             return node
         if node is None or node.get() is not value or not self._is_same(node, value):
             handler = self._handler_of(value)
             if handler is None:
                 return value
+            if self._before_user_code and self.baseline.context.handlers.runs_user_code(handler, type(value)):
+                self._before_user_code()
+                self._before_user_code = None
             node, new = Node(value, handler, holder, key), True
             self.result.numbers[node] = len(self.result.records)
             self.result.records.append({})
@@ -171,8 +205,8 @@ class DiffBuilder:
                 return True
             if not handler.ordered:  # A member that only this set holds is saved as a new one, so the set must be too.
                 return all(part is not UNNAMED for part in node.parts.values())
-            if node.seal:
-                return node.seal.holds(obj)
+            if node.fingerprint:
+                return node.fingerprint.matches(obj)
             parts = read(handler, obj)
         except Unsavable:
             debug.swallowed()
@@ -197,9 +231,9 @@ class DiffBuilder:
 
     def _compare(self, node: Node, obj: Any) -> None:
         handler, before = node.handler, node.parts
-        if node.seal:
-            if node.seal.holds(obj):
-                self.record(node)["digest"] = node.seal.digest
+        if node.fingerprint:
+            if node.fingerprint.matches(obj):
+                self.record(node)["digest"] = node.fingerprint.digest
             else:
                 self._write_whole(node, obj)
             return
@@ -207,7 +241,7 @@ class DiffBuilder:
             handler.fixed(obj)  # Raises for an object that could not be fingerprinted at the baseline either.
         if not self._only_parts and isinstance(handler, Memory):
             self._compare_memory(node, obj, handler)
-        if not before and node.cls in bulk.CLASSES and len(obj) >= bulk.SMALLEST:
+        if not before and node.cls in fingerprints.CLASSES and len(obj) >= fingerprints.SMALLEST:
             self._write_whole(node, obj)
             return
         now = self._tokens(node, read(handler, obj))
@@ -239,7 +273,7 @@ class DiffBuilder:
     def _save_memory(self, node: Node, obj: Any) -> None:
         if node.digest != CHANGING:
             node.digest = CHANGING
-            self.baseline.process.digests.set(obj, CHANGING)
+            self.baseline.context.digests.set(obj, CHANGING)
         self.number(node)
         self.result.memories.append((node, obj))
 
@@ -254,10 +288,10 @@ class DiffBuilder:
             self.result.memories.append((node, obj))
 
     def _write_whole(self, node: Node, obj: Any) -> None:
-        if node.cls in (list, dict, deque) and len(obj) >= bulk.SMALLEST:
+        if node.cls in (list, dict, deque) and len(obj) >= fingerprints.SMALLEST:
             copy = obj.copy()  # First, since another thread may be changing it.
             first = next(iter(copy), None)
-            if not (is_address(first) and first in self.baseline.nodes) and bulk.is_immutable_inside(copy):
+            if not (is_address(first) and first in self.baseline.nodes) and fingerprints.is_immutable_inside(copy):
                 self.record(node)["copy"] = copy
                 return
         self.record(node)["all"] = self._encode(self._tokens(node, read(node.handler, obj)))

@@ -26,7 +26,7 @@ class Fingerprint:
     def __init__(self, digest: str, items: list[Any] | None) -> None:
         self.digest, self.items = digest, items
 
-    def holds(self, container: Any) -> bool:
+    def matches(self, container: Any) -> bool:
         if self.items is not None:
             if len(container) * (2 if type(container) is dict else 1) != len(self.items):
                 return False
@@ -40,7 +40,7 @@ def _items(container: Any) -> Iterable[Any]:
     return itertools.chain(container, container.values()) if type(container) is dict else container
 
 
-def seal(container: Any) -> Fingerprint | None:
+def take(container: Any) -> Fingerprint | None:
     """Return a fingerprint, or None if the container holds anything but plain data."""
     container = _steady(container)
     digest = _digest(container)

@@ -7,8 +7,8 @@ from array import array
 from typing import Any
 
 from rewriter import debug
+from rewriter.state.builtin.pickled import PICKLED
 from rewriter.state.handler import Disposable, Memory, Parts, Recipe, TypeHandler
-from rewriter.state.opaque import PICKLED
 
 _POINTERS = "zZPO"
 BUFFERS = (bytearray, array, memoryview)

@@ -1,21 +1,21 @@
 """The raw slots of a frame: its variables, its cells, and the iterators that its `for` loops hold.
 
 Python shows neither a frame's cells nor its evaluation stack, and without the stack a suspended generator cannot be
-moved except by running it. Nothing here assumes an offset: they are measured on a generator of our own, and proved on
-it, at import. Where that fails `AVAILABLE` is false, and callers fall back on `f_locals` and on replay.
+moved except by running it. Nothing here assumes an offset: the self-test measures them on a generator of our own, and
+tries them on it. Ask `available()` before using anything but `names` and `write_locals`.
 """
 
 from __future__ import annotations
 
 import ctypes
 import gc
+import inspect
 import sys
-import sysconfig
 from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any
 
-from rewriter import debug
+from rewriter.cpython import switch
 
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 # From 3.14 a set low bit marks a reference that the slot does not own, and an empty slot is that bit alone.
@@ -73,6 +73,16 @@ def put(frame: FrameType, index: int, *value: Any) -> None:
         ctypes.pythonapi.Py_DecRef(ctypes.c_void_p(before))
 
 
+def write_locals(frame: FrameType, values: dict[str, Any]) -> None:
+    """Set a frame's variables as a debugger does.
+
+    This needs no layout, and before 3.13 there is no other way into a function's frame, so the switch leaves it on.
+    """
+    frame.f_locals.update(values)
+    if sys.version_info < (3, 13) and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
+
+
 def _object(word: int) -> Any:
     return ctypes.cast(word & _POINTER, ctypes.py_object).value
 
@@ -114,7 +124,9 @@ def _measure() -> tuple[int | None, int]:
     raise LookupError
 
 
-def _prove() -> bool:
+def _self_test() -> bool:
+    global _link, _offset
+    _link, _offset = _measure()
     first, items = object(), iter([1, 2])
     generator: Any = _sample(first, items)
     next(generator)
@@ -128,15 +140,4 @@ def _prove() -> bool:
 
 _link: int | None = None
 _offset = 0
-AVAILABLE = False
-# Later releases keep part of a list's iterator in a second slot, which is not an object.
-if (
-    sys.implementation.name == "cpython"
-    and sys.version_info < (3, 15)
-    and not sysconfig.get_config_var("Py_GIL_DISABLED")
-):
-    try:
-        _link, _offset = _measure()
-        AVAILABLE = _prove()
-    except (LookupError, ValueError):
-        debug.swallowed()
+available = switch.after_self_test(_self_test)

@@ -1,0 +1,1 @@
+"""The type handlers for Python's own objects and the standard library's. Adapters hold those for other libraries."""
