@@ -7,7 +7,6 @@ import importlib
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -22,7 +21,7 @@ from rewriter.process.observer import Observer, RunView
 from rewriter.script.project import Project
 from rewriter.state.context import GlobalState, StateContext
 from rewriter.state.handler import Parts, TypeHandler
-from rewriter.state.registry import HANDLE, HandlerRegistry
+from rewriter.state.registry import HANDLE
 from rewriter.workspace.settings import Settings
 
 Driver = Callable[[Any], "Callable[..., Any] | None"]

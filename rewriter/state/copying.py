@@ -123,7 +123,7 @@ class Buffers:
 
     @contextlib.contextmanager
     def copying(self, early: Callable[[], bool]) -> Iterator[Copying]:
-        """Begin a snapshot. If `early()`, what the last one copied is copied again at once, during the caller's walk."""
+        """Begin a snapshot. If `early()`, what the last one copied is copied again during the caller's walk."""
         free, self._free = self._free, defaultdict(list)
         likely = [(handler, obj) for handler, ref in self._last if (obj := ref()) is not None]
         copying = Copying(free, likely if likely and early() else [])

@@ -222,9 +222,9 @@ class _Survey:
                     names[child] = _hash(key, names[node])
                     if child.parts:
                         waiting.append(child)
-            if node in self.lists:
-                if len(self.lists[node]) <= _LONG or self._members(node)[0] in self._owned or self.wants(node):
-                    self._waiting.append(node)
+            slots = self.lists.get(node)
+            if slots and (len(slots) <= _LONG or self._members(node)[0] in self._owned or self.wants(node)):
+                self._waiting.append(node)
 
     def _is_ready(self, node: Node) -> bool:
         return all(member in self.names or member not in self._owned for member in self._members(node))

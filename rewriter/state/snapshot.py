@@ -1,4 +1,4 @@
-"""Take a snapshot: the difference from a baseline, pickled and copied so that training can go on while it is written."""
+"""Take a snapshot: the difference from a baseline, copied so that training can go on while it is written."""
 
 from __future__ import annotations
 

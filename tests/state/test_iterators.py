@@ -8,8 +8,6 @@ from rewriter.cpython import frames, jumps
 from rewriter.state.baseline import Baseline
 from rewriter.state.restore import restore
 
-pytestmark = pytest.mark.skipif(sys.version_info >= (3, 14), reason="itertools hides its positions from 3.14 on")
-
 
 def nested(rows):
     for turn in itertools.count():
@@ -71,7 +69,7 @@ def take(iterator, count):
 
 def test_this_python_shows_a_frames_slots():
     assert frames.available()
-    assert jumps.available() or sys.version_info < (3, 11)
+    assert jumps.available() == ((3, 11) <= sys.version_info < (3, 14))
 
 
 @pytest.mark.parametrize("name", MAKERS)
@@ -89,6 +87,9 @@ def test_an_iterator_goes_on_from_its_place(name, made, taken):
             world["holder"][0] = MAKERS[name](world["rows"])
         take(world["holder"][0], taken)
 
+    if sys.version_info >= (3, 14) and name in ("cycle", "chain and islice", "tee"):  # They hide their positions.
+        assert difference(bare_process(), set_up(), change).problems
+        return
     first, second = carried(bare_process(), set_up, change)
     assert take(second["holder"][0], 30) == take(first["holder"][0], 30)
 

@@ -1,4 +1,4 @@
-"""A resume checks itself.
+"""Check that a resume was exact.
 
 The steps between a checkpoint and a kill are run twice. So 1, 2, 4, 8 ... steps after each checkpoint we note digests
 of a few values, and a resumed run compares its own as it passes those steps. That needs no knowledge of what might
@@ -9,25 +9,47 @@ from __future__ import annotations
 
 import functools
 import sys
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from rewriter import debug, messages
 from rewriter.engine.selfcheck.log import DigestLog, Digests
-from rewriter.engine.selfcheck.sampling import Sample, take_samples
-from rewriter.process.observer import Observer
+from rewriter.engine.selfcheck.sampling import Sample, SampledRun, take_samples
+from rewriter.process.observer import LoopView, Observer
 from rewriter.record import events
 
 if TYPE_CHECKING:
-    from rewriter.engine.loops import Loop
     from rewriter.engine.selfcheck.timers import Timers
-    from rewriter.engine.session import Session
     from rewriter.store import Checkpoint, Run
 
 _NEVER = sys.maxsize
 
 
+class CheckedRun(SampledRun, Protocol):
+    """What the self-check needs of the session."""
+
+    @property
+    def run(self) -> Run: ...
+
+    @property
+    def step(self) -> int: ...
+
+    @property
+    def first_step(self) -> int:
+        """The step of the checkpoint that this process resumes from."""
+
+    @property
+    def changed(self) -> object:
+        """True if the user has forced a resume past a change, so that the steps may rightly differ."""
+
+    def may_save(self) -> bool: ...
+
+    def is_catching_up(self) -> bool: ...
+
+
 class SelfCheck(Observer):
-    def __init__(self, session: Session) -> None:
+    """Notes digests after each checkpoint, compares them after a resume, and tells the user the outcome."""
+
+    def __init__(self, session: CheckedRun) -> None:
         self._session, self._process = session, session.process
         self.next_step = _NEVER
         """The loops call `look` once this step is done."""
@@ -53,14 +75,14 @@ class SelfCheck(Observer):
         self.next_step = self._next_noted = _NEVER
         self._has_begun = False
 
-    def entered(self, loop: Loop) -> None:
+    def entered(self, loop: LoopView) -> None:
         if not self._has_begun:  # Only now is it certain that the run is this one.
             self._has_begun = True
             self._log.replace({} if self._session.changed else self._expected)
             if self._resumed_from is not None:
                 self._count_from(self._resumed_from)
 
-    def restored(self, loop: Loop) -> None:
+    def restored(self, loop: LoopView) -> None:
         if not self._expected and not self._session.is_catching_up():
             self._conclude()
 
@@ -91,6 +113,8 @@ class SelfCheck(Observer):
             with debug.suppress(Exception):  # Another thread may be changing what we read.
                 samples = take_samples(session, due.get(step, ()))
         digests = {key: sample.digest() for key, sample in samples.items()}
+        if debug.enabled:
+            debug.log(f"step {step}: {'comparing' if step in due else 'noting'} {len(digests)} values")
         if step in due:
             self._compare(step, due[step], samples, digests)
         elif digests:
@@ -105,6 +129,8 @@ class SelfCheck(Observer):
             self._diverge(step, list(dict.fromkeys(culprits)))
             self._log.replace({step: now})
         elif len(both) > len(differing):
+            for sample in differing:
+                debug.log(f"{_name(sample)} differs, but is not taken for training state")
             self._matched.append(step)
             self._passed_over.update((_name(sample), None) for sample in differing if sample.role == "array")
 

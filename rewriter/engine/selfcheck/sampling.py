@@ -11,21 +11,19 @@ import math
 import re
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import FunctionType, MethodType, ModuleType
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal, Protocol
 
 import xxhash
 
 from rewriter import debug
 from rewriter.engine.variables import left_by_sets
+from rewriter.process import Process
 from rewriter.state.baseline import CHANGING, Baseline, Node
 from rewriter.state.builtin.code import LiveFrame
 from rewriter.state.handler import External, Memory, TypeHandler, Unsavable, Weight, view_memory
-
-if TYPE_CHECKING:
-    from rewriter.engine.session import Session
 
 Role = Literal["weight", "array", "number", "rng", "global rng"]
 
@@ -38,6 +36,26 @@ _RNG_CLASS = re.compile("Random|RandomState|Generator|BitGenerator")
 _CLOCK_CALLS = frozenset({"time", "time_ns", "perf_counter", "perf_counter_ns", "monotonic", "now"})
 _CONTAINERS = (list, tuple, dict, deque)
 _MODELS: weakref.WeakKeyDictionary[Baseline, list[Node]] = weakref.WeakKeyDictionary()
+
+
+class SampledLoop(Protocol):
+    @property
+    def roots(self) -> Mapping[str, Any]: ...
+
+    @property
+    def baseline(self) -> Baseline | None: ...
+
+
+class SampledRun(Protocol):
+    """What sampling needs of the session."""
+
+    @property
+    def process(self) -> Process: ...
+
+    @property
+    def active(self) -> Sequence[SampledLoop]: ...
+
+    def scopes(self) -> dict[str, Any]: ...
 
 
 @dataclass
@@ -55,13 +73,15 @@ class Sample:
         return xxhash.xxh3_64_hexdigest("".join(sorted(self.digests)).encode())
 
 
-def take_samples(session: Session, wanted: Collection[str] = ()) -> dict[str, Sample]:
+def take_samples(session: SampledRun, wanted: Collection[str] = ()) -> dict[str, Sample]:
     """Return the samples by a key that is the same in every process. Of the weights, `wanted` ones are preferred."""
     return _Sampler(session).take(wanted)
 
 
 class _Sampler:
-    def __init__(self, session: Session) -> None:
+    """Walks a short way from each variable, and digests the weights, arrays, numbers and RNGs that it finds."""
+
+    def __init__(self, session: SampledRun) -> None:
         self._session, self._process, self._handler_of = session, session.process, session.process.handlers.of
         self._samples: dict[str, Sample] = {}
         self._models: dict[int, tuple[str, str, str, dict[str, Weight]]] = {}
@@ -98,9 +118,9 @@ class _Sampler:
         """Yield each variable's owner, function, name and value, and whether it is the user's own. Inner ones first."""
         scopes = self._session.scopes()
         frames = {name: scope for name, scope in reversed(scopes.items()) if isinstance(scope, LiveFrame)}
-        lent = {name: root for loop in self._session.active for name, root in loop.roots.items()}
-        lent = {name: root for name, root in lent.items() if not name.startswith(("@frame", "@module", "@iterator"))}
-        for owner, holder in {**frames, **scopes, **lent}.items():
+        given = {name: root for loop in self._session.active for name, root in loop.roots.items()}
+        given = {name: root for name, root in given.items() if not name.startswith(("@frame", "@module", "@iterator"))}
+        for owner, holder in {**frames, **scopes, **given}.items():
             if not isinstance(holder, (LiveFrame, ModuleType)):
                 yield "@trainer", "", owner, holder, False
             elif handler := self._handler_of(holder):

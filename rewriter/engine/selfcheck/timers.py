@@ -1,7 +1,7 @@
 """Which of the script's values may rightly differ between two runs: timers, gauges, and what is made from them.
 
 The answer comes from following data through the project's source, without regard to the order of statements. It errs
-towards calling a value a timer, which costs the self-check one witness, where the other error would be a false alarm.
+towards calling a value a timer, which costs one comparison, where the other error would be a false alarm.
 """
 
 from __future__ import annotations
@@ -34,6 +34,8 @@ _CONTAINER_METHODS = frozenset({*dir(list), *dir(dict), *dir(set), "appendleft",
 
 
 class Timers:
+    """A graph of which names flow into which. A timer is whatever the clock flows into."""
+
     def __init__(self, trees: Iterable[ast.Module]) -> None:
         trees = list(trees)
         self._flows: defaultdict[Name, set[Name]] = defaultdict(set)

@@ -306,7 +306,7 @@ class Vocabulary(Constant):
 
 
 def by_name(is_users: Callable[[type], bool]) -> dict[str, TypeHandler | None]:
-    """Return handlers by the name of a module or a class, so that none has to be imported. None is an ordinary object."""
+    """Return handlers by the name of a module or a class, so that none is imported. None is an ordinary object."""
     temporary = Watched(_temporary_contents, "what the loop writes to a temporary file is not kept")
     return {
         **dict.fromkeys(STATELESS.split(), External()),
