@@ -11,7 +11,7 @@ from typing import Any
 from rewriter import debug
 from rewriter.cpython import switch
 from rewriter.errors import DetrainError
-from rewriter.messages import told
+from rewriter.messages import stop, told
 from rewriter.state import matching, stable_ids
 from rewriter.state.baseline import CHANGING, Baseline, Node, step_to
 from rewriter.state.builtin.code import empty_cell
@@ -36,7 +36,7 @@ class Restoration:
         except Exception as error:
             raise Inexact(f"its objects cannot be loaded: {error!r}") from error
         if saved["version"] > VERSION:
-            raise DetrainError("the checkpoint holds state from a newer release; upgrade detrain-rewrite")
+            raise stop("the checkpoint holds state from a newer release; upgrade detrain-rewrite")
         self.baseline, self._context = baseline, baseline.context
         self._records: list[Record] = saved["records"]
         self._version: int = saved["version"]
@@ -62,7 +62,7 @@ class Restoration:
                 or any(maker is unstarted or maker is empty_cell for maker in record.get("make", ())[:1])
                 or SET_TABLE in record.get("set", record.get("all", ()))
             ):
-                raise DetrainError(
+                raise stop(
                     "the checkpoint holds a generator, a closure or a set that can only be restored as it was saved; "
                     f"resume with DETRAIN_CPYTHON={int(not switch.is_on())} on the same Python, "
                     "or start again with DETRAIN_RESUME=never"

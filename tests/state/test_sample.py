@@ -13,7 +13,7 @@ import pytest
 from harness import ROOT
 from worlds import bare_process, difference
 
-from rewriter.errors import DetrainError
+from rewriter.messages import Stop
 from rewriter.state.baseline import Baseline
 from rewriter.state.restore import restore
 from rewriter.state.snapshot import VERSION
@@ -60,9 +60,12 @@ def test_a_stored_sample_restores(version):
     world["saver"].join()
 
 
-def test_state_from_a_newer_release_is_refused():
-    with pytest.raises(DetrainError, match="newer release"):
+def test_state_from_a_newer_release_is_refused(capsys, monkeypatch):
+    """By an exit, since after an error the script would train from zero."""
+    monkeypatch.setattr(Stop, "was_raised", False)
+    with pytest.raises(Stop):
         restore(Baseline(bare_process().state, {}), pickle.dumps({"version": VERSION + 1}), [])
+    assert "newer release" in capsys.readouterr().err
 
 
 if __name__ == "__main__":
