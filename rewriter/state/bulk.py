@@ -1,0 +1,3 @@
+# TEMPORARY
+# ruff: noqa
+from rewriter.state.fingerprints import *
