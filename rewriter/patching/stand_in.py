@@ -46,7 +46,7 @@ class StandIn:
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         if getattr(sys.modules.get(self.__module__), self.__name__, None) is self:
-            return self.__name__
+            return str(self.__name__)
         import pkgutil  # Pickle refuses a name that now means another object.
 
         return pkgutil.resolve_name, (f"{self.__module__}:{self.__name__}",)
