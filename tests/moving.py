@@ -20,13 +20,13 @@ import forking
 
 ADAPTERS = Path(__file__).resolve().parent.parent / "rewriter" / "adapters"
 _INNER_MODULE = re.compile(r"tensorflow\.python|keras\.src|.*\._")
-_NAMES_A_PART = ("require", "wrap", "set")
+_NAMES_A_PART = ("require", "wrap", "patch", "stand_in")
 
 
 def private_names(*adapters):
     """Underscored attributes, whatever is patched or required, inner modules, and a private function's variables."""
     files = [file for name in adapters for file in (*ADAPTERS.glob(f"{name}.py"), *ADAPTERS.glob(f"{name}/*.py"))]
-    found, own = set(), {"_all", "_exit", "_getframe", "_registered"}
+    found, own = set(), {"_all", "_exit", "_getframe"}
     for node in (node for file in files for node in ast.walk(ast.parse(file.read_text()))):
         match node:
             case ast.Attribute(value=ast.Name(id="self"), attr=name) | ast.FunctionDef(name=name):

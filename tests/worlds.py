@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from rewriter.plugin import Host
 from rewriter.process import Process
 from rewriter.state.baseline import Baseline
 from rewriter.state.restore import restore
@@ -14,7 +15,7 @@ def bare_process(*adapters):
     """A process that patches nothing. No code counts as the project's."""
     process = Process(Settings(), Path("/nowhere"), "/nowhere/train.py")
     for adapter in adapters:
-        adapter.install(process)
+        adapter.install(Host(process))
     return process
 
 

@@ -2,18 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from rewriter.state.code import imported
-from rewriter.state.handler import Leftover, Recipe
-from rewriter.state.opaque import Pickled
-
-if TYPE_CHECKING:
-    from rewriter.process import Process
+from rewriter.plugin import Disposable, Host, Pickled, Recipe, imported
 
 
-def install(process: Process) -> None:
-    process.on_import("PIL.Image", lambda module: process.handlers.register(module.Image, Image()))
+def install(host: Host) -> None:
+    host.on_import("PIL.Image", lambda module: host.register(module.Image, Image()))
 
 
 class Image(Pickled):
@@ -26,7 +21,7 @@ class Image(Pickled):
         if not getattr(obj, "tile", None):
             return super().recipe(obj)
         if obj.fp is None:
-            raise Leftover
+            raise Disposable
         return (opened, (obj.filename, obj.tell())) if obj.filename else super().recipe(obj)
 
 

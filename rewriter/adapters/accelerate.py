@@ -4,25 +4,22 @@ fetched ahead. What is left is the state that it keeps for the whole process, an
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState, PartialState
 
-from rewriter.state.registry import HANDLE
-
-if TYPE_CHECKING:
-    from rewriter.process import Process
+from rewriter.plugin import IGNORED, Host
 
 _OPAQUE = ("DEEPSPEED", "MEGATRON_LM", "XLA")
 
 
-def install(process: Process) -> None:
+def install(host: Host) -> None:
     def prepare(original: Callable[..., Any], accelerator: Any, *args: Any, **kwargs: Any) -> Any:
         if (engine := accelerator.distributed_type.name) in _OPAQUE:
-            process.warn("engine", f"{engine} keeps state that we do not know of, so a resume may not be exact")
+            host.warn("engine", f"{engine} keeps state that we do not know of, so a resume may not be exact")
         return original(accelerator, *args, **kwargs)
 
     for cls in (AcceleratorState, PartialState):  # They describe this launch: its devices, ranks and backend.
-        process.handlers.register(cls, HANDLE)
-    process.patcher.wrap(Accelerator, "prepare", prepare)
+        host.register(cls, IGNORED)
+    host.wrap(Accelerator, "prepare", prepare)

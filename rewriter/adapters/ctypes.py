@@ -11,42 +11,38 @@ import os
 import re
 from collections.abc import Callable
 from importlib.machinery import ExtensionFileLoader
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from rewriter import debug
-from rewriter.determinism.pools import streams_of
-from rewriter.process.entropy import derive
-from rewriter.script.project import read_bytes
-
-if TYPE_CHECKING:
-    from rewriter.process import Process
+from rewriter.plugin import Host, debug, derive
 
 State = dict[str, bytes]
 
+_BINARY = getattr(os, "O_BINARY", 0)
 _NAMES = "s?rand|s?random|[dlms]rand48"
 _SYMBOL = re.compile(f"\0_?({_NAMES})\0".encode())
 _STATE_BYTES = (8, 32, 64, 128, 256)
 """By the type of RNG, which glibc keeps in the first word of the state."""
 
 
-def install(process: Process) -> None:
+def install(host: Host) -> None:
     following: list[bool] = []
 
     def follow() -> None:
         if not following:
             following.append(True)
-            _follow(process)
+            _follow(host)
 
     def look_into(path: object) -> None:
-        if isinstance(path, (str, os.PathLike)) and process.project.owns(os.fspath(path)):
-            with debug.suppress(OSError):
-                if _SYMBOL.search(read_bytes(os.fspath(path))):
+        if isinstance(path, (str, os.PathLike)) and host.owns(os.fspath(path)):
+            # Not by `open`, or the file would count as one that the script has read.
+            with debug.suppress(OSError), os.fdopen(os.open(path, os.O_RDONLY | _BINARY), "rb") as file:
+                if _SYMBOL.search(file.read()):
                     follow()
 
     def look_up(original: Callable[..., Any], library: Any, name: Any) -> Any:
         function = original(library, name)
         if isinstance(name, str) and re.fullmatch(_NAMES, name):
-            process.handlers.excluded[id(function)] = function  # Unlike other C functions, it hides no state from us.
+            host.exclude(function)  # Unlike other C functions, it hides no state from us.
             follow()
         return function
 
@@ -58,20 +54,20 @@ def install(process: Process) -> None:
         look_into(loader.path)
         return original(loader, spec)
 
-    process.patcher.wrap(ctypes.CDLL, "__getitem__", look_up)
-    process.patcher.wrap(ctypes.CDLL, "__init__", load)
-    process.patcher.wrap(ExtensionFileLoader, "create_module", load_extension)
+    host.wrap(ctypes.CDLL, "__getitem__", look_up)
+    host.wrap(ctypes.CDLL, "__init__", load)
+    host.wrap(ExtensionFileLoader, "create_module", load_extension)
 
 
-def _follow(process: Process) -> None:
+def _follow(host: Host) -> None:
     if os.name != "posix" or not hasattr(libc := ctypes.PyDLL(None), "gnu_get_libc_version"):
         text = "the script uses the C library's RNG, which we can save only with glibc; a resume may not be exact"
-        process.warn("library-random", text)
+        host.warn("library-random", text)
         return
     rngs = Glibc(libc)
-    if streams_of(process).runs_tasks:
-        rngs.seed(process.seed)
-    process.add_global_state("libc", rngs.read, rngs.write, rngs.seed)
+    if host.runs_tasks:
+        rngs.seed(host.seed)
+    host.add_global_state("libc", rngs.read, rngs.write, rngs.seed)
 
 
 class Glibc:

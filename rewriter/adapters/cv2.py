@@ -11,17 +11,11 @@ import ctypes
 import os
 import struct
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import cv2
 
-from rewriter import debug
-from rewriter.determinism.pools import PerThread, streams_of
-from rewriter.process.entropy import derive
-from rewriter.workspace.settings import Settings
-
-if TYPE_CHECKING:
-    from rewriter.process import Process
+from rewriter.plugin import Host, PerThreadRng, debug, derive
 
 _UNSEEDED = 0xFFFFFFFF
 _PROOFS = (0x5EED1234, 0x1234F00D)
@@ -30,7 +24,7 @@ _WORD = struct.calcsize("P")
 _DRAWING = ("randn", "randu", "randShuffle", "kmeans")
 
 
-def install(process: Process) -> None:
+def install(host: Host) -> None:
     rng = _find()
 
     def seed(value: int) -> None:
@@ -39,22 +33,21 @@ def install(process: Process) -> None:
         else:
             cv2.setRNGSeed(derive(value, "cv2") % 2**31)
 
-    streams = streams_of(process)
-    if streams.runs_tasks or process.settings.seed != Settings().seed:
-        seed(process.seed)
-    streams.add(PerThread("cv2", seed))
+    if host.runs_tasks or host.seed_was_chosen:
+        seed(host.seed)
+    host.add_task_rng(PerThreadRng("cv2", seed))
     if rng:
-        process.add_global_state("cv2", rng.read, rng.write, seed)
+        host.add_global_state("cv2", rng.read, rng.write, seed)
         return
 
     def draw(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if process.session and process.session.active and not streams.thread.stream:
+        if host.in_loop and not host.in_thread_task:
             text = f"cv2.{original.__name__} draws from an RNG that we cannot save with this build of OpenCV"
-            process.warn("library-random", f"{text}; a resume may not be exact")
+            host.warn("library-random", f"{text}; a resume may not be exact")
         return original(*args, **kwargs)
 
     for name in _DRAWING:
-        process.patcher.wrap(cv2, name, draw)
+        host.wrap(cv2, name, draw)
 
 
 class Rng:

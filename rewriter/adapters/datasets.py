@@ -4,32 +4,28 @@ from __future__ import annotations
 
 import re
 import types
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from datasets import iterable_dataset
 
-from rewriter.patching.patcher import require
-from rewriter.state.handler import Hidden, TypeHandler
-from rewriter.state.instances import Instance
-from rewriter.state.iterators import GENERATOR
-
-if TYPE_CHECKING:
-    from rewriter.process import Process
+from rewriter.plugin import Host, Instance, TypeHandler, Unreadable, require
 
 
-def install(process: Process) -> None:
+def install(host: Host) -> None:
     stream = Stream("a streaming dataset is resumed only where the loop itself iterates over it")
 
-    def choose(generator: Any) -> TypeHandler:
-        return stream if generator.gi_code.co_filename == iterable_dataset.__file__ else GENERATOR
+    ordinary = host.handler_of(_ for _ in ())
+
+    def choose(generator: Any) -> TypeHandler | None:
+        return stream if generator.gi_code.co_filename == iterable_dataset.__file__ else ordinary
 
     require(iterable_dataset, "_BaseExamplesIterable")  # The stages of a stream have no public class.
-    process.handlers.register(types.GeneratorType, choose)
+    host.register(types.GeneratorType, choose)
     for cls in (iterable_dataset.IterableDataset, iterable_dataset._BaseExamplesIterable):
-        process.handlers.register(cls, Stage())
+        host.register(cls, Stage())
 
 
-class Stream(Hidden):
+class Stream(Unreadable):
     def last_item(self, obj: Any) -> str | None:
         # Its shuffle buffer may hold values that a `map` drew from a generator which the loop's body uses too.
         example = obj.gi_frame and obj.gi_frame.f_locals.get("example")

@@ -7,15 +7,11 @@ import os
 import time
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import h5py
 
-from rewriter import outputs
-from rewriter.outputs import backups
-
-if TYPE_CHECKING:
-    from rewriter.process import Process
+from rewriter.plugin import Host, copy_file
 
 
 class Archive:
@@ -42,7 +38,7 @@ class Archive:
         return (status.st_size, status.st_mtime_ns) if time.time() - status.st_mtime > 2 else None
 
     def save(self, target: str) -> None:
-        backups.copy(self._path, target, durable=False)
+        copy_file(self._path, target)
 
     def load(self, source: str) -> None:
         """HDF5 cannot be told to read a file again, so each of the script's objects gets a new private `_id`."""
@@ -50,7 +46,7 @@ class Archive:
         objects = [each for each in gc.get_objects() if issubclass(type(each), h5py.HLObject) and each]
         names = [(each, each.name) for each in objects if each is not file and each.id.fileno == file.id.fileno]
         file.close()
-        backups.copy_into(source, self._path, None)
+        copy_file(source, self._path)
         again = h5py.File(self._path, "r+")
         file._id = again.id
         for each, name in names:
@@ -59,17 +55,17 @@ class Archive:
                 vars(each).get("_cache_props", {}).clear()
 
 
-def install(process: Process) -> None:
+def install(host: Host) -> None:
     def begin(original: Callable[..., None], file: Any, name: Any, *args: Any, **kwargs: Any) -> None:
         original(file, name, *args, **kwargs)
         if isinstance(name, (str, bytes, os.PathLike)) and file.mode != "r" and file.driver == "sec2":
-            outputs.hold(process, name, Archive(file))
+            host.hold_file(name, Archive(file))
 
     def close(original: Callable[..., None], file: Any) -> None:
         original(file)
-        outputs.release(process)
+        host.release_files()
 
-    process.handlers.register_handles("h5py")
-    if outputs.is_following(process):
-        process.patcher.wrap(h5py.File, "__init__", begin)
-        process.patcher.wrap(h5py.File, "close", close)
+    host.register_external("h5py")
+    if host.tracks_outputs:
+        host.wrap(h5py.File, "__init__", begin)
+        host.wrap(h5py.File, "close", close)

@@ -3,28 +3,21 @@
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING
 
-from rewriter import outputs
-from rewriter.process.observer import Observer
-
-if TYPE_CHECKING:
-    from rewriter.engine.loops import Loop
-    from rewriter.process import Process
+from rewriter.plugin import Host
 
 
-def install(process: Process) -> None:
-    if outputs.is_following(process):
-        process.observers.append(FirstFolder())
+def install(host: Host) -> None:
+    if host.tracks_outputs:
+        host.observe(restored=_name_first_folder)
 
 
-class FirstFolder(Observer):
-    def restored(self, loop: Loop) -> None:
-        from hydra.core.hydra_config import HydraConfig
-        from omegaconf import read_write
+def _name_first_folder() -> None:
+    from hydra.core.hydra_config import HydraConfig
+    from omegaconf import read_write
 
-        runtime = HydraConfig.get().runtime if HydraConfig.initialized() else None
-        # The new name is a symbolic link by now, which goes when the process ends.
-        if runtime is not None and os.path.islink(getattr(runtime, "output_dir", "")):
-            with read_write(runtime):
-                runtime.output_dir = os.path.realpath(runtime.output_dir)
+    runtime = HydraConfig.get().runtime if HydraConfig.initialized() else None
+    # The new name is a symbolic link by now, which goes when the process ends.
+    if runtime is not None and os.path.islink(getattr(runtime, "output_dir", "")):
+        with read_write(runtime):
+            runtime.output_dir = os.path.realpath(runtime.output_dir)

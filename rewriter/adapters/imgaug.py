@@ -3,19 +3,13 @@
 from __future__ import annotations
 
 import pickle
-from typing import TYPE_CHECKING
 
 from imgaug import random
 
-from rewriter.determinism.pools import streams_of
-from rewriter.patching.patcher import require
-from rewriter.process.entropy import derive
-
-if TYPE_CHECKING:
-    from rewriter.process import Process
+from rewriter.plugin import Host, derive, require
 
 
-def install(process: Process) -> None:
+def install(host: Host) -> None:
     require(random, "GLOBAL_RNG")  # The public `get_global_rng` would make it, and so move NumPy's RNG.
 
     def read() -> bytes | None:
@@ -32,6 +26,6 @@ def install(process: Process) -> None:
     def seed(value: int) -> None:
         write(pickle.dumps(random.RNG(derive(value, "imgaug") % 2**31).state))
 
-    if streams_of(process).runs_tasks:
-        seed(process.seed)
-    process.add_global_state("imgaug", read, write, seed)
+    if host.runs_tasks:
+        seed(host.seed)
+    host.add_global_state("imgaug", read, write, seed)

@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import lightgbm  # type: ignore[import-not-found,unused-ignore]
 
-from rewriter.state.handler import Parts, TypeHandler
-
-if TYPE_CHECKING:
-    from rewriter.process import Process
+from rewriter.plugin import Host, Parts, TypeHandler
 
 _COLUMNS = ("label", "weight", "init_score", "group")
 
 
-def install(process: Process) -> None:
-    process.handlers.register(lightgbm.Dataset, Dataset())
+def install(host: Host) -> None:
+    host.register(lightgbm.Dataset, Dataset())
 
 
 class Dataset(TypeHandler):

@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from rewriter.adapters.lightning import install_fabric
-
-if TYPE_CHECKING:
-    from rewriter.process import Process
+from rewriter.plugin import Host
 
 
-def install(process: Process) -> None:
-    install_fabric(process, "lightning_fabric")
+def install(host: Host) -> None:
+    install_fabric(host, "lightning_fabric")

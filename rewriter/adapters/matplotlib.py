@@ -11,20 +11,26 @@ import pickle
 import re
 import types
 import warnings
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import matplotlib
 from matplotlib.artist import Artist
 from matplotlib.cbook import CallbackRegistry
 
-from rewriter.patching.patcher import require
-from rewriter.state.code import imported, is_importable
-from rewriter.state.handler import Parts, Recipe, TypeHandler, Unsavable
-from rewriter.state.opaque import Remade
-from rewriter.state.registry import HANDLE
-
-if TYPE_CHECKING:
-    from rewriter.process import Process
+from rewriter.plugin import (
+    IGNORED,
+    Host,
+    Parts,
+    Pickler,
+    Recipe,
+    Recreated,
+    TypeHandler,
+    Unpickler,
+    Unsavable,
+    imported,
+    is_importable,
+    require,
+)
 
 _PACKAGES = ("matplotlib", "mpl_toolkits")
 _REGISTRIES = ("rcParams", "rcParamsDefault", "colormaps", "color_sequences")
@@ -33,34 +39,34 @@ _GOES_BACK = re.compile(rb"get_fig(nums|labels)|fignum_exists|\bnum\s*=|\bfigure
 _LATEST = 3
 
 
-def install(process: Process) -> None:
-    handlers, copied = process.handlers, Copied(process)
+def install(host: Host) -> None:
+    copied = Copied(host)
     shared = {id(getattr(matplotlib, name)): name for name in _REGISTRIES if hasattr(matplotlib, name)}
-    by_name = Remade(lambda obj: (imported, ("matplotlib", shared[id(obj)])))
+    by_name = Recreated(lambda obj: (imported, ("matplotlib", shared[id(obj)])))
 
     def choose(obj: Any) -> TypeHandler:
-        return by_name if id(obj) in shared else HANDLE if process.child and process.session is None else copied
+        return by_name if id(obj) in shared else IGNORED if host.is_worker else copied
 
     def on_backends(module: types.ModuleType) -> None:
-        handlers.register(module.FigureCanvasBase, OfFigure())
-        handlers.register(module.FigureManagerBase, OfFigure())
-        handlers.register(module.RendererBase, HANDLE)  # Each drawing fills it anew.
+        host.register(module.FigureCanvasBase, OfFigure())
+        host.register(module.FigureManagerBase, OfFigure())
+        host.register(module.RendererBase, IGNORED)  # Each drawing fills it anew.
 
     def on_pyplot(_: types.ModuleType) -> None:
         # pyplot has no public way to list its figures without making each the current one, or to adopt a figure.
         require(_figures(), "figs", "_set_new_active_manager")
-        handlers.register(Pyplot, Open(process))
-        process.library_objects["@pyplot"] = PYPLOT
+        host.register(Pyplot, Open(host))
+        host.add_global_object("@pyplot", PYPLOT)
 
     for package in _PACKAGES:
-        handlers.register_named(package, choose)
+        host.register(package, choose)
     # A `with` block goes on holding the writer that set-up made, so that one must get the frames.
-    handlers.register_named("matplotlib.animation.AbstractMovieWriter", None)
-    handlers.register(matplotlib.RcParams, lambda obj: by_name if id(obj) in shared else copied)
-    handlers.before_capture.append(copied.begin)
-    process.on_import("matplotlib.backend_bases", on_backends)
-    process.on_import("matplotlib.pyplot", on_pyplot)
-    process.add_global_state("matplotlib", _Settings().read, _write_settings)
+    host.register("matplotlib.animation.AbstractMovieWriter", None)
+    host.register(matplotlib.RcParams, lambda obj: by_name if id(obj) in shared else copied)
+    host.observe(capturing=copied.begin)
+    host.on_import("matplotlib.backend_bases", on_backends)
+    host.on_import("matplotlib.pyplot", on_pyplot)
+    host.add_global_state("matplotlib", _Settings().read, _write_settings)
 
 
 class _Settings:
@@ -94,9 +100,9 @@ def with_canvas(figure: Any, saved: tuple[dict[str, Any], Any]) -> None:
         canvas(figure)
 
 
-class _Writer(pickle.Pickler):
-    def __init__(self, process: Process) -> None:
-        self._file, self._project = io.BytesIO(), process.project
+class _Writer(Pickler):
+    def __init__(self, host: Host) -> None:
+        self._file, self._host = io.BytesIO(), host
         super().__init__(self._file, 5)
         self.last: Any = None
         self._outside: list[Any] = []
@@ -117,12 +123,12 @@ class _Writer(pickle.Pickler):
         if isinstance(obj, (types.FunctionType, type)):
             is_outside = not is_importable(obj)
         else:
-            is_outside = self._project.owns_class(cls) and not _is_drawn(cls)
+            is_outside = self._host.owns(cls) and not _is_drawn(cls)
         if is_outside:
             self._outside.append(obj)
             return outside, (len(self._outside) - 1,)
         if not isinstance(obj, (Artist, CallbackRegistry)):
-            return NotImplemented
+            return super().reducer_override(obj)
         # Their own pickles drop the callbacks by which a colour bar follows its image, and a window its figure.
         make, arguments, state, *_ = obj.__reduce_ex__(5)
         if isinstance(obj, CallbackRegistry):
@@ -143,7 +149,7 @@ class _Writer(pickle.Pickler):
             owner, code = getattr(callback, "__self__", None), getattr(callback, "__code__", None)
             is_part = _is_drawn(type(owner)) and "backend" not in type(owner).__module__
             is_named = owner is None and is_importable(callback)
-            if is_part or is_named or (code and self._project.owns(code.co_filename)):
+            if is_part or is_named or (code and self._host.owns(code.co_filename)):
                 kept[number] = callback
         return kept
 
@@ -152,7 +158,7 @@ def _is_drawn(cls: type) -> bool:
     return any(str(base.__module__).startswith(_PACKAGES) for base in cls.__mro__)
 
 
-class _Reader(pickle.Unpickler):
+class _Reader(Unpickler):
     """Loads one pickle after another, each of which may refer to what those before it made."""
 
     def __init__(self) -> None:
@@ -186,10 +192,10 @@ def copy(source: _Reader, before: Any, data: bytes, *outside: Any) -> Any:
 
 
 class Copied(TypeHandler):
-    def __init__(self, process: Process) -> None:
-        self._process = process
+    def __init__(self, host: Host) -> None:
+        self._host = host
         self._open: tuple[_Stream, _Writer] | None = None
-        process.handlers.register(_Stream, Remade(lambda _: (reader, ())))
+        host.register(_Stream, Recreated(lambda _: (reader, ())))
 
     def begin(self) -> None:
         self._open = None
@@ -198,7 +204,7 @@ class Copied(TypeHandler):
         return object()  # Nothing cheaper than the pickle tells whether it has changed.
 
     def recipe(self, obj: Any) -> Recipe:
-        stream, writer = self._open = self._open or (_Stream(), _Writer(self._process))
+        stream, writer = self._open = self._open or (_Stream(), _Writer(self._host))
         try:
             return copy, (stream, *writer.take(obj))
         except Exception as error:
@@ -240,12 +246,12 @@ def pyplot() -> Pyplot:
 class Open(TypeHandler):
     """The figures by their numbers, the current one last. Many scripts leave one open in each epoch, for good."""
 
-    def __init__(self, process: Process) -> None:
-        self._sources = process.project.sources
+    def __init__(self, host: Host) -> None:
+        self._host = host
 
     def read(self, obj: Any) -> Parts:
         managers = list(_figures().figs.values())
-        if len(managers) > _LATEST and not any(map(_GOES_BACK.search, list(self._sources.values()))):
+        if len(managers) > _LATEST and not self._host.source_has(_GOES_BACK):
             managers = managers[-_LATEST:]
         return {f"figure({manager.num})": manager.canvas.figure for manager in managers}
 

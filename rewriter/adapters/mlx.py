@@ -4,17 +4,13 @@ from __future__ import annotations
 
 import os
 import struct
-from typing import TYPE_CHECKING
 
 from mlx.core import random
 
-from rewriter.process.entropy import derive
-
-if TYPE_CHECKING:
-    from rewriter.process import Process
+from rewriter.plugin import Host, derive
 
 
-def install(process: Process) -> None:
+def install(host: Host) -> None:
     owner = os.getpid()
 
     def read() -> bytes | None:
@@ -29,5 +25,5 @@ def install(process: Process) -> None:
     def seed(value: int) -> None:
         random.seed(derive(value, "mlx") % 2**64)
 
-    seed(process.seed)
-    process.add_global_state("mlx", read, write, seed)
+    seed(host.seed)
+    host.add_global_state("mlx", read, write, seed)

@@ -3,22 +3,18 @@
 from __future__ import annotations
 
 import pickle
-from typing import TYPE_CHECKING
 
 from monai.transforms import Randomizable
 
-from rewriter.process.entropy import derive
-
-if TYPE_CHECKING:
-    from rewriter.process import Process
+from rewriter.plugin import Host, derive
 
 
-def install(process: Process) -> None:
+def install(host: Host) -> None:
     def seed(value: int) -> None:
         Randomizable.R.seed(derive(value, "monai") % 2**32)
 
-    seed(process.seed)
-    process.add_global_state(
+    seed(host.seed)
+    host.add_global_state(
         "monai",
         lambda: pickle.dumps(Randomizable.R.get_state()),
         lambda state: Randomizable.R.set_state(pickle.loads(state)),

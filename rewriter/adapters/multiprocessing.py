@@ -5,25 +5,34 @@ from __future__ import annotations
 import io
 import multiprocessing
 import os
-import pickle
 import signal
 import threading
 import time
 from collections.abc import Callable
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from rewriter import debug
-from rewriter.patching.patcher import require
-from rewriter.state.buffers import address_of
-from rewriter.state.code import imported
-from rewriter.state.handler import Inexact, Leftover, Memory, Parts, Recipe, TypeHandler, Unsavable
-from rewriter.state.handles import Flag, Link, is_closed
-from rewriter.state.opaque import Remade
-from rewriter.state.registry import HANDLE
-
-if TYPE_CHECKING:
-    from rewriter.process import Process
+from rewriter.plugin import (
+    IGNORED,
+    Connection,
+    Disposable,
+    Event,
+    Host,
+    Inexact,
+    Memory,
+    Parts,
+    Pickler,
+    Recipe,
+    Recreated,
+    TypeHandler,
+    Unpickler,
+    Unsavable,
+    address_of,
+    debug,
+    imported,
+    is_closed,
+    require,
+)
 
 _RECEIVED = "_detrain_received"
 _GRACE = 120.0
@@ -31,42 +40,40 @@ _PATIENCE = 0.1
 """The seconds in which a listener is expected to empty its queue."""
 
 
-def install(process: Process) -> None:
-    def here(kind: TypeHandler) -> Callable[[Any], TypeHandler]:
+def install(host: Host) -> None:
+    def here(handler: TypeHandler) -> Callable[[Any], TypeHandler]:
         """A loader's worker saves its own copy of the dataset. What it shares is saved by the main process."""
-        return lambda _: HANDLE if process.child and process.session is None else kind
+        return lambda _: IGNORED if host.is_worker else handler
 
     def on_connection(module: ModuleType) -> None:
         for name in ("recv", "recv_bytes", "recv_bytes_into"):
-            process.patcher.wrap(module.Connection, name, _receive)
-        process.handlers.register(module.Connection, here(Channel(lambda end: end, _pipe_has_items)))
+            host.wrap(module.Connection, name, _receive)
+        host.register(module.Connection, here(Channel(lambda end: end, _pipe_has_items)))
 
     def on_queues(module: ModuleType) -> None:
         for cls in (module.Queue, module.SimpleQueue):  # A queue shows its end of the pipe under no public name.
-            process.handlers.register(cls, here(Channel(lambda queue: getattr(queue, "_reader", None), _has_items)))
+            host.register(cls, here(Channel(lambda queue: getattr(queue, "_reader", None), _has_items)))
 
     def on_synchronize(module: ModuleType) -> None:
-        process.handlers.register(module.Event, here(Flag(new_event)))
+        host.register(module.Event, here(Event(new_event)))
         for name in ("Lock", "RLock"):
-            process.handlers.register(getattr(module, name), Remade(lambda lock: (new_lock, (type(lock).__name__,))))
+            host.register(getattr(module, name), Recreated(lambda lock: (new_lock, (type(lock).__name__,))))
 
     def on_managers(module: ModuleType) -> None:
         require(module.BaseProxy, "_callmethod", "_getvalue")  # Documented, in spite of the underscores.
         queue, shared, served = Channel(lambda proxy: proxy, _has_items), Shared(), Served()
-        handlers = {**dict.fromkeys(_WRITERS, shared), **dict.fromkeys(_LOCKS, Link()), "Pool": HANDLE}
+        handlers = {**dict.fromkeys(_WRITERS, shared), **dict.fromkeys(_LOCKS, Connection()), "Pool": IGNORED}
         handlers |= {"Queue": queue, "JoinableQueue": queue}
-        process.patcher.wrap(module.BaseProxy, "_callmethod", _call)
-        process.handlers.register(module.BaseProxy, lambda proxy: here(handlers.get(_type_of(proxy), served))(proxy))
-        process.patcher.wrap(module.Server, "serve_forever", _serve)
-        process.handlers.register(module.SyncManager, Manager())
+        host.wrap(module.BaseProxy, "_callmethod", _call)
+        host.register(module.BaseProxy, lambda proxy: here(handlers.get(_type_of(proxy), served))(proxy))
+        host.wrap(module.Server, "serve_forever", _serve)
+        host.register(module.SyncManager, Manager())
 
-    process.on_import("multiprocessing.connection", on_connection)
-    process.on_import("multiprocessing.queues", on_queues)
-    process.on_import("multiprocessing.synchronize", on_synchronize)
-    process.on_import("multiprocessing.managers", on_managers)
-    process.on_import(
-        "multiprocessing.shared_memory", lambda m: process.handlers.register(m.SharedMemory, here(Block()))
-    )
+    host.on_import("multiprocessing.connection", on_connection)
+    host.on_import("multiprocessing.queues", on_queues)
+    host.on_import("multiprocessing.synchronize", on_synchronize)
+    host.on_import("multiprocessing.managers", on_managers)
+    host.on_import("multiprocessing.shared_memory", lambda m: host.register(m.SharedMemory, here(Block())))
 
 
 def new_event(is_set: bool) -> Any:
@@ -143,7 +150,7 @@ class Channel(TypeHandler):
 
     def recipe(self, obj: Any) -> Recipe:
         if is_closed(obj) or not _has_workers():
-            raise Unsavable(reason) if (reason := self.unreadable(obj)) else Leftover
+            raise Unsavable(reason) if (reason := self.unreadable(obj)) else Disposable
         raise Unsavable("it leads to another process, whose state is its own")
 
 
@@ -161,7 +168,7 @@ class Block(Memory):
 
     def recipe(self, obj: Any) -> Recipe:
         if obj.buf is None:
-            raise Leftover
+            raise Disposable
         return block, (obj.name, self.size(obj))
 
 
@@ -207,7 +214,7 @@ _WRITERS: dict[str, Callable[[Any, Any], object]] = {
 _LOCKS = ("Lock", "RLock", "Semaphore", "BoundedSemaphore", "Condition", "Barrier")
 
 
-class _Packer(pickle.Pickler):
+class _Packer(Pickler):
     """A proxy inside another's value names an object of this start's manager, so its contents are packed instead."""
 
     def __init__(self, file: io.BytesIO) -> None:
@@ -225,7 +232,7 @@ class _Packer(pickle.Pickler):
 def _pack(proxy: Any) -> tuple[bytes, list[Any]]:
     """Return the value, and the proxies in it. If the manager was killed, the save fails and the last one stays."""
     if proxy._manager is not None and not _is_served(proxy._manager):
-        raise Leftover
+        raise Disposable
     file = io.BytesIO()
     packer = _Packer(file)
     try:
@@ -240,7 +247,7 @@ def _pack(proxy: Any) -> tuple[bytes, list[Any]]:
 def _unpack(proxy: Any, packed: bytes, manager: Any) -> None:
     present = _pack(proxy)[1]
 
-    class Unpacker(pickle.Unpickler):
+    class Unpacker(Unpickler):
         def persistent_load(self, saved: Any) -> Any:
             name, contents = saved
             inner = present.pop(0) if present and _type_of(present[0]) == name else new_proxy(manager, name)
@@ -275,7 +282,7 @@ class Shared(TypeHandler):
         return new_proxy, (obj._manager, _type_of(obj), code)
 
 
-class Served(Link):
+class Served(Connection):
     """An object of a class that the script has registered with a manager. It can be read there, but not written."""
 
     incidental = False
@@ -288,10 +295,10 @@ class Served(Link):
         raise Unsavable("it lives in a manager's process, where it cannot be written")
 
 
-class Manager(Link):
+class Manager(Connection):
     def recipe(self, obj: Any) -> Recipe:
         if not _is_served(obj):
-            raise Leftover
+            raise Disposable
         return (new_manager, ()) if type(obj).__name__ == "SyncManager" else super().recipe(obj)
 
 

@@ -2,17 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import pandas as pd
 
-from rewriter.state.handler import Hidden
-from rewriter.state.opaque import PICKLED
-
-if TYPE_CHECKING:
-    from rewriter.process import Process
+from rewriter.plugin import PICKLED, Host, Unreadable
 
 
-def install(process: Process) -> None:
-    process.handlers.register(pd.Index, PICKLED)  # Immutable, and its attributes are caches that cannot be pickled.
-    process.handlers.register(pd.io.parsers.TextFileReader, Hidden("pandas hides how far it has read"))
+def install(host: Host) -> None:
+    host.register(pd.Index, PICKLED)  # Immutable, and its attributes are caches that cannot be pickled.
+    host.register(pd.io.parsers.TextFileReader, Unreadable("pandas hides how far it has read"))

@@ -9,21 +9,17 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import polars as pl
 
-from rewriter.process.entropy import derive
-from rewriter.state.opaque import PICKLED
-
-if TYPE_CHECKING:
-    from rewriter.process import Process
+from rewriter.plugin import PICKLED, Host, derive
 
 
-def install(process: Process) -> None:
+def install(host: Host) -> None:
     for cls in (pl.DataFrame, pl.LazyFrame, pl.Series, pl.Expr):
-        process.handlers.register(cls, PICKLED)  # The Rust object inside each can be pickled only through it.
-    pl.set_random_seed(derive(process.seed, "polars") % 2**64)
+        host.register(cls, PICKLED)  # The Rust object inside each can be pickled only through it.
+    pl.set_random_seed(derive(host.seed, "polars") % 2**64)
     seeded_by_script: list[bool] = []
 
     def set_seed(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
@@ -35,14 +31,14 @@ def install(process: Process) -> None:
         if call.arguments.get("seed") is not None:
             return original(owner, *args, **kwargs)
         if not seeded_by_script and not isinstance(owner, pl.Expr):
-            call.arguments["seed"] = process.entropy.draw() % 2**63
-        elif (session := process.session or process.forked_from) and (session.active or session.step):
+            call.arguments["seed"] = host.entropy() % 2**63
+        elif not host.in_set_up:
             text = f"Polars's `{original.__name__}` draws from a global RNG that cannot be read"
-            process.warn("library-random", f"{text}; give it a `seed`, or a resume may not be exact")
+            host.warn("library-random", f"{text}; give it a `seed`, or a resume may not be exact")
         return original(*call.args, **call.kwargs)
 
-    process.patcher.wrap(pl, "set_random_seed", set_seed)
+    host.wrap(pl, "set_random_seed", set_seed)
     for cls in (pl.DataFrame, pl.Series, pl.Expr):
         for name in ("sample", "shuffle"):
             if hasattr(cls, name):
-                process.patcher.wrap(cls, name, functools.partial(draw, inspect.signature(getattr(cls, name))))
+                host.wrap(cls, name, functools.partial(draw, inspect.signature(getattr(cls, name))))

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pygame  # type: ignore[import-not-found,unused-ignore]
 
-from rewriter.state.handler import Leftover, Parts, Recipe, TypeHandler
-
-if TYPE_CHECKING:
-    from rewriter.process import Process
+from rewriter.plugin import Disposable, Host, Parts, Recipe, TypeHandler
 
 
-def install(process: Process) -> None:
-    process.handlers.register(pygame.Surface, Surface())
+def install(host: Host) -> None:
+    host.register(pygame.Surface, Surface())
 
 
 class Surface(TypeHandler):
@@ -25,7 +22,7 @@ class Surface(TypeHandler):
             settings = {"palette": palette, "colorkey": obj.get_colorkey(), "alpha": obj.get_alpha()}
             return {"@": obj.get_buffer().raw, "pitch": obj.get_pitch(), **settings}
         except pygame.error as error:  # Its window has been closed.
-            raise Leftover from error
+            raise Disposable from error
 
     def write(self, obj: Any, parts: Parts) -> None:
         if "@" in parts:

@@ -2,29 +2,23 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pyro
 from pyro.distributions import constraints
 
-from rewriter.state.code import imported
-from rewriter.state.handler import Recipe
-from rewriter.state.instances import INSTANCE, Instance
-from rewriter.state.opaque import Remade
-
-if TYPE_CHECKING:
-    from rewriter.process import Process
+from rewriter.plugin import Host, Instance, Recipe, Recreated, imported
 
 
-def install(process: Process) -> None:
+def install(host: Host) -> None:
     store = pyro.get_param_store()
-    process.library_objects["pyro.get_param_store()"] = store
-    the_store = Store()
-    process.handlers.register(type(store), lambda each: the_store if each is store else INSTANCE)
+    host.add_global_object("pyro.get_param_store()", store)
+    the_store, ordinary = Store(), Instance()
+    host.register(type(store), lambda each: the_store if each is store else ordinary)
     # Pyro tests `constraint is constraints.real`, so a copy would not do.
     names = {id(value): name for name, value in vars(constraints).items() if isinstance(value, constraints.Constraint)}
-    named = Remade(lambda each: (imported, (constraints.__name__, names[id(each)])))
-    process.handlers.register(constraints.Constraint, lambda each: named if id(each) in names else INSTANCE)
+    named = Recreated(lambda each: (imported, (constraints.__name__, names[id(each)])))
+    host.register(constraints.Constraint, lambda each: named if id(each) in names else ordinary)
 
 
 class Store(Instance):

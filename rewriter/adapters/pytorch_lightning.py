@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from rewriter.adapters.lightning import install_trainer
-
-if TYPE_CHECKING:
-    from rewriter.process import Process
+from rewriter.plugin import Host
 
 
-def install(process: Process) -> None:
-    install_trainer(process, "pytorch_lightning")
+def install(host: Host) -> None:
+    install_trainer(host, "pytorch_lightning")

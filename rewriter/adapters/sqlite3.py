@@ -9,15 +9,10 @@ import sqlite3
 import weakref
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from rewriter import debug, outputs
 from rewriter.adapters.probes.writers import SQLITE_COMPANIONS, database_file
-from rewriter.state.handler import Handle
-from rewriter.state.opaque import PICKLED
-
-if TYPE_CHECKING:
-    from rewriter.process import Process
+from rewriter.plugin import PICKLED, External, Host, debug
 
 
 class Database:
@@ -29,7 +24,7 @@ class Database:
         try:
             return (connection := self._connection()) is not None and connection.total_changes >= 0
         except sqlite3.ProgrammingError as error:
-            return "thread" in str(error)
+            return "thread" in str(error)  # Only its text tells this from the error for a closed one.
 
     def close(self) -> None:
         with debug.suppress(sqlite3.Error):
@@ -63,7 +58,8 @@ class Database:
             saved = sqlite3.Connection(f"{Path(source).as_uri()}?immutable=1", uri=True)
             with contextlib.closing(saved), contextlib.closing(sqlite3.Connection(self._path)) as target:
                 saved.backup(target, progress=_refuse_to_wait)
-        except sqlite3.Error as error:  # Its messages for a fault of the storage, which stops a resume, say "disk".
+        except sqlite3.Error as error:
+            # A fault of the storage stops a resume. Python 3.10 gives no error code, so only the text tells.
             is_storage = "disk" in str(error) and "malformed" not in str(error)
             raise OSError(errno.EIO if is_storage else errno.EINVAL, f"{self._path}: {error}") from error
 
@@ -78,7 +74,7 @@ class Database:
         return stamp
 
 
-class Cursor(Handle):
+class Cursor(External):
     """One that has only written has no rows to step through, and so no position."""
 
     def unreadable(self, obj: Any) -> str | None:
@@ -90,7 +86,7 @@ def _refuse_to_wait(status: int, remaining: int, total: int) -> None:
         raise sqlite3.OperationalError("another connection has locked it")
 
 
-def install(process: Process) -> None:
+def install(host: Host) -> None:
     class Connection(sqlite3.Connection):
         """The stock class takes no weak reference, and does not tell when it is closed."""
 
@@ -98,7 +94,7 @@ def install(process: Process) -> None:
 
         def close(self) -> None:
             super().close()
-            outputs.release(process)
+            host.release_files()
 
     def connect(original: Callable[..., Any], database: Any, *args: Any, **kwargs: Any) -> Any:
         if (path := database_file(database)) is None:
@@ -107,15 +103,15 @@ def install(process: Process) -> None:
             kwargs.setdefault("factory", Connection)
         connection = original(database, *args, **kwargs)
         if type(connection) is not sqlite3.Connection:
-            outputs.hold(process, path, Database(connection, path), SQLITE_COMPANIONS)
+            host.hold_file(path, Database(connection, path), SQLITE_COMPANIONS)
             on_disk.add(connection)
         return connection
 
     on_disk: weakref.WeakSet[sqlite3.Connection] = weakref.WeakSet()
-    handle, cursor = Handle(), Cursor()
-    if outputs.is_following(process):
+    handle, cursor = External(), Cursor()
+    if host.tracks_outputs:
         # A database in memory is state that we cannot save, and must be named as such.
-        process.handlers.register(sqlite3.Connection, lambda each: handle if each in on_disk else PICKLED)
-        process.handlers.register(sqlite3.Cursor, lambda each: cursor if each.connection in on_disk else PICKLED)
-        process.patcher.wrap(sqlite3, "connect", connect)
-        process.patcher.wrap(sqlite3.dbapi2, "connect", connect)
+        host.register(sqlite3.Connection, lambda each: handle if each in on_disk else PICKLED)
+        host.register(sqlite3.Cursor, lambda each: cursor if each.connection in on_disk else PICKLED)
+        host.wrap(sqlite3, "connect", connect)
+        host.wrap(sqlite3.dbapi2, "connect", connect)

@@ -6,22 +6,18 @@ import os
 import weakref
 from collections.abc import Callable
 from types import ModuleType, SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from rewriter import debug, outputs
-from rewriter.patching.patcher import require
-
-if TYPE_CHECKING:
-    from rewriter.process import Process
+from rewriter.plugin import Host, debug, plain_file, require
 
 
-def install(process: Process) -> None:
-    process.handlers.register_handles("torch.utils.tensorboard")
-    if outputs.is_following(process):
-        process.on_import("tensorboard.summary.writer.event_file_writer", lambda module: _follow(process, module))
+def install(host: Host) -> None:
+    host.register_external("torch.utils.tensorboard")
+    if host.tracks_outputs:
+        host.on_import("tensorboard.summary.writer.event_file_writer", lambda module: _follow(host, module))
 
 
-def _follow(process: Process, module: ModuleType) -> None:
+def _follow(host: Host, module: ModuleType) -> None:
     # Where TensorFlow is installed the writer goes through its C++ files, which nobody hears of. The module uses its
     # private name `tf` for just these two calls.
     require(module, "tf", "EventFileWriter")
@@ -32,7 +28,7 @@ def _follow(process: Process, module: ModuleType) -> None:
         stock.io.gfile.makedirs(path) if "://" in str(path) else os.makedirs(path, exist_ok=True)
 
     def open_file(path: str, mode: str) -> Any:
-        return stock.io.gfile.GFile(path, mode) if "://" in path else outputs.plain_file(path, mode)
+        return stock.io.gfile.GFile(path, mode) if "://" in path else plain_file(path, mode)
 
     def begin(original: Callable[..., None], writer: Any, *args: Any, **kwargs: Any) -> None:
         original(writer, *args, **kwargs)
@@ -44,6 +40,6 @@ def _follow(process: Process, module: ModuleType) -> None:
                 writer.flush()
 
     files = SimpleNamespace(makedirs=make_folders, GFile=open_file)
-    process.patcher.set(module, "tf", SimpleNamespace(io=SimpleNamespace(gfile=files)))
-    process.patcher.wrap(module.EventFileWriter, "__init__", begin)
-    outputs.before_each_link(process, flush)
+    host.patch(module, "tf", SimpleNamespace(io=SimpleNamespace(gfile=files)))
+    host.wrap(module.EventFileWriter, "__init__", begin)
+    host.observe(flush=flush)

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tqdm import tqdm
 
-from rewriter.state.handler import Parts, Recipe, TypeHandler
-
-if TYPE_CHECKING:
-    from rewriter.process import Process
+from rewriter.plugin import Host, Parts, Recipe, TypeHandler
 
 
-def install(process: Process) -> None:
-    process.handlers.register(tqdm, Bar())
+def install(host: Host) -> None:
+    host.register(tqdm, Bar())
 
 
 class Bar(TypeHandler):

@@ -3,39 +3,34 @@
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Callable
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import wandb
 
-from rewriter.process.entropy import derive
-from rewriter.process.observer import Observer
-
-if TYPE_CHECKING:
-    from rewriter.process import Process
+from rewriter.plugin import Host, above, derive
 
 _OWN_CHOICE = ("resume_from", "fork_from")
 _CHOSEN_OUTSIDE = ("WANDB_RUN_ID", "WANDB_SWEEP_ID")
 
 
-def install(process: Process) -> None:
-    if not process.settings.outputs:
+def install(host: Host) -> None:
+    if not host.tracks_outputs:
         return
-    ids = Ids(process)
-    process.observers.append(ids)
-    process.add_global_state("wandb", ids.read, ids.write)
-    process.patcher.wrap(wandb, "init", ids.init)
+    ids = Ids(host)
+    host.observe(abandoned=ids.abandoned)
+    host.add_global_state("wandb", ids.read, ids.write)
+    host.wrap(wandb, "init", ids.init)
     for name in ("wandb.util", "wandb.sdk.lib.runid"):
-        process.on_import(name, ids.follow_generator)
+        host.on_import(name, ids.follow_generator)
 
 
-class Ids(Observer):
+class Ids:
     """An id follows from our run's own name and the count of ids before it, so it needs no record of its own."""
 
-    def __init__(self, process: Process) -> None:
-        self._process = process
+    def __init__(self, host: Host) -> None:
+        self._host = host
         self._count = 0
         self._given: set[str] = set()
 
@@ -52,7 +47,7 @@ class Ids(Observer):
         settings = kwargs.get("settings")
         settings = settings if isinstance(settings, dict) else getattr(settings, "__dict__", {})
         chosen = settings.get("run_id") or any(kwargs.get(name) or settings.get(name) for name in _OWN_CHOICE)
-        if self._process.session is None or chosen or any(os.environ.get(name) for name in _CHOSEN_OUTSIDE):
+        if self._host.run_id is None or chosen or any(os.environ.get(name) for name in _CHOSEN_OUTSIDE):
             return original(*args, **kwargs)
         if kwargs.get("id") is None and kwargs.get("resume") in (None, False, "allow"):
             kwargs["id"] = self._next()
@@ -68,16 +63,15 @@ class Ids(Observer):
 
     def follow_generator(self, module: ModuleType) -> None:
         def generate(original: Callable[..., str], *args: Any, **kwargs: Any) -> str:
-            by_script = self._process.session and self._process.project.owns_frame(sys._getframe(2))
+            by_script = self._host.run_id and self._host.owns(above(2))
             return self._next() if by_script and not args and not kwargs else original(*args, **kwargs)
 
         if hasattr(module, "generate_id"):
-            self._process.patcher.wrap(module, "generate_id", generate)
+            self._host.wrap(module, "generate_id", generate)
 
     def _next(self) -> str:
-        assert self._process.session
-        run = self._process.session.run
+        assert self._host.run_id
         self._count += 1
-        made = f"{derive(run.folder.name, run.created, self._process.rank, self._count):032x}"[:12]
+        made = f"{derive(*self._host.run_id, self._host.rank, self._count):032x}"[:12]
         self._given.add(made)
         return made

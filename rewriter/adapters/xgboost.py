@@ -9,15 +9,12 @@ from __future__ import annotations
 import re
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import xgboost  # type: ignore[import-not-found,unused-ignore]
 
-from rewriter.state.handler import Parts, TypeHandler
-
-if TYPE_CHECKING:
-    from rewriter.process import Process
+from rewriter.plugin import Host, Parts, TypeHandler
 
 _COLUMNS = ("label", "weight", "base_margin", "label_lower_bound", "label_upper_bound")
 _SAMPLING = re.compile(
@@ -26,24 +23,23 @@ _SAMPLING = re.compile(
 _RESEEDING = re.compile(r'"seed_per_iteration": ?"1"')
 
 
-def install(process: Process) -> None:
-    process.handlers.register(xgboost.DMatrix, Matrix())
+def install(host: Host) -> None:
+    host.register(xgboost.DMatrix, Matrix())
     last_steps = weakref.WeakKeyDictionary[Any, int]()
 
     def train(original: Callable[..., Any], booster: Any, *args: Any, **kwargs: Any) -> Any:
         result = original(booster, *args, **kwargs)
-        session = process.session
-        if session and session.active and (before := last_steps.get(booster)) != session.step:
-            last_steps[booster] = session.step
+        if host.in_loop and (before := last_steps.get(booster)) != host.step:
+            last_steps[booster] = host.step
             config = booster.save_config() if booster.num_boosted_rounds() > 1 else ""
             if (found := _SAMPLING.search(config)) and (before is not None or not _RESEEDING.search(config)):
                 name = found[0].split('"')[1]
                 text = f"XGBoost goes on training a model with `{name}`, from an RNG that we cannot save"
-                process.warn("library-random", f"{text}; a resume may not be exact")
+                host.warn("library-random", f"{text}; a resume may not be exact")
         return result
 
     for name in ("update", "boost"):
-        process.patcher.wrap(xgboost.Booster, name, train)
+        host.wrap(xgboost.Booster, name, train)
 
 
 class Matrix(TypeHandler):

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import importlib
 import os
 import pickle
 import random
@@ -11,14 +9,11 @@ from collections.abc import Callable
 from typing import Any
 
 from rewriter import debug
-from rewriter.process import Process, current
+from rewriter.process import Process, adapters, current
 from rewriter.process.entropy import Entropy, derive
 from rewriter.process.spawning import send_to_spawned
 
 STREAM = "_DETRAIN_STREAM"
-_ADAPTERS = os.path.join(os.path.dirname(os.path.dirname(__file__)), "adapters")
-_WOKEN_BY = {"mlx": "mlx.core"}
-"""Importing a namespace package runs nothing that we could follow."""
 
 
 def install(process: Process, seed: int) -> None:
@@ -32,14 +27,7 @@ def install(process: Process, seed: int) -> None:
     process.add_global_state("entropy", process.entropy.read, process.entropy.write)
     _seed_random(process)
     _follow_children(process)
-    for entry in sorted(os.listdir(_ADAPTERS)):
-        library = entry.removesuffix(".py")
-        if library.isidentifier() and not library.startswith("_") and library != "probes":
-            process.on_import(_WOKEN_BY.get(library, library), functools.partial(_wake, process, library))
-
-
-def _wake(process: Process, library: str, _: object) -> None:
-    importlib.import_module(f"rewriter.adapters.{library}").install(process)
+    adapters.install(process)
 
 
 def _seed_random(process: Process) -> None:

@@ -69,7 +69,7 @@ torch.generator             adapters.torch.seeding:generator              adapte
 torch.storage               adapters.torch.tensors:storage                adapters.torch.tensors:storage
 torch.tensor                adapters.torch.tensors:tensor                 adapters.torch.tensors:tensor
 torch.wrapped               adapters.torch.tensors:wrapped                adapters.torch.tensors:wrapped
-torch.Globals               adapters.torch.workers:_Globals               adapters.torch.workers:_Globals
+torch.Globals               engine.workers:_Globals                       adapters.torch.workers:_Globals
 
 tqdm.bar                    adapters.tqdm:bar                             adapters.tqdm:bar
 

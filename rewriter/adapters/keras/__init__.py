@@ -2,23 +2,18 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import keras
 
-from rewriter.patching.patcher import Moved
-
-if TYPE_CHECKING:
-    from rewriter.process import Process
+from rewriter.plugin import Host, Moved
 
 
-def install(process: Process) -> None:
+def install(host: Host) -> None:
     if int(keras.__version__.partition(".")[0]) < 3:
         raise Moved("Keras 3 is needed")
-    process.install_features(__name__, ambient="saving the global seed generator")
+    host.install_features(__name__, ambient="saving the global seed generator")
     holders = (keras.Layer, keras.optimizers.Optimizer)
-    with process.feature("saving layers, optimizers and callbacks", sole_saver_of=holders):
+    with host.feature("saving layers, optimizers and callbacks", sole_saver_of=holders):
         from rewriter.adapters.keras import objects
 
-        objects.install(process)
-    process.install_features(__name__, fitting="saving `fit`")
+        objects.install(host)
+    host.install_features(__name__, fitting="saving `fit`")

@@ -3,25 +3,22 @@
 from __future__ import annotations
 
 import collections
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import keras
 from keras.src.backend.common import global_state
 from keras.src.random import seed_generator
 
-from rewriter.patching.patcher import require
-
-if TYPE_CHECKING:
-    from rewriter.process import Process
+from rewriter.plugin import Host, require
 
 _NAMES = "object_name_uids"
 _GENERATOR = getattr(seed_generator, "GLOBAL_SEED_GENERATOR", "global_seed_generator")
 
 
-def install(process: Process) -> None:
+def install(host: Host) -> None:
     if _GENERATOR not in seed_generator.global_seed_generator.__code__.co_consts:  # Keras 3.12 spells it out there.
         require(seed_generator, "GLOBAL_SEED_GENERATOR")
-    process.add_global_state("keras", _read, _write)
+    host.add_global_state("keras", _read, _write)
 
 
 def _read() -> dict[str, Any]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import csv
 import inspect
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import keras
 from keras.src.ops import function
@@ -16,30 +16,35 @@ from keras.src.optimizers import base_optimizer
 from keras.src.trainers import epoch_iterator
 from keras.src.utils import file_utils, tracking
 
-from rewriter import outputs
-from rewriter.patching.features import REMEDY, Moved
-from rewriter.patching.patcher import require
-from rewriter.state.handler import Leftover, Parts, Recipe, TypeHandler, Weight
-from rewriter.state.instances import Instance
-
-if TYPE_CHECKING:
-    from rewriter.process import Process
+from rewriter.plugin import (
+    REMEDY,
+    Disposable,
+    Host,
+    Instance,
+    Moved,
+    Parts,
+    Recipe,
+    TypeHandler,
+    Weight,
+    plain_file,
+    require,
+)
 
 _STEP_FUNCTIONS = ("train_function", "test_function", "predict_function")
 _LATE = 2
 """The phase at which the containers that an object holds have been written."""
 
 
-def install(process: Process) -> None:
+def install(host: Host) -> None:
     require(function, "make_node_key")
     require(base_optimizer.BaseOptimizer, "_var_key")
     if not {"_trainable_variables", "_trainable_variables_indices"} <= set(
         base_optimizer.BaseOptimizer.__init__.__code__.co_names
     ):
         raise Moved(f"this release's optimizers list their variables in another way; {REMEDY}")
-    register = process.handlers.register
+    register = host.register
     register(keras.Layer, Layer())
-    register(keras.Model, Model(process))
+    register(keras.Model, Model(host))
     register(tracking.Tracker, Tracker())
     register(base_optimizer.BaseOptimizer, Optimizer())
     register(epoch_iterator.EpochIterator, Epochs())
@@ -47,13 +52,13 @@ def install(process: Process) -> None:
     register(keras.callbacks.ProgbarLogger, Ignoring("progbar"))
     register(keras.callbacks.TensorBoard, Ignoring("_writers", "_prev_summary_state"))
     register(keras.callbacks.CSVLogger, CsvLogger())
-    process.handlers.register_handles("keras.src.utils.module_utils", "keras.src.utils.backend_utils")
-    process.patcher.wrap(file_utils, "File", _open_as_output)
+    host.register_external("keras.src.utils.module_utils", "keras.src.utils.backend_utils")
+    host.wrap(file_utils, "File", _open_as_output)
 
 
 def _open_as_output(original: Any, path: Any, mode: str = "r") -> Any:
     """`CSVLogger` opens its file through the module that downloads, whose files the journal leaves alone."""
-    return outputs.plain_file(path, mode) if mode in ("w", "a") and "://" not in str(path) else original(path, mode)
+    return plain_file(path, mode) if mode in ("w", "a") and "://" not in str(path) else original(path, mode)
 
 
 class Ignoring(Instance):
@@ -88,9 +93,9 @@ class Layer(Ignoring):
 
 
 class Model(Layer):
-    def __init__(self, process: Process) -> None:
+    def __init__(self, host: Host) -> None:
         super().__init__("_eval_epoch_iterator", "_nodes", *_STEP_FUNCTIONS)
-        self._process = process
+        self._host = host
 
     def write(self, obj: Any, parts: Parts) -> None:
         if vars(obj).get("_compile_config") is not parts.get("_compile_config"):
@@ -107,8 +112,8 @@ class Model(Layer):
     def weights(self, obj: Any) -> dict[str, Weight] | None:
         found = {}
         for variable in obj.weights:
-            kind = self._process.handlers.of(variable.value)
-            if kind and (weight := kind.layout(variable.value)):
+            handler = self._host.handler_of(variable.value)
+            if handler and (weight := handler.layout(variable.value)):
                 found[variable.path] = weight
         return found
 
@@ -177,4 +182,4 @@ class Epochs(TypeHandler):
         vars(obj).update(parts)
 
     def recipe(self, obj: Any) -> Recipe:
-        raise Leftover
+        raise Disposable

@@ -2,24 +2,20 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from rewriter.adapters.lightning import fitting, launching
-
-if TYPE_CHECKING:
-    from rewriter.process import Process
+from rewriter.plugin import Host
 
 
-def install(process: Process) -> None:
-    install_fabric(process, "lightning.fabric")
-    install_trainer(process, "lightning.pytorch")
+def install(host: Host) -> None:
+    install_fabric(host, "lightning.fabric")
+    install_trainer(host, "lightning.pytorch")
 
 
-def install_fabric(process: Process, package: str) -> None:
-    process.handlers.register_handles("fsspec", f"{package}.plugins.environments", f"{package}.strategies.launchers")
-    process.on_import(package, lambda _: launching.install(process, package))
+def install_fabric(host: Host, package: str) -> None:
+    host.register_external("fsspec", f"{package}.plugins.environments", f"{package}.strategies.launchers")
+    host.on_import(package, lambda _: launching.install(host, package))
 
 
-def install_trainer(process: Process, package: str) -> None:
-    install_fabric(process, package)
-    process.on_import(package, lambda module: fitting.install(process, module))
+def install_trainer(host: Host, package: str) -> None:
+    install_fabric(host, package)
+    host.on_import(package, lambda module: fitting.install(host, module))  # type: ignore[arg-type,unused-ignore]

@@ -4,22 +4,19 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rewriter.distributed import joining
-from rewriter.patching.patcher import require
-
-if TYPE_CHECKING:
-    from rewriter.process import Process
+from rewriter.plugin import Host, require
 
 
-def install(process: Process, package: str) -> None:
+def install(host: Host, package: str) -> None:
     """No hook is called before the ranks start, or between that and their first collective, so this is private."""
 
     def start_ranks(original: Callable[..., None], launcher: Any) -> None:
-        with joining.inviting(process, launcher.num_processes * launcher.num_nodes, launcher.num_nodes):
+        with joining.inviting(host._process, launcher.num_processes * launcher.num_nodes, launcher.num_nodes):
             original(launcher)
 
     module = importlib.import_module(f"{package}.strategies.launchers.subprocess_script")
     require(module, "_SubprocessScriptLauncher")
-    process.patcher.wrap(module._SubprocessScriptLauncher, "_call_children_scripts", start_ranks)
+    host.wrap(module._SubprocessScriptLauncher, "_call_children_scripts", start_ranks)

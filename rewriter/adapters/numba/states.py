@@ -10,8 +10,7 @@ from collections.abc import Iterator
 
 from numba import _helperlib
 
-from rewriter.patching.features import REMEDY, Moved
-from rewriter.patching.patcher import require
+from rewriter.plugin import REMEDY, Moved, require
 
 _WORDS = 624
 SEED_BYTES = 4 * _WORDS

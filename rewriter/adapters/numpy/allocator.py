@@ -10,14 +10,8 @@ import ctypes
 import importlib
 import re
 import sys
-from typing import TYPE_CHECKING
 
-from rewriter.process.observer import Observer
-from rewriter.process.scanning import when_source_has
-
-if TYPE_CHECKING:
-    from rewriter.engine.loops import Loop
-    from rewriter.process import Process
+from rewriter.plugin import Host
 
 _CALL = re.compile(rb"\bndarray\(")
 _GET_HANDLER, _SET_HANDLER = 305, 304
@@ -42,13 +36,13 @@ class _Handler(ctypes.Structure):
     )
 
 
-def install(process: Process) -> None:
-    when_source_has(process, {_CALL: _zero_until_a_loop})
+def install(host: Host) -> None:
+    host.when_source_has(_CALL, lambda: _zero_until_a_loop(host))
 
 
-def _zero_until_a_loop(process: Process) -> None:
+def _zero_until_a_loop(host: Host) -> None:
     core = sys.modules.get("numpy._core._multiarray_umath") or importlib.import_module("numpy.core._multiarray_umath")
-    if (process.session and process.session.top.entered) or not hasattr(core, "get_handler_name"):
+    if not host.in_set_up or not hasattr(core, "get_handler_name"):
         return
     pointer_in = ctypes.PYFUNCTYPE(_Address, ctypes.py_object, ctypes.c_char_p)(
         ("PyCapsule_GetPointer", ctypes.pythonapi)
@@ -64,12 +58,11 @@ def _zero_until_a_loop(process: Process) -> None:
     handler.malloc = _Malloc(lambda context, size: calloc(context, size, 1))
     ctypes.pythonapi.Py_IncRef(ctypes.py_object((handler, _NAME)))  # Arrays use these until the interpreter's very end.
 
-    class Switch(Observer):
-        def __init__(self) -> None:
-            self._before = [set_handler(capsule_of(ctypes.addressof(handler), _NAME, None))]
+    before = [set_handler(capsule_of(ctypes.addressof(handler), _NAME, None))]
 
-        def entered(self, loop: Loop) -> None:
-            while self._before:
-                set_handler(self._before.pop())
+    def put_back() -> None:
+        while before:
+            set_handler(before.pop())
 
-    process.observers.append(Switch())
+    host.observe(entered=put_back)
+    host.on_undo(put_back)

@@ -4,32 +4,24 @@ from __future__ import annotations
 
 import mmap
 import os
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import xxhash
 
-from rewriter.state.constants import CONSTANT
-from rewriter.state.handler import Memory, Parts, Recipe, TypeHandler, Weight, window
-from rewriter.state.instances import attributes
-from rewriter.state.opaque import PICKLED
-
-if TYPE_CHECKING:
-    from rewriter.process import Process
+from rewriter.plugin import CONSTANT, PICKLED, Host, Memory, Parts, Recipe, TypeHandler, Weight, attributes, view_memory
 
 _CODES = {"f": "F", "i": "I", "u": "U"}
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
 
 
-def install(process: Process) -> None:
-    process.handlers.register_plain(np.number, np.bool_, np.character, np.datetime64, np.dtype)
-    process.handlers.register(np.ndarray, _choose)
-    process.handlers.register_handles("numpy.lib.npyio", "numpy.lib._npyio_impl", "numpy._core._ufunc_config")
+def install(host: Host) -> None:
+    host.register_plain(np.number, np.bool_, np.character, np.datetime64, np.dtype)
+    host.register(np.ndarray, _choose)
+    host.register_external("numpy.lib.npyio", "numpy.lib._npyio_impl", "numpy._core._ufunc_config")
     for function in (np.add, np.concatenate):
         if type(function).__module__.startswith("numpy"):
-            process.handlers.register(
-                type(function), lambda each: None if getattr(np, each.__name__, None) is each else CONSTANT
-            )
+            host.register(type(function), lambda each: None if getattr(np, each.__name__, None) is each else CONSTANT)
 
 
 def _root(array: Any) -> Any:
@@ -136,7 +128,7 @@ class Mapped(Memory):
         return 0
 
     def digest(self, obj: Any) -> str:
-        data = window(_address(obj), obj.nbytes)
+        data = view_memory(_address(obj), obj.nbytes)
         digest = xxhash.xxh3_128(str(obj.nbytes).encode())
         for start in range(0, len(data), max(_SAMPLE_BYTES, len(data) // _SAMPLES)):
             digest.update(data[start : start + _SAMPLE_BYTES])

@@ -3,28 +3,25 @@
 from __future__ import annotations
 
 import pickle
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from rewriter.state.handler import Parts, Recipe, TypeHandler
-
-if TYPE_CHECKING:
-    from rewriter.process import Process
+from rewriter.plugin import Host, Parts, Recipe, TypeHandler
 
 
-def install(process: Process) -> None:
+def install(host: Host) -> None:
     shared = np.random.get_state.__self__  # type: ignore[attr-defined]
-    shared.seed(process.seed)
-    process.add_global_state(
+    shared.seed(host.seed)
+    host.add_global_state(
         "numpy",
         lambda: pickle.dumps(shared.get_state(legacy=False)),
         lambda state: shared.set_state(pickle.loads(state)),
         lambda seed: shared.seed(seed % 2**32),
     )
-    process.handlers.register(np.random.RandomState, Legacy())
-    process.handlers.register(np.random.Generator, Generator())
-    process.handlers.register(np.random.BitGenerator, Bits())
+    host.register(np.random.RandomState, Legacy())
+    host.register(np.random.Generator, Generator())
+    host.register(np.random.BitGenerator, Bits())
 
 
 class Legacy(TypeHandler):

@@ -4,30 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from rewriter.determinism.pools import Library, streams_of
-from rewriter.patching.patcher import require
-
-if TYPE_CHECKING:
-    from rewriter.process import Process
+from rewriter.plugin import Host, TaskRng, require
 
 _OTHER_NAMES = {"ranf": "random_sample", "sample": "random_sample"}
 
 
-def install(process: Process) -> None:
+def install(host: Host) -> None:
     # scikit-learn and SciPy take the global generator by this private name, so a task must find its own there.
     require(np.random.mtrand, "_rand")
-    streams_of(process).add(NumPy(process))
+    host.add_task_rng(NumPy(host))
 
 
-class NumPy(Library):
+class NumPy(TaskRng):
     name = "numpy"
 
-    def __init__(self, process: Process) -> None:
-        self._process = process
+    def __init__(self, host: Host) -> None:
+        self._host = host
         self._shared: Any = np.random.mtrand._rand
 
     def fingerprint(self) -> object:
@@ -35,7 +31,7 @@ class NumPy(Library):
         if "key" not in state:
             return str(state)
         # Until the first draw, the first word of a Mersenne Twister is its seed.
-        return None if state["key"][0] == self._process.seed else state["key"][:2].tolist()
+        return None if state["key"][0] == self._host.seed else state["key"][:2].tolist()
 
     def reseed(self, seed: int) -> None:
         self._shared.seed(seed)

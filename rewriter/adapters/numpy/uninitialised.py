@@ -7,23 +7,18 @@ the allocator had left in a buffer that is not yet written would pass for change
 from __future__ import annotations
 
 import ctypes
-import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from rewriter.patching.lookalike import Lookalike
-
-if TYPE_CHECKING:
-    from rewriter.process import Process
+from rewriter.plugin import Host, above
 
 
-def install(process: Process) -> None:
+def install(host: Host) -> None:
     def is_wanted(made: Any) -> bool:
         """Inside a loop, libraries make scratch arrays at every step and fill them at once."""
-        session = process.session
-        if session and session.active and not process.project.owns_frame(sys._getframe(3)):
+        if host.in_loop and not host.owns(above(3)):
             return False
         return isinstance(made, np.ndarray) and not made.dtype.hasobject
 
@@ -38,6 +33,5 @@ def install(process: Process) -> None:
             ctypes.memset(made.__array_interface__["data"][0], 0, made.nbytes)
         return made
 
-    process.handlers.register_plain(Lookalike)
     for wrapper in (empty, empty_like):
-        process.patcher.set(np, wrapper.__name__, Lookalike(np, wrapper.__name__, wrapper))
+        host.stand_in(np, wrapper.__name__, wrapper)

@@ -2,17 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from numpy.random import bit_generator
 
-from rewriter.patching.patcher import require
-
-if TYPE_CHECKING:
-    from rewriter.process import Process
+from rewriter.plugin import Host, require
 
 
-def install(process: Process) -> None:
+def install(host: Host) -> None:
     # Every unseeded generator, old style or new, gets its entropy from this one private name.
     require(bit_generator, "randbits")
-    process.patcher.set(bit_generator, "randbits", lambda bits: process.entropy.draw() % 2**bits)
+    host.patch(bit_generator, "randbits", lambda bits: host.entropy() % 2**bits)

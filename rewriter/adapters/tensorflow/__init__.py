@@ -6,83 +6,77 @@ draws a random number either, because a PyTorch script that only logs to TensorB
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import tensorflow as tf
 
-from rewriter.patching.features import Feature, Moved
-from rewriter.state.handler import Hidden
-
-if TYPE_CHECKING:
-    from rewriter.process import Process
+from rewriter.plugin import Feature, Host, Moved, Unreadable
 
 
-def install(process: Process) -> None:
+def install(host: Host) -> None:
     def is_tracing() -> bool:
-        if tf.inside_function() and process.session and not process.session.active:
-            process.warn("not-saved", "a training loop inside a `tf.function` is not being saved: loop around the call")
+        if tf.inside_function() and host.run_id and not host.in_loop:
+            host.warn("not-saved", "a training loop inside a `tf.function` is not being saved: loop around the call")
         return bool(tf.inside_function())
 
-    with process.feature("seeding"):
-        tf.random.set_seed(process.seed)
-    with process.feature("passing our calls through `tf.function`"):
-        process.tracing.append(is_tracing)
-    with process.feature("keeping AutoGraph out of our calls"):
+    with host.feature("seeding"):
+        tf.random.set_seed(host.seed)
+    with host.feature("passing our calls through `tf.function`"):
+        host.pass_through_when(is_tracing)
+    with host.feature("keeping AutoGraph out of our calls"):
         from tensorflow.python.autograph.core import config as autograph
 
         rules = (autograph.DoNotConvert("rewriter"), *autograph.CONVERSION_RULES)
-        process.patcher.set(autograph, "CONVERSION_RULES", rules)
-    with process.feature("moving a `tf.data` iterator by replay"):
-        process.handlers.register(tf.data.Iterator, Hidden("this release's `tf.data` iterators cannot be read"))
-    with process.feature("saving variables and tensors", sole_saver_of=(tf.Variable, tf.Tensor)):
+        host.patch(autograph, "CONVERSION_RULES", rules)
+    with host.feature("moving a `tf.data` iterator by replay"):
+        host.register(tf.data.Iterator, Unreadable("this release's `tf.data` iterators cannot be read"))
+    with host.feature("saving variables and tensors", sole_saver_of=(tf.Variable, tf.Tensor)):
         from rewriter.adapters.tensorflow import tensors
 
-        tensors.install(process)
+        tensors.install(host)
     tracked = tf.Module.__mro__[-2]  # The base of all that a `tf.train.Checkpoint` can hold.
-    with process.feature("saving modules, functions and checkpoints", sole_saver_of=(tracked,)):
+    with host.feature("saving modules, functions and checkpoints", sole_saver_of=(tracked,)):
         from rewriter.adapters.tensorflow import objects
 
-        objects.install(process)
-    process.install_features(
+        objects.install(host)
+    host.install_features(
         __name__, threads="keeping the number of threads", files="keeping the files that TensorFlow writes"
     )
-    _install_randomness(process)
+    _install_randomness(host)
 
 
-def _install_randomness(process: Process) -> None:
-    with process.feature("saving the random streams") as counting:
+def _install_randomness(host: Host) -> None:
+    with host.feature("saving the random streams") as counting:
         from rewriter.adapters.tensorflow.streams import Streams
 
-        streams = Streams(process)
+        streams = Streams(host)
         streams.install()
-    with process.feature("saving the state of random ops") as drawing:
+    with host.feature("saving the state of random ops") as drawing:
         from rewriter.adapters.tensorflow.random_ops import RandomOps
 
         drawing.needs(counting)
-        RandomOps(process, streams).install()
-    with process.feature("seeding each `tf.random.Generator`") as generating:
+        RandomOps(host, streams).install()
+    with host.feature("seeding each `tf.random.Generator`") as generating:
         from rewriter.adapters.tensorflow import generators
 
         generating.needs(counting)
-        generators.install(process, streams)
-    with process.feature("saving `tf.data` pipelines") as reading:
+        generators.install(host, streams)
+    with host.feature("saving `tf.data` pipelines") as reading:
         from rewriter.adapters.tensorflow import datasets
 
         reading.needs(counting)
-        datasets.install(process, streams)
+        datasets.install(host, streams)
     determinism = None
-    if process.settings.deterministic:
-        with process.feature("op determinism") as choosing:
+    if host.deterministic:
+        with host.feature("op determinism") as choosing:
             from rewriter.adapters.tensorflow.determinism import Determinism
 
             choosing.needs(drawing, generating)  # Without them it makes unseeded calls raise.
-            determinism = Determinism(process, choosing)
+            determinism = Determinism(host, choosing)
             determinism.install()
-    _keep_one(drawing, reading, *([choosing] if process.settings.deterministic else []))
-    with process.feature("checking graphs for what a resume would get wrong"):
+    _keep_one(drawing, reading, *([choosing] if host.deterministic else []))
+    with host.feature("checking graphs for what a resume would get wrong"):
         from rewriter.adapters.tensorflow.calls import Calls
 
-        Calls(process, determinism).install()
+        Calls(host, determinism).install()
 
 
 def _keep_one(drawing: Feature, *orderings: Feature) -> None:

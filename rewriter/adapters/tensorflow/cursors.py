@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -17,10 +17,7 @@ from rewriter.adapters.tensorflow.passes import Cursor, cursor_of, is_on_host, o
 from rewriter.adapters.tensorflow.pipelines import Pipelines, stage_of
 from rewriter.adapters.tensorflow.stages import OPS, Stage, Trait
 from rewriter.adapters.tensorflow.streams import Streams
-from rewriter.patching.patcher import require
-
-if TYPE_CHECKING:
-    from rewriter.process import Process
+from rewriter.plugin import Host, require
 
 _IGNORE_EXTERNAL_STATE = 1
 
@@ -28,14 +25,14 @@ _IGNORE_EXTERNAL_STATE = 1
 class Cursors:
     """Iterators are made and read through a few generated ops, whichever class or strategy holds them."""
 
-    def __init__(self, process: Process, streams: Streams, pipelines: Pipelines) -> None:
-        self._process, self._streams, self._pipelines = process, streams, pipelines
+    def __init__(self, host: Host, streams: Streams, pipelines: Pipelines) -> None:
+        self._host, self._streams, self._pipelines = host, streams, pipelines
         self._forced: tuple[int, ...] | None = None
         self._reading: Cursor | None = None
         self._for_devices = False
 
     def install(self) -> None:
-        wrap = self._process.patcher.wrap
+        wrap = self._host.wrap
         require(dataset_ops.DatasetV2, "_GeneratorState")
         tf.function(lambda: None, experimental_attributes={"_tf_data_function": True})  # It refuses an unknown one.
         self._make_iterator = gen_dataset_ops.make_iterator
@@ -133,27 +130,17 @@ class Cursors:
     @contextlib.contextmanager
     def _running_python(self, cursor: Cursor) -> Iterator[None]:
         outer, self._reading = self._reading, cursor
-        scripts = cursor.generators and self._swap(cursor.generators)
+        scripts = cursor.generators and self._host.swap_rngs(cursor.generators)
         try:
             yield
         finally:
             self._reading = outer
-            cursor.generators = scripts and self._swap(scripts)
+            cursor.generators = scripts and self._host.swap_rngs(scripts)
 
     def _own_generators(self, cursor: Cursor) -> dict[str, Any]:
         """A buffer is refilled by running the code again, which must not depend on what the script drew meanwhile."""
-        seeded = {name: each for name, each in self._process.global_state.items() if each.reseed}
-        scripts = {name: each.read() for name, each in seeded.items()}
-        key = self._streams.key("python", _serials(cursor.stage), cursor.turns)
-        for each in seeded.values():
-            each.reseed(key)  # type: ignore[misc]
-        return self._swap(scripts)
-
-    def _swap(self, values: dict[str, Any]) -> dict[str, Any]:
-        before = {name: self._process.global_state[name].read() for name in values}
-        for name, value in values.items():
-            self._process.global_state[name].write(value)
-        return before
+        scripts = self._host.swap_rngs(self._streams.key("python", _serials(cursor.stage), cursor.turns))
+        return self._host.swap_rngs(scripts)
 
     def _note_source(self, original: Any, state: Any, key: Any) -> Any:
         if self._reading:

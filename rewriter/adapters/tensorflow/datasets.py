@@ -6,44 +6,52 @@ import copy
 import functools
 import inspect
 import pickle
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.data.ops import dataset_ops, iterator_ops, multi_device_iterator_ops
 from tensorflow.python.eager.polymorphic_function import polymorphic_function
 
-from rewriter import debug, messages
 from rewriter.adapters.tensorflow.cursors import Cursors
-from rewriter.adapters.tensorflow.graphs import Operators, Traced, TracedKind, operators
+from rewriter.adapters.tensorflow.graphs import Operators, Traced, TracedHandler, operators
 from rewriter.adapters.tensorflow.passes import Cursor, cursor_of
 from rewriter.adapters.tensorflow.pipelines import Pipelines, stage_of, tagged
 from rewriter.adapters.tensorflow.stages import Placeholder, Private, Stage, Trait
 from rewriter.adapters.tensorflow.streams import Streams
-from rewriter.state.handler import Inexact, Parts, Recipe, TypeHandler, Unsavable
-from rewriter.state.instances import Instance, attributes, blank
-from rewriter.state.opaque import Remade
-
-if TYPE_CHECKING:
-    from rewriter.process import Process
+from rewriter.plugin import (
+    Host,
+    Inexact,
+    Instance,
+    Parts,
+    Progress,
+    Recipe,
+    Recreated,
+    TypeHandler,
+    Unsavable,
+    attributes,
+    blank,
+    debug,
+)
 
 _Spread = multi_device_iterator_ops.OwnedMultiDeviceIterator
 
 
-def install(process: Process, streams: Streams) -> None:
-    pipelines = Pipelines(process, streams)
-    cursors = Cursors(process, streams, pipelines)
+def install(host: Host, streams: Streams) -> None:
+    pipelines = Pipelines(host, streams)
+    cursors = Cursors(host, streams, pipelines)
     pipelines.install()
     cursors.install()
-    handlers = process.handlers
-    handlers.register_plain(Placeholder, Private)
-    handlers.register(Stage, StageKind(pipelines))
-    handlers.register(Traced, TracedKind())
+    host.register_plain(Placeholder, Private)
+    host.register(Stage, StageHandler(pipelines))
+    host.register(Traced, TracedHandler())
+    stock = type(operators())
     operators().__class__ = Operators
-    handlers.register(Operators, Remade(lambda _: (operators, ())))
-    handlers.register(dataset_ops.DatasetV2, Dataset())
-    handlers.register(dataset_ops.DatasetV2._GeneratorState, GeneratorSource())
-    handlers.register(iterator_ops.OwnedIterator, Iterator(process, cursors))
-    handlers.register(_Spread, SpreadIterator(process, cursors))
+    host.on_undo(lambda: setattr(operators(), "__class__", stock))
+    host.register(Operators, Recreated(lambda _: (operators, ())))
+    host.register(dataset_ops.DatasetV2, Dataset())
+    host.register(dataset_ops.DatasetV2._GeneratorState, GeneratorSource())
+    host.register(iterator_ops.OwnedIterator, Iterator(host, cursors))
+    host.register(_Spread, SpreadIterator(host, cursors))
 
     def for_one_pass(value: Any) -> Any:
         if isinstance(value, tf.distribute.DistributedDataset):
@@ -63,10 +71,10 @@ def install(process: Process, streams: Streams) -> None:
         # Inside the graph an argument no longer leads to its stages, so the pass is chosen at the door.
         return original(*map(for_one_pass, args), **{name: for_one_pass(value) for name, value in kwargs.items()})
 
-    process.patcher.wrap(polymorphic_function.Function, "__call__", call)
+    host.wrap(polymorphic_function.Function, "__call__", call)
 
 
-class StageKind(Instance):
+class StageHandler(Instance):
     ignored = frozenset({"variant"})
 
     def __init__(self, pipelines: Pipelines) -> None:
@@ -124,8 +132,8 @@ class Iterator(TypeHandler):
     phase = 2
     _HANDLE = "_iterator_resource"
 
-    def __init__(self, process: Process, cursors: Cursors) -> None:
-        self._process, self._cursors = process, cursors
+    def __init__(self, host: Host, cursors: Cursors) -> None:
+        self._host, self._cursors = host, cursors
 
     def _cursor(self, obj: Any) -> Cursor | None:
         return cursor_of(attributes(obj).get(self._HANDLE))
@@ -141,7 +149,7 @@ class Iterator(TypeHandler):
         return tuple(cursor.taken() if cursor else 0 for cursor in cursors)
 
     def _own_sources(self, cursor: Cursor) -> list[tuple[dict[int, Any], int]]:
-        owns = self._process.project.owns
+        owns = self._host.owns
         live = cursor.live_sources()
         return [
             (table, key)
@@ -169,7 +177,7 @@ class Iterator(TypeHandler):
             return super().recipe(obj)
         return blank_iterator, (type(obj), pickle.dumps((obj.element_spec, self._settings(obj))))
 
-    def lead(self, obj: Any, changed: Parts) -> bool:
+    def before_restore(self, obj: Any, changed: Parts) -> bool:
         # Python code in the pipeline must find the script's objects as it first did, not as the link leaves them.
         cursor = self._cursor(obj)
         if cursor is None or not cursor.stage.traits & Trait.PYTHON or "taken" not in changed:
@@ -177,10 +185,10 @@ class Iterator(TypeHandler):
         self._advance(obj, changed["taken"])
         return True
 
-    def needs_winding(self, obj: Any, parts: Parts) -> bool:
+    def needs_advance(self, obj: Any, parts: Parts) -> bool:
         return "taken" in parts and (self._cursor(obj) is None or self._taken(obj) != parts["taken"])
 
-    def wind(self, obj: Any, parts: Parts) -> None:
+    def advance(self, obj: Any, parts: Parts) -> None:
         if self._cursor(obj) is None:
             spec, settings = attributes(obj).pop("detrain_blank")
             dataset = tf.data.experimental.from_variant(tagged(parts["stage"]), spec)
@@ -193,7 +201,7 @@ class Iterator(TypeHandler):
         if min(missing) < 0:
             raise Inexact("a `tf.data` iterator is already past its saved place")
         readers = list(zip(self._readers(obj), missing, strict=True))
-        with messages.Progress("reading a tf.data pipeline up to its saved place") as progress:
+        with Progress("reading a tf.data pipeline up to its saved place") as progress:
             for done in range(max(missing)):
                 for reader in (reader for reader, count in readers if done < count):
                     try:

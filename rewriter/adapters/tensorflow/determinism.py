@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
-import sys
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.framework import config, ops
 
 from rewriter.adapters.tensorflow.nodes import operations
-from rewriter.patching.patcher import require
+from rewriter.plugin import Feature, Host, above, require
 
-if TYPE_CHECKING:
-    from rewriter.patching.features import Feature
-    from rewriter.process import Process
-
+# TensorFlow has no error class for this, so only the text tells.
 _REFUSAL = re.compile(r"[^\n.]*determinis[^\n]*", re.IGNORECASE)
 _CLOCKS = {"Timestamp"}
 
@@ -41,8 +38,8 @@ def _switch(wanted: bool) -> None:
 
 
 class Determinism:
-    def __init__(self, process: Process, feature: Feature) -> None:
-        self._process, self._feature = process, feature
+    def __init__(self, host: Host, feature: Feature) -> None:
+        self._host, self._feature = host, feature
         self._exempt: set[str] = set()
         """The ops and functions that have refused, and run without determinism from then on."""
 
@@ -52,13 +49,13 @@ class Determinism:
 
         require(config, "is_op_determinism_enabled")
         require(nn_ops, "config")
-        self._feature.undo.append(config.disable_op_determinism)  # Without the wrappers below, some ops would raise.
+        self._host.on_undo(functools.partial(_switch, is_on()))  # Without the wrappers below, some ops would raise.
         config.enable_op_determinism()
         # Every generated op reports its errors through the first, and has a slow path through the second, as do all
         # functions. Stepping in there costs the fast path nothing.
-        self._process.patcher.wrap(ops, "raise_from_not_ok_status", self._raise)
-        self._process.patcher.wrap(execute, "execute", self._execute)
-        self._process.patcher.set(nn_ops, "config", _PoolsAllowed(self._warn))
+        self._host.wrap(ops, "raise_from_not_ok_status", self._raise)
+        self._host.wrap(execute, "execute", self._execute)
+        self._host.patch(nn_ops, "config", _PoolsAllowed(self._warn))
 
     def exempt_clocks(self, function: Any) -> None:
         """A graph that fails halfway has had half its effects, so spare it that where the refusal can be foreseen."""
@@ -89,7 +86,7 @@ class Determinism:
             return original(op_name, *args, **kwargs)
 
     def _warn(self, cause: str) -> None:
-        self._process.warn(
+        self._host.warn(
             "tensorflow-nondeterministic", f"an operation has no deterministic form, and runs as it is: {cause}"
         )
 
@@ -104,7 +101,7 @@ class _PoolsAllowed:
         return getattr(config, name)
 
     def is_op_determinism_enabled(self) -> bool:
-        caller = sys._getframe(1)
+        caller = above()
         if not caller.f_code.co_name.startswith("fractional_"):
             return is_on()
         if not caller.f_locals.get("seed"):

@@ -3,20 +3,16 @@
 from __future__ import annotations
 
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.ops import summary_ops_v2
 
-from rewriter import outputs
-from rewriter.patching.patcher import require
-
-if TYPE_CHECKING:
-    from rewriter.process import Process
+from rewriter.plugin import Host, require
 
 
-def install(process: Process) -> None:
-    if not outputs.is_following(process):
+def install(host: Host) -> None:
+    if not host.tracks_outputs:
         return
     require(summary_ops_v2, "_ResourceSummaryWriter")
     writers: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -30,5 +26,5 @@ def install(process: Process) -> None:
             if tf.executing_eagerly() and not getattr(writer, "_closed", False):
                 writer.flush()
 
-    process.patcher.wrap(summary_ops_v2._ResourceSummaryWriter, "__init__", begin)
-    outputs.before_each_link(process, flush)
+    host.wrap(summary_ops_v2._ResourceSummaryWriter, "__init__", begin)
+    host.observe(flush=flush)

@@ -2,25 +2,22 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.framework import ops
 from tensorflow.python.ops import stateful_random_ops
 
 from rewriter.adapters.tensorflow.streams import Streams
-from rewriter.patching.patcher import require
-
-if TYPE_CHECKING:
-    from rewriter.process import Process
+from rewriter.plugin import Host, require
 
 
-def install(process: Process, streams: Streams) -> None:
+def install(host: Host, streams: Streams) -> None:
     """Under op determinism both raise. The global one is made on demand, since making it starts the runtime."""
     require(stateful_random_ops, "global_generator")
 
     def from_entropy(cls: Any, alg: Any = None) -> Any:
-        return cls.from_seed(process.entropy.draw(), alg)
+        return cls.from_seed(host.entropy(), alg)
 
     def get_global(original: Any) -> Any:
         if stateful_random_ops.global_generator is None:
@@ -28,10 +25,10 @@ def install(process: Process, streams: Streams) -> None:
                 tf.random.set_global_generator(tf.random.Generator.from_seed(streams.key("generator") << 64))
         return original()
 
-    process.patcher.set(tf.random.Generator, "from_non_deterministic_state", classmethod(from_entropy))
+    host.patch(tf.random.Generator, "from_non_deterministic_state", classmethod(from_entropy))
     for owner in (stateful_random_ops, tf.random, tf.random.experimental, tf.compat.v1.random):
-        process.patcher.wrap(owner, "get_global_generator", get_global)
-    process.add_global_state("tensorflow.generator", _read, _write)
+        host.wrap(owner, "get_global_generator", get_global)
+    host.add_global_state("tensorflow.generator", _read, _write)
 
 
 def _read() -> tuple[list[int], int] | None:

@@ -12,7 +12,7 @@ from tensorflow.python.ops import script_ops
 from tensorflow.python.saved_model import function_deserialization
 
 from rewriter.adapters.tensorflow.nodes import definitions, operations
-from rewriter.state.handler import Parts, Recipe, TypeHandler
+from rewriter.plugin import Parts, Recipe, TypeHandler
 
 _PYTHON_OPS = {"EagerPyFunc", "PyFunc", "PyFuncStateless"}
 
@@ -60,7 +60,7 @@ def operators() -> Any:
     return autograph._TRANSPILER.get_extra_locals()["ag__"]
 
 
-class TracedKind(TypeHandler):
+class TracedHandler(TypeHandler):
     def read(self, obj: Traced) -> Parts:
         return dict(enumerate(obj.callbacks.values()))
 

@@ -3,28 +3,34 @@
 from __future__ import annotations
 
 import pickle
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.checkpoint import checkpoint, restore
 from tensorflow.python.eager.polymorphic_function import concrete_function, polymorphic_function
 from tensorflow.python.trackable import data_structures, layer_utils
 
-from rewriter import debug
 from rewriter.adapters.tensorflow.tensors import weight_of
-from rewriter.patching.patcher import require
-from rewriter.state.handler import Hidden, Leftover, Parts, Recipe, TypeHandler, Unsavable, Weight
-from rewriter.state.instances import Instance
-from rewriter.state.opaque import Remade
-from rewriter.state.registry import HANDLE
+from rewriter.plugin import (
+    IGNORED,
+    Disposable,
+    Host,
+    Instance,
+    Parts,
+    Recipe,
+    Recreated,
+    TypeHandler,
+    Unreadable,
+    Unsavable,
+    Weight,
+    debug,
+    require,
+)
 
-if TYPE_CHECKING:
-    from rewriter.process import Process
 
-
-def install(process: Process) -> None:
+def install(host: Host) -> None:
     require(tf.train.Checkpoint, "_checkpoint_dependencies", "_track_trackable")
-    register = process.handlers.register
+    register = host.register
     handles = (
         tf.GradientTape,
         tf.Graph,
@@ -40,8 +46,8 @@ def install(process: Process) -> None:
         restore.CheckpointPosition,
     )
     for cls in handles:
-        register(cls, HANDLE)
-    process.handlers.register_handles("tensorflow.python.util.module_wrapper", "tensorflow.python.util.lazy_loader")
+        register(cls, IGNORED)
+    host.register_external("tensorflow.python.util.module_wrapper", "tensorflow.python.util.lazy_loader")
     register(tf.Module, Module())
     register(tf.TypeSpec, Spec())
     register(polymorphic_function.Function, Function())
@@ -49,14 +55,14 @@ def install(process: Process) -> None:
     register(tf.train.Checkpoint, Checkpoint())
     register(data_structures._DictWrapper, Wrapper())
     register(data_structures._TupleWrapper, Wrapper())
-    register(layer_utils.AttributeSentinel, Remade(lambda obj: (type(obj), (obj.always_propagate,))))
+    register(layer_utils.AttributeSentinel, Recreated(lambda obj: (type(obj), (obj.always_propagate,))))
     register(tf.lookup.StaticHashTable, StaticTable())
     register(tf.lookup.experimental.MutableHashTable, MutableTable())
     register(tf.lookup.experimental.DenseHashTable, MutableTable())
-    register(tf.queue.QueueBase, Hidden("the contents of a TensorFlow queue cannot be read"))
+    register(tf.queue.QueueBase, Unreadable("the contents of a TensorFlow queue cannot be read"))
     for cls in (tf.compat.v1.Session, tf.compat.v1.InteractiveSession):
         register(cls, Session())
-    with process.feature("saving strategies", sole_saver_of=(tf.distribute.Strategy,)):
+    with host.feature("saving strategies", sole_saver_of=(tf.distribute.Strategy,)):
         from tensorflow.python.distribute import distribute_lib
 
         require(distribute_lib, "_get_default_strategy")
@@ -228,4 +234,4 @@ class Session(TypeHandler):
         return None if obj._closed else "a session's variables are saved, but not its random ops, queues and iterators"
 
     def recipe(self, obj: Any) -> Recipe:
-        raise Leftover if obj._closed else Unsavable("a session that was made inside the loop cannot be made again")
+        raise Disposable if obj._closed else Unsavable("a session that was made inside the loop cannot be made again")

@@ -6,7 +6,7 @@ import functools
 import inspect
 import weakref
 from collections import Counter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -18,10 +18,7 @@ from rewriter.adapters.tensorflow.calls import check_random_ops
 from rewriter.adapters.tensorflow.graphs import Traced
 from rewriter.adapters.tensorflow.stages import AFRESH, MAPS, OPS, Placeholder, Private, Stage, Trait, Turns
 from rewriter.adapters.tensorflow.streams import Streams, can_draw, counter_of, key_of
-from rewriter.patching.patcher import require
-
-if TYPE_CHECKING:
-    from rewriter.process import Process
+from rewriter.plugin import Host, require
 
 # The variables of `keras.random.SeedGenerator` and `tf.random.Generator`.
 _RANDOM_STATES = ("seed_generator_state", "StateVar")
@@ -47,8 +44,8 @@ def tagged(stage: Stage) -> Any:
 
 
 class Pipelines:
-    def __init__(self, process: Process, streams: Streams) -> None:
-        self._process, self._streams = process, streams
+    def __init__(self, host: Host, streams: Streams) -> None:
+        self._host, self._streams = host, streams
         self._made = 0
         self._passes: Counter[int] = Counter()
         self._tables: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -56,15 +53,14 @@ class Pipelines:
 
     def install(self) -> None:
         require(script_ops, "_py_funcs")
-        patcher = self._process.patcher
         for op, stock in OPS.items():
             module = gen_dataset_ops if hasattr(gen_dataset_ops, op) else gen_experimental_dataset_ops
-            patcher.wrap(module, op, functools.partial(self._record, op, stock))
+            self._host.wrap(module, op, functools.partial(self._record, op, stock))
         for op in ("reduce_dataset", "dataset_to_single_element"):
-            patcher.wrap(gen_dataset_ops, op, self._consume)
-        patcher.wrap(lookup_ops.LookupInterface, "__init__", self._note_table)
-        patcher.wrap(random_seed, "get_seed", self._get_seed)
-        self._process.add_global_state("tensorflow.data", self._read, self._write)
+            self._host.wrap(gen_dataset_ops, op, self._consume)
+        self._host.wrap(lookup_ops.LookupInterface, "__init__", self._note_table)
+        self._host.wrap(random_seed, "get_seed", self._get_seed)
+        self._host.add_global_state("tensorflow.data", self._read, self._write)
 
     def next_turn(self, stage: Stage) -> int:
         assert stage.serial is not None
@@ -120,7 +116,7 @@ class Pipelines:
             return variant
         functions = [value for value in given.values() if isinstance(value, tf.types.experimental.ConcreteFunction)]
         for function in functions:
-            check_random_ops(self._process, function)
+            check_random_ops(self._host, function)
         variables = {id(each.handle): each for function in functions for each in function.variables if _is_single(each)}
         stage = Stage(op, {name: self._describe(value, variables) for name, value in given.items()}, variant.device)
         self._classify(stage)

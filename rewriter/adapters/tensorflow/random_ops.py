@@ -7,7 +7,7 @@ import inspect
 import threading
 import types
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.eager import context
@@ -18,10 +18,7 @@ from tensorflow.python.ops.parallel_for import pfor
 from tensorflow.python.saved_model import save
 
 from rewriter.adapters.tensorflow.streams import MARK, Streams, can_draw, counter_of, key_of
-from rewriter.patching.patcher import require
-
-if TYPE_CHECKING:
-    from rewriter.process import Process
+from rewriter.plugin import Host, require
 
 
 def _shuffle(value: Any, seed: Any, name: str | None) -> Any:
@@ -70,25 +67,25 @@ _BOX = "sample_distorted_bounding_box_v2"
 class RandomOps:
     """The public functions are bound under many names, so the generated ops beneath them are the place to step in."""
 
-    def __init__(self, process: Process, streams: Streams) -> None:
-        self._process, self._streams = process, streams
+    def __init__(self, host: Host, streams: Streams) -> None:
+        self._host, self._streams = host, streams
         self._asked = threading.local()
 
     def install(self) -> None:
-        patcher = self._process.patcher
-        patcher.wrap(random_seed, "get_seed", self._get_seed)
+        host = self._host
+        host.wrap(random_seed, "get_seed", self._get_seed)
         for name, twin in _TWINS.items():
             self._replace(gen_random_ops, name, twin)
         self._replace(gen_image_ops, _BOX, gen_image_ops.stateless_sample_distorted_bounding_box)
-        patcher.set(image_ops_impl, "config", _NoSeedNeeded(image_ops_impl.config))
-        patcher.set(candidate_sampling_ops, "random_seed", types.SimpleNamespace(get_seed=self._new_kernel))
-        patcher.wrap(save._AugmentedGraphView, "_breadth_first_traversal", _with_counters)
+        host.patch(image_ops_impl, "config", _NoSeedNeeded(image_ops_impl.config))
+        host.patch(candidate_sampling_ops, "random_seed", types.SimpleNamespace(get_seed=self._new_kernel))
+        host.wrap(save._AugmentedGraphView, "_breadth_first_traversal", _with_counters)
         require(pfor, "_pfor_converter_registry", "_fallback_converter", "wrap")
-        patcher.wrap(pfor, "_is_stateful_pfor_op", _is_stateful)
+        host.wrap(pfor, "_is_stateful_pfor_op", _is_stateful)
         stock = pfor._pfor_converter_registry
         ours = {"ReadVariableOp": _read_for_each, "AssignAddVariableOp": _add_once}
         chosen = {op: functools.partial(_convert, own, stock.get(op)) for op, own in ours.items()}
-        patcher.set(pfor, "_pfor_converter_registry", {**stock, **chosen})
+        host.patch(pfor, "_pfor_converter_registry", {**stock, **chosen})
 
     def _get_seed(self, original: Any, op_seed: Any) -> Any:
         # The op is told only a mixture of the seeds, from which a seed of its own cannot be told apart.
@@ -121,7 +118,7 @@ class RandomOps:
                 op_seed = None
             return twin(**given, seed=self._streams.draw(op, op_seed))
 
-        self._process.patcher.wrap(module, op, replaced)
+        self._host.wrap(module, op, replaced)
 
 
 class _NoSeedNeeded:

@@ -11,7 +11,7 @@ import pickle
 import random
 import weakref
 from collections import Counter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -22,10 +22,7 @@ from tensorflow.python.framework import ops
 from tensorflow.python.ops import control_flow_util, gen_resource_variable_ops, resource_variable_ops
 from tensorflow.python.saved_model import save_context
 
-from rewriter.patching.patcher import require
-
-if TYPE_CHECKING:
-    from rewriter.process import Process
+from rewriter.plugin import Host, require
 
 MARK = "detrain_stream"
 """The name of every counter, and of the ops that touch one."""
@@ -45,8 +42,8 @@ def can_draw() -> bool:
 
 
 class Streams:
-    def __init__(self, process: Process) -> None:
-        self._process, self._pid = process, os.getpid()
+    def __init__(self, host: Host) -> None:
+        self._host, self._pid = host, os.getpid()
         self._seed = 0
         self._eager: Counter[Label] = Counter()
         self._variables: dict[Label, Any] = {}
@@ -58,9 +55,9 @@ class Streams:
         # The context's own generator still gives the seeds of `shuffle` and of the few ops with no stateless form.
         require(context.Context, "_set_global_seed", "_internal_operation_seed")
         require(context.context(), "_seed", "_rng")
-        self._process.patcher.wrap(context.Context, "_set_global_seed", self._set_global_seed)
-        self._process.add_global_state("tensorflow", self._read, self._write, self._reseed)
-        self._reseed(self._process.seed)
+        self._host.wrap(context.Context, "_set_global_seed", self._set_global_seed)
+        self._host.add_global_state("tensorflow", self._read, self._write, self._reseed)
+        self._reseed(self._host.seed)
 
     def key(self, *labels: object) -> int:
         return key_of(self._seed, *labels)
@@ -110,7 +107,7 @@ class Streams:
 
     def _set_global_seed(self, original: Any, ctx: Any, seed: Any) -> None:
         if seed is None:  # The script asks for fresh entropy.
-            seed = self._process.entropy.draw() % 2**31
+            seed = self._host.entropy() % 2**31
         original(ctx, seed)
         self._set(int(seed), {}, {})
 

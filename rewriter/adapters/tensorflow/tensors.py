@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import pickle
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -14,11 +14,7 @@ from tensorflow.python.distribute import values
 from tensorflow.python.framework import ops
 from tensorflow.python.ops import resource_variable_ops
 
-from rewriter.state.handler import Memory, Parts, Recipe, TypeHandler, Unsavable, Weight, window
-from rewriter.state.registry import HANDLE
-
-if TYPE_CHECKING:
-    from rewriter.process import Process
+from rewriter.plugin import IGNORED, Host, Memory, Parts, Recipe, TypeHandler, Unsavable, Weight, view_memory
 
 _SMALL = 1024
 _CODES = {"bfloat16": "BF16", "bool": "BOOL", "complex64": "C64"} | {
@@ -26,12 +22,12 @@ _CODES = {"bfloat16": "BF16", "bool": "BOOL", "complex64": "C64"} | {
 }
 
 
-def install(process: Process) -> None:
-    process.handlers.register_plain(tf.DType, tf.TensorShape, tf.TensorSpec, tf.compat.v1.Dimension)
-    process.handlers.register(tf.Tensor, HANDLE)  # One of a graph has no value.
-    process.handlers.register(ops.EagerTensor, _of_tensor)
+def install(host: Host) -> None:
+    host.register_plain(tf.DType, tf.TensorShape, tf.TensorSpec, tf.compat.v1.Dimension)
+    host.register(tf.Tensor, IGNORED)  # One of a graph has no value.
+    host.register(ops.EagerTensor, _of_tensor)
     for cls in (resource_variable_ops.BaseResourceVariable, values.DistributedVariable):
-        process.handlers.register(cls, _of_variable)
+        host.register(cls, _of_variable)
 
 
 def _is_flat(dtype: Any) -> bool:
@@ -46,7 +42,7 @@ def _of_tensor(tensor: Any) -> TypeHandler:
 
 def _of_variable(variable: Any) -> TypeHandler:
     if not isinstance(_copies(variable)[0].handle, ops.EagerTensor):
-        return HANDLE  # Its value is a session's.
+        return IGNORED  # Its value is a session's.
     return _VARIABLE if _is_flat(variable.dtype) and variable.shape.is_fully_defined() else _LOOSE
 
 
@@ -85,7 +81,7 @@ class LargeTensor(Memory):
 
     def put(self, obj: Any, data: memoryview) -> None:
         if getattr(obj, "detrain_blank", False):
-            window(_bytes(obj).ctypes.data, len(data))[:] = data
+            view_memory(_bytes(obj).ctypes.data, len(data))[:] = data
 
     def digest(self, obj: Any) -> str:
         if not hasattr(obj, "detrain_digest"):

@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tensorflow.python.eager import context
 
-from rewriter.patching.patcher import require
-
-if TYPE_CHECKING:
-    from rewriter.process import Process
+from rewriter.plugin import Host, require
 
 
-def install(process: Process) -> None:
+def install(host: Host) -> None:
     """TensorFlow accepts the number only before it starts, and the script may set its own until then."""
     require(context.context(), "_context_handle", "intra_op_parallelism_threads")
     stock = context.Context.ensure_initialized
@@ -22,9 +19,9 @@ def install(process: Process) -> None:
         if ctx._context_handle is None:
             given = ctx.intra_op_parallelism_threads or int(os.environ.get("TF_NUM_INTRAOP_THREADS") or 0)
             cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-            first = process.remember("tensorflow threads", given or cores)
+            first = host.remember("tensorflow threads", given or cores)
             if first != (given or cores):
                 ctx.intra_op_parallelism_threads = first
         return stock(ctx, *args, **kwargs)
 
-    process.patcher.set(context.Context, "ensure_initialized", ensure_initialized)
+    host.patch(context.Context, "ensure_initialized", ensure_initialized)

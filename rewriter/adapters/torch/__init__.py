@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import torch
 
-if TYPE_CHECKING:
-    from rewriter.process import Process
+from rewriter.plugin import Host
 
 
-def install(process: Process) -> None:
-    process.install_features(
+def install(host: Host) -> None:
+    host.install_features(
         __name__,
         seeding="seeding",
         devices="saving the seeds of a device that has not started",
@@ -20,11 +17,11 @@ def install(process: Process) -> None:
         alerts="naming operations that have no deterministic form",
         recurrent="saving the dropout state of cuDNN's recurrent layers",
     )
-    with process.feature("saving tensors", sole_saver_of=(torch.Tensor,)):
+    with host.feature("saving tensors", sole_saver_of=(torch.Tensor,)):
         from rewriter.adapters.torch import tensors
 
-        tensors.install(process)
-    process.install_features(
+        tensors.install(host)
+    host.install_features(
         __name__,
         models="saving modules and optimizers",
         replay="moving a DataLoader by replay",

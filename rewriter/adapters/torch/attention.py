@@ -8,17 +8,15 @@ only without `warn_only`, and only then is cuDNN's attention, which has no such 
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from rewriter.adapters.torch.dispatch import wrap_kernel
-from rewriter.patching.patcher import require
-
-if TYPE_CHECKING:
-    from rewriter.process import Process
+from rewriter.plugin import Host, debug, require
 
 # The CPU's is deterministic anyway. It is listed so that a machine with no GPU runs this code too.
 BACKWARD_PASSES = (
@@ -30,17 +28,19 @@ BACKWARD_PASSES = (
 )
 
 
-def install(process: Process) -> None:
-    if not process.settings.deterministic:
+def install(host: Host) -> None:
+    if not host.deterministic:
         return
-    with process.feature("passing over cuDNN's attention"):
+    with host.feature("passing over cuDNN's attention"):
+        was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
         torch.backends.cuda.enable_cudnn_sdp(False)
-    with process.feature("deterministic attention") as feature:
+        host.on_undo(lambda: torch.backends.cuda.enable_cudnn_sdp(was_enabled))
+    with host.feature("deterministic attention") as feature:
         require(torch._C, "_set_deterministic_algorithms")
         strictness = Strictness()
         for name in BACKWARD_PASSES:
-            wrap_kernel(feature, name, strictness.run)
-        process.patcher.wrap(torch.nn.DataParallel, "__init__", _one_backward_thread)
+            wrap_kernel(host, feature, name, strictness.run)
+        host.wrap(torch.nn.DataParallel, "__init__", functools.partial(_one_backward_thread, host))
 
 
 class Strictness:
@@ -57,8 +57,9 @@ class Strictness:
             with self._strict():
                 return kernel(*args, **kwargs)
         except RuntimeError as error:
-            if "determinis" not in str(error).lower():
+            if "determinis" not in str(error).lower():  # PyTorch has no error class for this.
                 raise
+            debug.swallowed()
         return kernel(*args, **kwargs)  # These arguments have no deterministic form, and PyTorch now warns of that.
 
     @contextlib.contextmanager
@@ -77,8 +78,9 @@ class Strictness:
             )
 
 
-def _one_backward_thread(original: Callable[..., None], wrapper: Any, *args: Any, **kwargs: Any) -> None:
+def _one_backward_thread(host: Host, original: Callable[..., None], wrapper: Any, *args: Any, **kwargs: Any) -> None:
     """With a thread for each device, one's operation could be refused while another's attention has the switch."""
     original(wrapper, *args, **kwargs)
     if len(wrapper.device_ids) > 1:
-        torch.autograd.set_multithreading_enabled(False)
+        switch = torch.autograd.set_multithreading_enabled(False)
+        host.on_undo(lambda: switch.__exit__(None, None, None))

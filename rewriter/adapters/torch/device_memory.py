@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from rewriter import debug
-from rewriter.state.buffers import address_of, allocate
-from rewriter.state.handler import Leftover, NotNow, Recipe, TypeHandler, Unsavable
-from rewriter.state.opaque import Remade
-
-if TYPE_CHECKING:
-    from rewriter.process import Process
+from rewriter.plugin import (
+    Disposable,
+    Host,
+    Recipe,
+    Recreated,
+    SaveLater,
+    TypeHandler,
+    Unsavable,
+    address_of,
+    allocate,
+    debug,
+)
 
 _CAPTURES = "_detrain_captures"
 _REGISTERED_FROM = 1 << 20
@@ -22,17 +27,17 @@ _PORTABLE = 1
 """`cudaHostRegisterPortable`: the memory counts as pinned for every device."""
 
 
-def install(process: Process) -> None:
+def install(host: Host) -> None:
     def wait() -> None:
-        if not (process.child and process.session is None):  # A forked worker may not touch a device.
+        if not host.is_worker:  # A forked worker may not touch a device.
             synchronize()
 
-    process.handlers.devices.append(wait)
-    process.handlers.register(torch.cuda.Stream, Remade(lambda stream: (new_stream, (stream.device, stream.priority))))
-    process.handlers.register(torch.cuda.Event, Remade(lambda _: (recorded_event, ())))
-    with process.feature("the warning of CUDA graphs that cannot be saved"):
-        process.patcher.wrap(torch.cuda.CUDAGraph, "capture_end", _count_capture)
-        process.handlers.register(torch.cuda.CUDAGraph, Graph())
+    host.observe(synchronize=wait)
+    host.register(torch.cuda.Stream, Recreated(lambda stream: (new_stream, (stream.device, stream.priority))))
+    host.register(torch.cuda.Event, Recreated(lambda _: (recorded_event, ())))
+    with host.feature("the warning of CUDA graphs that cannot be saved"):
+        host.wrap(torch.cuda.CUDAGraph, "capture_end", _count_capture)
+        host.register(torch.cuda.CUDAGraph, Graph())
 
 
 def synchronize() -> None:
@@ -40,7 +45,7 @@ def synchronize() -> None:
     for backend in (torch.cuda, getattr(torch, "xpu", None)):
         if backend and backend.is_initialized() and backend.is_available():
             if backend is torch.cuda and backend.is_current_stream_capturing():
-                raise NotNow("a CUDA graph is being captured")
+                raise SaveLater("a CUDA graph is being captured")
             for index in range(backend.device_count()):
                 if backend.memory_reserved(index) or _has_context(backend, index):
                     backend.synchronize(index)
@@ -91,8 +96,8 @@ def storage_of(tensor: Any) -> Any:
         storage = tensor.untyped_storage()
         storage.data_ptr()
     except RuntimeError as error:
-        if "CUDAGraph" in str(error):
-            raise Leftover from error
+        if "CUDAGraph" in str(error):  # PyTorch has no error class for this.
+            raise Disposable from error
         raise
     return storage
 

@@ -4,36 +4,32 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from rewriter.adapters.torch.seeding import BACKENDS
-
-if TYPE_CHECKING:
-    from rewriter.process import Process
+from rewriter.plugin import Host
 
 
-def install(process: Process) -> None:
-    queued = QueuedSeeds(process.seed)
+def install(host: Host) -> None:
+    queued = QueuedSeeds(host.seed)
 
     def from_entropy(seed_with: str, backend: Any, _: Callable[[], None]) -> None:
-        getattr(backend, seed_with)(process.entropy.draw() % 2**64)
+        getattr(backend, seed_with)(host.entropy() % 2**64)
 
     for name in BACKENDS:
         backend = getattr(torch, name)
         for suffix in ("", "_all"):
-            wrap_both(process, backend, f"manual_seed{suffix}", functools.partial(queued.note, name, suffix))
-            wrap_both(
-                process, backend, f"seed{suffix}", functools.partial(from_entropy, f"manual_seed{suffix}", backend)
-            )
-    process.add_global_state("torch.queued seeds", queued.read, queued.write)
+            wrap_both(host, backend, f"manual_seed{suffix}", functools.partial(queued.note, name, suffix))
+            wrap_both(host, backend, f"seed{suffix}", functools.partial(from_entropy, f"manual_seed{suffix}", backend))
+    host.add_global_state("torch.queued seeds", queued.read, queued.write)
 
 
-def wrap_both(process: Process, backend: Any, name: str, wrapper: Callable[..., Any]) -> None:
+def wrap_both(host: Host, backend: Any, name: str, wrapper: Callable[..., Any]) -> None:
     """Wrap a function under both of its names, such as `torch.cuda.seed` and `torch.cuda.random.seed`."""
     for owner in (backend, backend.random):
-        process.patcher.wrap(owner, name, wrapper)
+        host.wrap(owner, name, wrapper)
 
 
 class QueuedSeeds:

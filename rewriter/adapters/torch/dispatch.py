@@ -4,17 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from rewriter.patching.patcher import require
-
-if TYPE_CHECKING:
-    from rewriter.patching.features import Feature
+from rewriter.plugin import Feature, Host, require
 
 
-def wrap_kernel(feature: Feature, name: str, wrapper: Callable[..., Any]) -> None:
+def wrap_kernel(host: Host, feature: Feature, name: str, wrapper: Callable[..., Any]) -> None:
     """Make calls of `aten::name` go to `wrapper(kernel, *args, **kwargs)` for as long as the feature is on.
 
     Every call passes the dispatcher's `BackendSelect` key last before its device's kernel, and only operators that
@@ -29,4 +26,4 @@ def wrap_kernel(feature: Feature, name: str, wrapper: Callable[..., Any]) -> Non
 
     held = [torch.library.Library("aten", "IMPL")]
     held[0].impl(name, call, "BackendSelect", with_keyset=True)
-    feature.undo.append(held.clear)  # A registration lasts as long as its library, which this keeps alive.
+    host.on_undo(held.clear)  # A registration lasts as long as its library, which this keeps alive.

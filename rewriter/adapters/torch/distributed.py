@@ -5,54 +5,52 @@ from __future__ import annotations
 import inspect
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from urllib.parse import urlsplit
 
 import torch
 
 from rewriter.distributed import joining, rank_info
+from rewriter.plugin import Host
 from rewriter.runtime import startup
 from rewriter.store.locks import host
 
-if TYPE_CHECKING:
-    from rewriter.process import Process
 
-
-def install(process: Process) -> None:
+def install(host: Host) -> None:
     dist = torch.distributed
     if not dist.is_available():
         return
-    with process.feature("finding the ranks that no launcher announced"):
-        _follow_groups(process)
-    process.install_features(
+    with host.feature("finding the ranks that no launcher announced"):
+        _follow_groups(host)
+    host.install_features(
         __package__, distributed_ddp="saving DistributedDataParallel", distributed_shards="saving `fully_shard`"
     )
 
     def install_flat(fsdp: Any) -> None:
-        with process.feature("saving FullyShardedDataParallel", sole_saver_of=(fsdp.FullyShardedDataParallel,)):
+        with host.feature("saving FullyShardedDataParallel", sole_saver_of=(fsdp.FullyShardedDataParallel,)):
             from rewriter.adapters.torch import distributed_flat
 
-            distributed_flat.install(process)
+            distributed_flat.install(host)
 
-    process.on_import("torch.distributed.fsdp", install_flat)
+    host.on_import("torch.distributed.fsdp", install_flat)
 
 
-def _follow_groups(process: Process) -> None:
+def _follow_groups(host: Host) -> None:
     dist = torch.distributed
     signature = inspect.signature(dist.init_process_group)
 
     def init(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         original(*args, **kwargs)
         method = signature.bind(*args, **kwargs).arguments.get("init_method")
-        _seat(process, dist.get_rank(), dist.get_world_size(), method or "env://")
+        _seat(host._process, dist.get_rank(), dist.get_world_size(), method or "env://")
 
-    process.patcher.wrap(dist.distributed_c10d, "init_process_group", init)
+    host.wrap(dist.distributed_c10d, "init_process_group", init)
     for module in (dist, dist.device_mesh):
         if hasattr(module, "init_process_group"):
-            process.patcher.set(module, "init_process_group", dist.distributed_c10d.init_process_group)
+            host.patch(module, "init_process_group", dist.distributed_c10d.init_process_group)
 
 
-def _seat(process: Process, rank: int, ranks: int, method: str) -> None:
+def _seat(process: Any, rank: int, ranks: int, method: str) -> None:
     if ranks == 1 or (process.session is None and not process.child):
         return
     if process.child:

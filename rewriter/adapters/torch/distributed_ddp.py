@@ -10,33 +10,27 @@ import functools
 import json
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from rewriter.adapters.torch.models import Module
-from rewriter.patching.patcher import require
-from rewriter.state.handler import Parts, Recipe, Unsavable
-from rewriter.state.opaque import Remade
-from rewriter.state.registry import HANDLE
-
-if TYPE_CHECKING:
-    from rewriter.process import Process
+from rewriter.plugin import IGNORED, Host, Parts, Recipe, Recreated, Unsavable, require
 
 _MOST_PASSES = 4
 """The regrouping follows the first pass, or for a static graph the second."""
 
 
-def install(process: Process) -> None:
+def install(host: Host) -> None:
     cls, dist = DistributedDataParallel, torch.distributed
     require(cls, "_pre_forward", "_post_forward", "_ddp_init_helper")
-    kind = Wrapper(process)
+    handler = DdpWrapper(host)
     by_reducer: weakref.WeakValueDictionary[int, History] = weakref.WeakValueDictionary()
 
     def make_reducer(original: Callable[..., None], ddp: Any, parameters: Any, sparse: Any, *args: Any) -> None:
         original(ddp, parameters, sparse, *args)
-        kind.histories[ddp] = by_reducer[id(ddp.reducer)] = History(ddp, parameters, sparse)
+        handler.histories[ddp] = by_reducer[id(ddp.reducer)] = History(ddp, parameters, sparse)
 
     # Lightning calls these two itself, past the wrapper, when the script optimizes by hand.
     def prepare(original: Callable[..., None], reducer: Any, outputs: Any) -> None:
@@ -49,14 +43,14 @@ def install(process: Process) -> None:
             history.regrouped = True
         return regrouped
 
-    process.patcher.wrap(cls, "_ddp_init_helper", make_reducer)
-    process.patcher.wrap(dist.Reducer, "prepare_for_backward", prepare)
-    process.patcher.wrap(dist.Reducer, "_rebuild_buckets", regroup)
-    process.handlers.register(cls, kind)
+    host.wrap(cls, "_ddp_init_helper", make_reducer)
+    host.wrap(dist.Reducer, "prepare_for_backward", prepare)
+    host.wrap(dist.Reducer, "_rebuild_buckets", regroup)
+    host.register(cls, handler)
     for handle in (dist.Reducer, dist.Logger, dist.Store, dist.Work):
-        process.handlers.register(handle, HANDLE)
-    world = Remade(lambda _: (whole_world, ()))
-    process.handlers.register(dist.ProcessGroup, lambda group: world if group is dist.group.WORLD else HANDLE)
+        host.register(handle, IGNORED)
+    world = Recreated(lambda _: (whole_world, ()))
+    host.register(dist.ProcessGroup, lambda group: world if group is dist.group.WORLD else IGNORED)
 
 
 def whole_world() -> Any:
@@ -112,14 +106,14 @@ class _Pass(torch.autograd.Function):
         return None, None, None
 
 
-class Wrapper(Module):
+class DdpWrapper(Module):
     phase = 1  # After the gradients.
     ignored = frozenset(
         {"reducer", "logger", "_has_rebuilt_buckets", "_static_graph_delay_allreduce_enqueued", "_lazy_init_ran"}
     )
 
-    def __init__(self, process: Process) -> None:
-        super().__init__(process)
+    def __init__(self, host: Host) -> None:
+        super().__init__(host)
         self.histories: weakref.WeakKeyDictionary[Any, History] = weakref.WeakKeyDictionary()
 
     def read(self, obj: Any) -> Parts:
@@ -136,10 +130,10 @@ class Wrapper(Module):
             raise Unsavable("a DistributedDataParallel with its own group or hook was made inside the loop")
         return super().recipe(obj)
 
-    def needs_winding(self, obj: Any, parts: Parts) -> bool:
+    def needs_advance(self, obj: Any, parts: Parts) -> bool:
         return "@learned" in parts and self.read(obj).get("@learned") != parts["@learned"]
 
-    def wind(self, obj: Any, parts: Parts) -> None:
+    def advance(self, obj: Any, parts: Parts) -> None:
         """Every rank comes here for the same link, so the passes find their peers."""
         if obj not in self.histories:  # Made inside the loop, so it needs a reducer, as after unpickling.
             state = {name: part for name, part in parts.items() if not name.startswith(("@", "__"))}

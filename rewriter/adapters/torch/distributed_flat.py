@@ -7,39 +7,36 @@ views of a buffer that has been freed. Nothing public tells these apart, hence t
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.fsdp._flat_param import FlatParamHandle
 
-from rewriter.patching.patcher import require
-from rewriter.state.handler import NotNow, Parts, TypeHandler
-from rewriter.state.registry import HANDLE
-
-if TYPE_CHECKING:
-    from rewriter.process import Process
+from rewriter.plugin import IGNORED, Host, Parts, SaveLater, TypeHandler, require
 
 
-def install(process: Process) -> None:
+def install(host: Host) -> None:
     require(FlatParamHandle, "_free_unsharded_flat_param")
-    handlers, flat = process.handlers, Flat()
-    ordinary: Any = handlers._registered[torch.Tensor]
+    flat = Flat()
+    ordinary: Any = None
 
     def choose(tensor: Any) -> TypeHandler | None:
         if _is_flat(tensor):
             return flat
-        return HANDLE if type(tensor) is torch.Tensor and _is_flat(tensor._base) else ordinary(tensor)
+        return IGNORED if type(tensor) is torch.Tensor and _is_flat(tensor._base) else ordinary(tensor)
 
     def wrap(original: Callable[..., None], wrapper: Any, *args: Any, **kwargs: Any) -> None:
-        handlers.register(torch.Tensor, choose)  # Only now, so that scripts without it do not pay for the test.
+        nonlocal ordinary
+        # Only now, so that scripts without it do not pay for the test.
+        ordinary = ordinary or host.register(torch.Tensor, choose)
         original(wrapper, *args, **kwargs)
         if wrapper._handle:
             require(wrapper._handle.flat_param, "_is_flat_param")
 
-    process.patcher.wrap(FullyShardedDataParallel, "__init__", wrap)
-    handlers.register(FullyShardedDataParallel, Wrapper())
-    handlers.register(FlatParamHandle, HANDLE)
+    host.wrap(FullyShardedDataParallel, "__init__", wrap)
+    host.register(FullyShardedDataParallel, FlatWrapper())
+    host.register(FlatParamHandle, IGNORED)
 
 
 def _is_flat(tensor: Any) -> bool:
@@ -52,14 +49,14 @@ class Flat(TypeHandler):
 
     def unreadable(self, obj: Any) -> str | None:
         if obj.grad is not None and obj.grad.shape != obj.shape:
-            raise NotNow("FSDP holds gradients that it has yet to reduce")
+            raise SaveLater("FSDP holds gradients that it has yet to reduce")
         return None
 
     def write(self, obj: Any, parts: Parts) -> None:
         obj.grad = parts["grad"]
 
 
-class Wrapper(TypeHandler):
+class FlatWrapper(TypeHandler):
     def read(self, obj: Any) -> Parts:
         flat = obj._handle and obj._handle.flat_param
         return {"_modules": obj._modules, "training": obj.training, "_flat_param": flat, "@always written": []}

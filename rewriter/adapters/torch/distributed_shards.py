@@ -7,23 +7,18 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rewriter.adapters.torch.models import Module
-from rewriter.patching.patcher import require
-from rewriter.state.handler import Handle, NotNow, Parts
-from rewriter.state.registry import HANDLE
-
-if TYPE_CHECKING:
-    from rewriter.process import Process
+from rewriter.plugin import IGNORED, External, Host, Parts, SaveLater, require
 
 _SWITCHES = ("reduce_grads", "all_reduce_grads", "reshard_after_backward", "gradient_divide_factor")
 
 
-def install(process: Process) -> None:
+def install(host: Host) -> None:
     """Each of these was public under a private name first."""
     for module in ("torch.distributed.tensor.placement_types", "torch.distributed._tensor.placement_types"):
-        process.on_import(module, lambda found: process.handlers.register_plain(found.Placement))
+        host.on_import(module, lambda found: host.register_plain(found.Placement))
     packages: set[str] = set()
 
     def found(module: Any) -> None:
@@ -32,14 +27,14 @@ def install(process: Process) -> None:
         package = module.FSDPModule.reshard.__module__.rpartition(".")[0]  # The class claims the public module.
         if package not in packages:
             packages.add(package)
-            with process.feature("saving `fully_shard`", sole_saver_of=(module.FSDPModule,)):
-                _install(process, package)
+            with host.feature("saving `fully_shard`", sole_saver_of=(module.FSDPModule,)):
+                _install(host, package)
 
     for module in ("torch.distributed.fsdp", "torch.distributed._composable.fsdp"):
-        process.on_import(module, found)
+        host.on_import(module, found)
 
 
-def _install(process: Process, package: str) -> None:
+def _install(host: Host, package: str) -> None:
     contract = importlib.import_module("torch.distributed._composable.contract")
     FSDPParam = importlib.import_module(f"{package}._fsdp_param").FSDPParam
     FSDPParamGroup = importlib.import_module(f"{package}._fsdp_param_group").FSDPParamGroup
@@ -47,27 +42,27 @@ def _install(process: Process, package: str) -> None:
 
     # These attributes have other names in each process. What they hold is also reached through the module's hooks.
     require(contract, "STATE_KEY", "REGISTRY_KEY")
-    process.patcher.set(Module, "ignored", Module.ignored | {contract.STATE_KEY, contract.REGISTRY_KEY})
+    host.patch(Module, "ignored", Module.ignored | {contract.STATE_KEY, contract.REGISTRY_KEY})
 
     def gather(original: Callable[..., None], parameter: Any, *args: Any, **kwargs: Any) -> None:
         original(parameter, *args, **kwargs)
-        process.handlers.excluded[id(parameter._unsharded_param)] = parameter._unsharded_param
+        host.exclude(parameter._unsharded_param)
 
     require(FSDPParam, "_setattr_on_modules")
     require(FSDPParamGroup, "_to_sharded")
-    process.patcher.wrap(FSDPParam, "init_unsharded_param", gather)
-    process.handlers.register(FSDPParam, HANDLE)
-    process.handlers.register(FSDPParamGroup, Group())
-    process.handlers.register(FSDPState, State())
+    host.wrap(FSDPParam, "init_unsharded_param", gather)
+    host.register(FSDPParam, IGNORED)
+    host.register(FSDPParamGroup, Group())
+    host.register(FSDPState, State())
 
 
-class State(Handle):
+class State(External):
     def read(self, obj: Any) -> Parts:
         groups = obj._fsdp_param_groups if hasattr(obj, "_fsdp_param_groups") else [obj._fsdp_param_group]
         return dict(enumerate(groups))
 
 
-class Group(Handle):
+class Group(External):
     phase = 5  # After the modules, whose parameters it puts right.
 
     def read(self, obj: Any) -> Parts:
@@ -80,7 +75,7 @@ class Group(Handle):
             gathered = getattr(parameter, "_unsharded_param", None)
             unreduced = (parameter.unsharded_accumulated_grad, getattr(gathered, "grad", None))
             if any(each is not None for each in (*unreduced, obj._partial_reduce_output)):
-                raise NotNow("FSDP holds gradients that it has yet to reduce")
+                raise SaveLater("FSDP holds gradients that it has yet to reduce")
         return None
 
     def write(self, obj: Any, parts: Parts) -> None:

@@ -2,23 +2,18 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from rewriter import debug
-from rewriter.process import current
-from rewriter.state.handler import NotNow
-
-if TYPE_CHECKING:
-    from rewriter.process import Process
+from rewriter.plugin import Host, Iteration, SaveLater, debug, fall_back
 
 _MOST_NODES = 50
 
 
 class Graphs:
-    def __init__(self, process: Process) -> None:
-        self._process = process
+    def __init__(self, host: Host) -> None:
+        self._host = host
         self._carried = False
 
     def follow(self, tensor: Any) -> None:
@@ -27,16 +22,13 @@ class Graphs:
         if type(node).__name__ == "_SeveredBackward" or _is_spent(node):
             return
         if self._carried:
-            raise NotNow("it belongs to an autograd graph that has yet to be run backward")
-        session = self._process.session
-        if session and session.active:
-            node.register_prehook(
-                lambda _, loop=session.active[-1], count=session.active[-1].count: self._found(loop, count)
-            )
+            raise SaveLater("it belongs to an autograd graph that has yet to be run backward")
+        if iteration := self._host.iteration:
+            node.register_prehook(lambda _: self._found(iteration))
 
-    def _found(self, loop: Any, count: int) -> None:
+    def _found(self, iteration: Iteration) -> None:
         self._carried = True
-        loop.retract(count)
+        iteration.retract()
 
 
 def _is_spent(root: Any) -> bool:
@@ -69,9 +61,7 @@ class _Severed(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *_: Any) -> Any:
-        process = current()
-        assert process and process.session
-        process.session.fall_back("the script ran backward through a graph that was built before the checkpoint")
+        fall_back("the script ran backward through a graph that was built before the checkpoint")
 
 
 def severed(value: torch.Tensor) -> torch.Tensor:

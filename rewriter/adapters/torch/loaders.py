@@ -12,18 +12,12 @@ import itertools
 import os
 from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch.utils.data import dataloader
 
 from rewriter.adapters.torch import workers
-from rewriter.patching.patcher import require, require_call
-from rewriter.state.handler import Inexact, Parts, Recipe, TypeHandler
-from rewriter.state.instances import blank
-from rewriter.state.registry import HANDLE
-
-if TYPE_CHECKING:
-    from rewriter.process import Process
+from rewriter.plugin import IGNORED, Host, Inexact, Parts, Recipe, TypeHandler, blank, require, require_call
 
 _FIELDS = ("_num_yielded", "_send_idx", "_rcvd_idx", "_task_info", "_tasks_outstanding", "_workers_status")
 _MACHINERY = (
@@ -32,7 +26,7 @@ _MACHINERY = (
 _NEWER_FIELDS = ("_workers_num_tasks",)
 
 
-def install(process: Process) -> None:
+def install(host: Host) -> None:
     require(dataloader, "_BaseDataLoaderIter", "_MultiProcessingDataLoaderIter")
     cls = dataloader._MultiProcessingDataLoaderIter
     require(cls, "_get_data", "_shutdown_workers")
@@ -40,7 +34,7 @@ def install(process: Process) -> None:
     require_call(cls.__init__, "iterator", "loader")
     require_call(cls._get_data, "iterator")
     require_call(cls._shutdown_workers, "iterator")
-    workers.install(process)
+    workers.install(host)
 
     def begin(original: Callable[..., None], iterator: Any, *args: Any, **kwargs: Any) -> None:
         original(iterator, *args, **kwargs)
@@ -57,7 +51,7 @@ def install(process: Process) -> None:
         require(loader, "_iterator")
         require(iterator, *_FIELDS, *_MACHINERY)
         if not loader.__dict__.get("in_order", True):
-            process.warn(
+            host.warn(
                 "unordered", "a DataLoader with in_order=False gives its batches in an order that is not repeatable"
             )
 
@@ -65,12 +59,12 @@ def install(process: Process) -> None:
         arrived = iterator._detrain.arrived
         return arrived.popleft() if arrived else original(iterator, *args, **kwargs)
 
-    process.patcher.wrap(dataloader._BaseDataLoaderIter, "__init__", begin)
-    process.patcher.wrap(cls, "__init__", start)
-    process.patcher.wrap(cls, "_get_data", get_data)
-    kind = Iterator()
-    process.handlers.register(cls, lambda iterator: kind if iterator._detrain.owner == os.getpid() else HANDLE)
-    process.handlers.register(_Traffic, Traffic())
+    host.wrap(dataloader._BaseDataLoaderIter, "__init__", begin)
+    host.wrap(cls, "__init__", start)
+    host.wrap(cls, "_get_data", get_data)
+    handler = Iterator()
+    host.register(cls, lambda iterator: handler if iterator._detrain.owner == os.getpid() else IGNORED)
+    host.register(_Traffic, Traffic())
 
 
 class _Extras:
@@ -157,10 +151,10 @@ class Iterator(TypeHandler):
     def recipe(self, obj: Any) -> Recipe:
         return idle, (type(obj),)
 
-    def needs_winding(self, obj: Any, parts: Parts) -> bool:
+    def needs_advance(self, obj: Any, parts: Parts) -> bool:
         return obj._shutdown and (not parts["@traffic"].saved["over"] or obj._detrain.loader is None)
 
-    def wind(self, obj: Any, parts: Parts) -> None:
+    def advance(self, obj: Any, parts: Parts) -> None:
         obj._detrain_seed = parts["@seed"]
         dataloader._MultiProcessingDataLoaderIter.__init__(obj, parts["@loader"])
 

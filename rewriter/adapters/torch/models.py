@@ -2,18 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from rewriter.state.code import imported
-from rewriter.state.constants import CONSTANT
-from rewriter.state.handler import Parts, TypeHandler, Weight
-from rewriter.state.instances import Instance
-from rewriter.state.opaque import Remade
-
-if TYPE_CHECKING:
-    from rewriter.process import Process
+from rewriter.plugin import CONSTANT, Host, Instance, Parts, Recreated, TypeHandler, Weight, imported
 
 _MACHINERY = (
     "torch._C torch._dynamo torch._functorch torch._inductor torch._ops torch.autograd.profiler torch.cuda.graphs "
@@ -24,25 +17,29 @@ _MACHINERY = (
 _TABLES = {"_parameters", "_buffers", "_non_persistent_buffers_set", "_modules"}
 
 
-def install(process: Process) -> None:
-    process.handlers.register_handles(*_MACHINERY.split())
-    process.handlers.register_named("torch.nn.attention.flex_attention", None)  # A block mask is made of tensors.
-    process.handlers.register(torch.nn.Module, Module(process))
-    process.handlers.register(torch.optim.Optimizer, Optimizer())
+def install(host: Host) -> None:
+    host.register_external(*_MACHINERY.split())
+    host.register("torch.nn.attention.flex_attention", None)  # A block mask is made of tensors.
+    host.register(torch.nn.Module, Module(host))
+    host.register(torch.optim.Optimizer, Optimizer())
     # TorchScript is being removed from PyTorch.
-    for name, kind in {"ScriptModule": Scripted(), "ScriptFunction": TypeHandler(), "ScriptObject": CONSTANT}.items():
+    for name, handler in {
+        "ScriptModule": Scripted(),
+        "ScriptFunction": TypeHandler(),
+        "ScriptObject": CONSTANT,
+    }.items():
         if cls := getattr(getattr(torch, "jit", None), name, None) or getattr(torch, name, None):
-            process.handlers.register(cls, kind)
+            host.register(cls, handler)
     for limits in (torch.finfo, torch.iinfo):
-        process.handlers.register(limits, Remade(lambda obj: (type(obj), (getattr(torch, obj.dtype),))))
+        host.register(limits, Recreated(lambda obj: (type(obj), (getattr(torch, obj.dtype),))))
     # An operator's class is private, and its text is its path under `torch.ops`.
     for operator in (torch.ops.aten.add, torch.ops.aten.add.Tensor):
-        process.handlers.register(type(operator), Remade(lambda obj: (imported, ("torch", f"ops.{obj}"))))
+        host.register(type(operator), Recreated(lambda obj: (imported, ("torch", f"ops.{obj}"))))
 
 
 class Module(Instance):
-    def __init__(self, process: Process) -> None:
-        self._kinds = process.handlers
+    def __init__(self, host: Host) -> None:
+        self._host = host
 
     def weights(self, obj: Any) -> dict[str, Weight] | None:
         # `state_dict` would run the script's hooks, and for a sharded model talk to the other ranks.
@@ -54,9 +51,10 @@ class Module(Instance):
                 return None
             buffers = {name: b for name, b in own["_buffers"].items() if name not in own["_non_persistent_buffers_set"]}
             for name, tensor in (*own["_parameters"].items(), *buffers.items()):
-                kind = self._kinds.of(tensor)
-                if kind:  # A tensor with no plain layout is listed by its class, so that `export` refuses it by name.
-                    found[prefix + name] = kind.layout(tensor) or (tensor, type(tensor).__name__, (), 0, ())
+                handler = self._host.handler_of(tensor)
+                # A tensor with no plain layout is listed by its class, so that `export` refuses it by name.
+                if handler:
+                    found[prefix + name] = handler.layout(tensor) or (tensor, type(tensor).__name__, (), 0, ())
             if len(waiting) < 100_000:  # A module that holds its parent would never end.
                 waiting += ((f"{prefix}{name}.", child) for name, child in own["_modules"].items() if child is not None)
         return found

@@ -10,16 +10,12 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterator
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
-from rewriter import debug
-from rewriter.determinism.pools import Library, Streams, streams_of
-
-if TYPE_CHECKING:
-    from rewriter.process import Process
+from rewriter.plugin import Host, TaskRng, debug
 
 _DRAWING = (
     "rand randn randint randperm normal bernoulli multinomial poisson binomial _standard_gamma _sample_dirichlet "
@@ -33,8 +29,8 @@ _DRAWING_UNASKED = (
 _TAKE_A_GENERATOR, _USE_THE_DEFAULT = frozenset(_DRAWING.split()), frozenset(_DRAWING_UNASKED.split())
 
 
-def install(process: Process) -> None:
-    streams_of(process).add(Torch(process))
+def install(host: Host) -> None:
+    host.add_task_rng(Torch(host))
 
 
 class Generators:
@@ -63,15 +59,15 @@ class Generators:
         self.on(torch.device("cpu")).set_state(new_state)
 
 
-class Torch(Library):
+class Torch(TaskRng):
     name = "torch"
 
-    def __init__(self, process: Process) -> None:
-        self._process = process
+    def __init__(self, host: Host) -> None:
+        self._host = host
         self._lock = threading.Lock()
 
     def fingerprint(self) -> object:
-        return None if (seed := torch.default_generator.initial_seed()) == self._process.seed else seed
+        return None if (seed := torch.default_generator.initial_seed()) == self._host.seed else seed
 
     def reseed(self, seed: int) -> None:
         # `torch.manual_seed` formats a traceback for each device that has not started, too slow for every task.
@@ -84,7 +80,7 @@ class Torch(Library):
         for name in ("manual_seed", "initial_seed", "get_rng_state", "set_rng_state"):
             yield from ((torch, name, name), (torch.random, name, name))
 
-    def surround(self, streams: Streams) -> contextlib.AbstractContextManager[object]:
+    def surround(self, streams: Any) -> contextlib.AbstractContextManager[object]:
         return _OwnGenerators(lambda: streams.generator(self), self._lock)
 
 

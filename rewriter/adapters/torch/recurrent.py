@@ -9,37 +9,33 @@ before the saved offset, and copy the saved bytes into the new buffer. The scrip
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from rewriter.adapters.torch.devices import wrap_both
 from rewriter.adapters.torch.dispatch import wrap_kernel
 from rewriter.adapters.torch.seeding import to_bytes, to_tensor
-from rewriter.patching.features import REMEDY, Moved
-
-if TYPE_CHECKING:
-    from rewriter.process import Process
+from rewriter.plugin import REMEDY, Host, Moved, above
 
 _NEEDED = ("dropout", "train", "dropout_state")
 _COMPILER = ("torch._dynamo", "torch._inductor")
 
 
-def install(process: Process) -> None:
-    with process.feature("saving the dropout state of cuDNN's recurrent layers") as feature:
-        dropout = DropoutState(process)
-        wrap_kernel(feature, "_cudnn_rnn", dropout.note)
+def install(host: Host) -> None:
+    with host.feature("saving the dropout state of cuDNN's recurrent layers") as feature:
+        dropout = DropoutState(host)
+        wrap_kernel(host, feature, "_cudnn_rnn", dropout.note)
         for name in ("manual_seed", "set_rng_state"):
-            wrap_both(process, torch.cuda, name, dropout.reset_one)
-        wrap_both(process, torch.cuda, "manual_seed_all", dropout.reset_all)
-        process.add_global_state("torch.cudnn dropout", dropout.read, dropout.write)
+            wrap_both(host, torch.cuda, name, dropout.reset_one)
+        wrap_both(host, torch.cuda, "manual_seed_all", dropout.reset_all)
+        host.add_global_state("torch.cudnn dropout", dropout.read, dropout.write)
 
 
 class DropoutState:
-    def __init__(self, process: Process) -> None:
-        self._warn = functools.partial(process.warn, "nondeterministic")
+    def __init__(self, host: Host) -> None:
+        self._warn = functools.partial(host.warn, "nondeterministic")
         # Only the operator's private schema tells where the buffer is among its arguments.
         self._names = [argument.name for argument in torch.ops.aten._cudnn_rnn.default._schema.arguments]
         if not set(_NEEDED) <= set(self._names):
@@ -63,7 +59,7 @@ class DropoutState:
             device = args[1] if len(args) > 1 else kwargs.get("device", "cuda")
             index = device if isinstance(device, int) else torch.device(device).index
             dropped = self._buffers.pop(torch.cuda.current_device() if index is None else index, None)
-            if dropped is not None and sys._getframe(2).f_globals.get("__name__", "").startswith(_COMPILER):
+            if dropped is not None and above(2).f_globals.get("__name__", "").startswith(_COMPILER):
                 self._warn(
                     "`torch.compile` replaces cuDNN's dropout state whenever it compiles, so a resume is not exact; "
                     "use `nn.Dropout` between single recurrent layers"

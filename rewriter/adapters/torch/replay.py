@@ -7,25 +7,21 @@ uses public names only.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch.utils.data import DataLoader
 
-from rewriter.state.handler import Hidden
-from rewriter.state.instances import Instance
-
-if TYPE_CHECKING:
-    from rewriter.process import Process
+from rewriter.plugin import Host, Instance, Unreadable
 
 
-def install(process: Process) -> None:
-    hidden = Hidden("the workers of a DataLoader cannot be read in this release of PyTorch")
+def install(host: Host) -> None:
+    hidden = Unreadable("the workers of a DataLoader cannot be read in this release of PyTorch")
 
     def iterate(original: Callable[..., Any], loader: Any) -> Any:
         iterator = original(loader)
         is_stock = type(iterator).__module__ == DataLoader.__module__
-        if loader.num_workers and is_stock and isinstance(process.handlers.of(iterator), Instance):
-            process.handlers.register(type(iterator), hidden)
+        if loader.num_workers and is_stock and isinstance(host.handler_of(iterator), Instance):
+            host.register(type(iterator), hidden)
         return iterator
 
-    process.patcher.wrap(DataLoader, "__iter__", iterate)
+    host.wrap(DataLoader, "__iter__", iterate)

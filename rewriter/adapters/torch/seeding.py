@@ -2,41 +2,40 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from rewriter.state.handler import Parts, Recipe, TypeHandler, window
-
-if TYPE_CHECKING:
-    from rewriter.process import Process
+from rewriter.plugin import Host, Parts, Recipe, TypeHandler, view_memory
 
 BACKENDS = ("cuda", "xpu")
 
 
-def install(process: Process) -> None:
+def install(host: Host) -> None:
     def seed(original: Callable[[], int]) -> int:
-        drawn = process.entropy.draw() % 2**64
+        drawn = host.entropy() % 2**64
         torch.manual_seed(drawn)
         return drawn
 
-    torch.manual_seed(process.seed)
-    process.add_global_state("torch", _read, _write, lambda value: torch.manual_seed(value % 2**64))
-    process.handlers.register(torch.Generator, Generator())
-    with process.feature("making `torch.seed` repeatable"):
-        process.patcher.wrap(torch, "seed", seed)
-        process.patcher.wrap(torch.random, "seed", seed)
-    with process.feature("keeping the keys of hooks apart"):
-        process.add_global_state("torch.hooks", lambda: RemovableHandle.next_id, _write_hook_id)
-    with process.feature("keeping the number of threads"):
-        if (threads := process.remember("torch threads", torch.get_num_threads())) != torch.get_num_threads():
+    torch.manual_seed(host.seed)
+    host.add_global_state("torch", _read, _write, lambda value: torch.manual_seed(value % 2**64))
+    host.register(torch.Generator, Generator())
+    with host.feature("making `torch.seed` repeatable"):
+        host.wrap(torch, "seed", seed)
+        host.wrap(torch.random, "seed", seed)
+    with host.feature("keeping the keys of hooks apart"):
+        host.add_global_state("torch.hooks", lambda: RemovableHandle.next_id, _write_hook_id)
+    with host.feature("keeping the number of threads"):
+        if (threads := host.remember("torch threads", torch.get_num_threads())) != torch.get_num_threads():
+            host.on_undo(functools.partial(torch.set_num_threads, torch.get_num_threads()))
             torch.set_num_threads(threads)
 
 
 def to_bytes(state: torch.Tensor) -> bytes:
-    return bytes(window(state.data_ptr(), state.numel()))
+    return bytes(view_memory(state.data_ptr(), state.numel()))
 
 
 def to_tensor(state: bytes) -> torch.Tensor:

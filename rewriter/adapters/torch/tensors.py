@@ -5,21 +5,27 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import xxhash
 
-from rewriter import debug
 from rewriter.adapters.torch import device_memory, graphs
-from rewriter.patching.patcher import require
-from rewriter.state.handler import Leftover, Memory, Parts, Recipe, TypeHandler, Weight, window
-from rewriter.state.instances import refill
-from rewriter.state.opaque import PICKLED
-from rewriter.state.registry import HANDLE
-
-if TYPE_CHECKING:
-    from rewriter.process import Process
+from rewriter.plugin import (
+    IGNORED,
+    PICKLED,
+    Disposable,
+    Host,
+    Memory,
+    Parts,
+    Recipe,
+    TypeHandler,
+    Weight,
+    debug,
+    refill,
+    require,
+    view_memory,
+)
 
 _ORDINARY = (torch.Tensor, torch.nn.Parameter)
 # `register_hook` and `register_post_accumulate_grad_hook` keep their tables here, outside a tensor's `__dict__`.
@@ -36,27 +42,27 @@ _CODES = {
 }  # fmt: skip
 
 
-def install(process: Process) -> None:
-    with process.feature("saving the hooks of tensors"):
+def install(host: Host) -> None:
+    with host.feature("saving the hooks of tensors"):
         require(torch.Tensor, *_HOOKS)
-    with process.feature("waiting for accelerators"):
-        device_memory.install(process)
-    process.handlers.register_plain(torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format)
-    dense, wrapper = Dense(graphs.Graphs(process)), Wrapper()
+    with host.feature("waiting for accelerators"):
+        device_memory.install(host)
+    host.register_plain(torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format)
+    dense, wrapper = Dense(graphs.Graphs(host)), Wrapper()
 
     def choose(tensor: Any) -> TypeHandler:
         if type(tensor) not in _ORDINARY and hasattr(tensor, "__tensor_flatten__"):
             return wrapper
         with _raw(tensor):
-            if tensor.is_meta or (process.child and process.session is None and not tensor.is_cpu):
-                return HANDLE  # A forked worker may not touch a device.
+            if tensor.is_meta or (host.is_worker and not tensor.is_cpu):
+                return IGNORED  # A forked worker may not touch a device.
             is_dense = tensor.layout is torch.strided and not (
                 tensor.is_quantized or tensor.is_nested or tensor.is_conj()
             )
         return dense if is_dense else PICKLED
 
-    process.handlers.register(torch.Tensor, choose)
-    process.handlers.register(torch.UntypedStorage, lambda storage: HOST if storage.device.type == "cpu" else DEVICE)
+    host.register(torch.Tensor, choose)
+    host.register(torch.UntypedStorage, lambda storage: HOST if storage.device.type == "cpu" else DEVICE)
 
 
 def _raw(tensor: Any) -> Any:
@@ -119,13 +125,13 @@ class Dense(TypeHandler):
         return tensor, (type(obj), parts["@"], obj.dtype, parts["@layout"], in_graph)
 
     def layout(self, obj: Any) -> Weight | None:
-        with _raw(obj), debug.suppress(Leftover):
+        with _raw(obj), debug.suppress(Disposable):
             offset = obj.storage_offset() * obj.element_size()
             code = _CODES.get(obj.dtype)
             return (device_memory.storage_of(obj), code, tuple(obj.size()), offset, obj.stride()) if code else None
         return None
 
-    def shown(self, parts: Parts) -> tuple[int, int] | None:
+    def visible_span(self, parts: Parts) -> tuple[int, int] | None:
         if "@layout" not in parts:
             return None
         (offset, *axes), width, count = parts["@layout"], parts["@dtype"].itemsize, 1
@@ -134,7 +140,7 @@ class Dense(TypeHandler):
                 count = count * length if stride == count else 0
         return offset * width, count * width
 
-    def shown_digest(self, parts: Parts) -> str:
+    def visible_digest(self, parts: Parts) -> str:
         memory, width = parts["@"], parts["@dtype"].itemsize
         if memory is None:  # No tensor is left to show it.
             return ""
@@ -144,7 +150,7 @@ class Dense(TypeHandler):
         if math.prod(shape) * width > memory.nbytes():  # Windows that overlap would make a far larger copy.
             shape, strides = [1 + sum((n - 1) * s for n, s in zip(shape, strides, strict=True)) // width], [width]
         elements = _over(memory, torch.uint8, (offset * width, *shape, width, *strides, 1)).cpu().contiguous()
-        return xxhash.xxh3_128_hexdigest(window(elements.data_ptr(), elements.numel()))
+        return xxhash.xxh3_128_hexdigest(view_memory(elements.data_ptr(), elements.numel()))
 
 
 def _over(storage: Any, dtype: torch.dtype, layout: tuple[int, ...]) -> torch.Tensor:
@@ -249,7 +255,7 @@ class DeviceStorage(HostStorage):
         """Gather the pieces on the device, so that only they are copied."""
         whole = _over(obj, torch.uint8, (0, obj.nbytes(), 1))
         pieces = torch.cat([whole[start:end] for start, end in spans]).cpu()
-        return bytes(window(pieces.data_ptr(), pieces.numel()))
+        return bytes(view_memory(pieces.data_ptr(), pieces.numel()))
 
     def settle(self) -> None:
         while self._streams:

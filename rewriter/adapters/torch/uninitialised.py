@@ -12,36 +12,28 @@ import os
 import re
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from rewriter import debug
-from rewriter.patching.lookalike import Lookalike
-from rewriter.patching.patcher import require
-from rewriter.process.observer import Observer
-from rewriter.process.scanning import when_source_has
-from rewriter.state.handler import window
-
-if TYPE_CHECKING:
-    from rewriter.engine.loops import Loop
-    from rewriter.process import Process
+from rewriter.plugin import Host, above, debug, require, view_memory
 
 _FUNCTIONS = re.compile(rb"\b(?<!np\.)(?<!numpy\.)(new_empty|empty_like|empty_strided|empty\((?!\)))|torch\.empty\b")
 _CONSTRUCTORS = re.compile(rb"Tensor\((?![\[)])")
 _LARGE_BYTES = 64 << 20
 
 
-def install(process: Process) -> None:
-    when_source_has(process, {_FUNCTIONS: _patch_functions, _CONSTRUCTORS: _clear_allocations_in_set_up})
+def install(host: Host) -> None:
+    host.when_source_has(_FUNCTIONS, lambda: _patch_functions(host))
+    host.when_source_has(_CONSTRUCTORS, lambda: _clear_allocations_in_set_up(host))
 
 
-def _patch_functions(process: Process) -> None:
+def _patch_functions(host: Host) -> None:
     original_new_empty = torch.Tensor.new_empty
 
     def zeroing(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         made = original(*args, **kwargs)
-        if not torch.compiler.is_compiling() and "out" not in kwargs and process.project.owns_frame(sys._getframe(2)):
+        if not torch.compiler.is_compiling() and "out" not in kwargs and host.owns(above(2)):
             _clear(made)
         return made
 
@@ -49,12 +41,10 @@ def _patch_functions(process: Process) -> None:
         return zeroing(original_new_empty, tensor, *args, **kwargs)
 
     require(torch.jit._builtins, "_register_builtin")
-    process.handlers.register_plain(Lookalike)
     for name in ("empty", "empty_like", "empty_strided"):
-        replacement = Lookalike(torch, name, zeroing)
+        replacement = host.stand_in(torch, name, zeroing)
         torch.jit._builtins._register_builtin(replacement, f"aten::{name}")  # TorchScript knows functions by their ids.
-        process.patcher.set(torch, name, replacement)
-    process.patcher.set(torch.Tensor, "new_empty", new_empty)
+    host.patch(torch.Tensor, "new_empty", new_empty)
 
 
 def _clear(tensor: Any) -> None:
@@ -62,15 +52,15 @@ def _clear(tensor: Any) -> None:
         return
     if tensor.is_cpu and tensor.nbytes >= _LARGE_BYTES and tensor.is_contiguous():
         with debug.suppress(RuntimeError):  # Inside `vmap` it has no memory of its own.
-            if not torch.frombuffer(window(tensor.data_ptr(), tensor.nbytes), dtype=torch.uint8).any():
+            if not torch.frombuffer(view_memory(tensor.data_ptr(), tensor.nbytes), dtype=torch.uint8).any():
                 return  # Fresh pages are zero already, and writing would take them into use.
     with debug.suppress(RuntimeError):  # Some types have no operations at all.
         tensor.detach().zero_()
 
 
-def _clear_allocations_in_set_up(process: Process) -> None:
+def _clear_allocations_in_set_up(host: Host) -> None:
     """`torch.FloatTensor(3, 4)` is a type's call and cannot be wrapped, but the CPU allocator has a switch."""
-    if process.session and process.session.top.entered:
+    if not host.in_set_up:
         return
     library = "libc10.dylib" if sys.platform == "darwin" else "libc10.so"
     try:
@@ -80,11 +70,9 @@ def _clear_allocations_in_set_up(process: Process) -> None:
         debug.swallowed()
         return  # Such a tensor, if never written, then passes for changed data, and the new run says so.
 
-    class Switch(Observer):
-        def entered(self, loop: Loop | None) -> None:
-            switch.value = False
+    def turn_off(*_: object) -> None:
+        switch.value = False
 
     switch.value = True
-    process.observers.append(Switch())
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=lambda: Switch().entered(None))
+    host.observe(entered=turn_off, forked=turn_off)
+    host.on_undo(turn_off)
