@@ -15,6 +15,7 @@ from types import FrameType
 from typing import Any
 
 from rewriter import debug, messages
+from rewriter.cpython import switch
 from rewriter.determinism.readings import sources, stored, timers
 from rewriter.determinism.readings.places import Place, Places, Treatment, innermost
 from rewriter.determinism.readings.sources import ReadingSource
@@ -140,8 +141,8 @@ class ReadingReplay(Observer):
             if places := self._places.needing(source):
                 self._process.warn(
                     "reading",
-                    f"a resume cannot repeat {source.name}() without access to the interpreter's memory, so a name or "
-                    f"seed made from it will differ ({messages.some(places, 3)}); use time.strftime() or time.time()",
+                    f"a resume cannot repeat {source.name}() {switch.UNAVAILABLE}, so a name or seed made from it "
+                    f"will differ ({messages.some(places, 3)}); use time.strftime() or time.time() there",
                 )
         for warning in [warning for warning, about in self._warnings.items() if about is readings]:
             self._process.warn("reading", warning)

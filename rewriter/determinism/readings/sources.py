@@ -5,7 +5,6 @@ from __future__ import annotations
 import datetime
 import enum
 import functools
-import gc
 import operator
 import os
 import random
@@ -15,7 +14,7 @@ from dataclasses import dataclass
 from types import FrameType, ModuleType
 from typing import Any
 
-from rewriter import debug
+from rewriter.cpython import builtin_types
 from rewriter.patching.stand_in import StandIn
 from rewriter.process import Process
 from rewriter.script import stack
@@ -73,7 +72,7 @@ def install(process: Process, is_setting_up: Callable[[], bool], take: Take) -> 
 
     Return the sources that could not be intercepted.
     """
-    patcher, missed = process.patcher, []
+    patcher = process.patcher
 
     def wrapper(source: ReadingSource, before_time: int | None = None) -> Callable[..., Any]:
         def read(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -101,39 +100,11 @@ def install(process: Process, is_setting_up: Callable[[], bool], take: Take) -> 
     process.on_import("tempfile", patch_temporary)
     if hasattr(random, "_urandom"):  # `secrets` and `SystemRandom` go through this private name.
         patcher.set(random, "_urandom", os.urandom)
+    if not builtin_types.available():
+        return [ReadingSource(name, Origin.CLOCK) for name in _CLASS_METHODS]
     for name, cls in _CLASS_METHODS.items():
-        source = ReadingSource(name, Origin.CLOCK)
-        try:
-            stand_in = _class_method(name)
-            patcher.set(_Builtin(cls), name, classmethod(stand_in))
-        except (ImportError, AttributeError, TypeError):
-            debug.swallowed()
-            missed.append(source)
-        else:
-            stand_in.redirect(wrapper(source))
-            patcher.on_undo(functools.partial(stand_in.redirect, None))
-    return missed
-
-
-class _Builtin:
-    """Lets the patcher set an attribute of a class written in C.
-
-    A subclass in the place of `datetime` would change what `isinstance`, `pickle` and compiled libraries see.
-    """
-
-    __slots__ = ("_cls",)
-    _cls: type
-
-    def __init__(self, cls: type) -> None:
-        object.__setattr__(self, "_cls", cls)
-
-    @property
-    def __dict__(self) -> dict[str, Any]:  # type: ignore[override]
-        return gc.get_referents(vars(self._cls))[0]  # type: ignore[no-any-return]
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        import ctypes
-
-        forget_lookups = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("PyType_Modified", ctypes.pythonapi))
-        vars(self)[name] = value
-        forget_lookups(self._cls)
+        stand_in = _class_method(name)
+        stand_in.redirect(wrapper(ReadingSource(name, Origin.CLOCK)))
+        patcher.on_undo(functools.partial(stand_in.redirect, None))
+        patcher.set(builtin_types.Writable(cls), name, classmethod(stand_in))
+    return []

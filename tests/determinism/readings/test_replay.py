@@ -238,3 +238,15 @@ def test_the_stored_sample_gives_a_script_its_names(tmp_path):
 def test_a_later_format_is_refused():
     with pytest.raises(NewerFormat, match="upgrade"):
         stored.unpack({"version": stored.FORMAT + 1})
+
+
+def test_with_the_interpreter_left_alone_a_name_from_datetime_is_warned_of(tmp_path):
+    script = SMALL.replace("import os, time", "import datetime, os, time\n    began = datetime.datetime.now()")
+    timed = train(
+        project(tmp_path / "timed", script + "    print(datetime.datetime.now() - began)\n"), DETRAIN_CPYTHON="0"
+    )
+    assert timed.result and not [line for line in timed.warnings if "[reading]" in line]
+    folder = project(tmp_path / "named", script.replace("{time.time_ns()}", "{began:%H%M%S%f}"))
+    [warning] = [line for line in train(folder, DETRAIN_CPYTHON="0").warnings if "[reading]" in line]
+    lines = (folder / "train.py").read_text().splitlines()
+    assert "now()" in warning and f"train.py:{lines.index('began = datetime.datetime.now()') + 1})" in warning
