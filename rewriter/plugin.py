@@ -19,9 +19,7 @@ from types import FrameType, ModuleType
 from typing import Any, NoReturn
 
 from rewriter import debug, outputs
-from rewriter.determinism.pools import Library as TaskRng
-from rewriter.determinism.pools import PerThread as PerThreadRng
-from rewriter.determinism.pools import streams_of
+from rewriter.determinism.pools import PerThreadRng, TaskRng, streams_of
 from rewriter.engine.workers import WorkerState
 from rewriter.messages import Progress
 from rewriter.outputs import backups, plain_file

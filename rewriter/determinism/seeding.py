@@ -1,4 +1,4 @@
-"""Seed Python's own RNGs, wake each library's adapter, and give child processes streams of their own."""
+"""Seed Python's own RNGs, install the libraries' adapters, and give child processes streams of their own."""
 
 from __future__ import annotations
 

@@ -71,7 +71,7 @@ class Feature:
         if outer:
             outer._claim()
         token = installing.set(self)
-        self._look()
+        self._note_tables()
         try:
             try:
                 yield self
@@ -82,7 +82,7 @@ class Feature:
         finally:
             installing.reset(token)
             if outer:
-                outer._look()
+                outer._note_tables()
 
     def needs(self, *others: Feature) -> None:
         """Go off with any of these, now or later."""
@@ -91,6 +91,17 @@ class Feature:
             if not other.on:
                 raise reason
             other.undo.append(functools.partial(self.turn_off, reason))
+
+    def needs_one_of(self, *others: Feature) -> None:
+        """Go off once all of these are off, now or later."""
+
+        def check() -> None:
+            if not any(other.on for other in others):
+                self.turn_off(Moved(f"it needs {others[0].purpose}"))
+
+        for other in others:
+            other.undo.append(check)
+        check()
 
     def turn_off(self, error: BaseException) -> None:
         if not self.on:
@@ -132,10 +143,11 @@ class Feature:
 
         return guarded
 
-    def _look(self) -> None:
+    def _note_tables(self) -> None:
         self._seen = [table.copy() for table in self._tables]
 
     def _claim(self) -> None:
+        """Take on the undoing of all that the tables have gained since they were last noted."""
         for table, seen in zip(self._tables, self._seen, strict=True):
             if isinstance(table, dict) and isinstance(seen, dict):
                 changed = [(key, new) for key, new in table.items() if seen.get(key, _ABSENT) is not new]

@@ -119,3 +119,13 @@ def test_any_error_of_a_plug_in_turns_it_off_but_the_librarys_own_passes(library
     assert (library.step(1), library.calls, feature.on) == (10, [3, 1], False)
     said = capsys.readouterr().err
     assert "the plug-in detrain-toy 1.0 does not fit" in said and "upgrade or uninstall it" in said
+
+
+def test_a_feature_that_needs_one_of_two_goes_off_with_the_second():
+    process = bare_process()
+    with process.feature("one") as one, process.feature("two") as two, process.feature("either") as either:
+        either.needs_one_of(one, two)
+    one.turn_off(KeyError())
+    assert either.on
+    two.turn_off(KeyError())
+    assert not either.on

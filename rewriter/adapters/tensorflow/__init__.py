@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import tensorflow as tf
 
-from rewriter.plugin import Feature, Host, Moved, Unreadable
+from rewriter.plugin import Host, Unreadable
 
 
 def install(host: Host) -> None:
@@ -72,20 +72,9 @@ def _install_randomness(host: Host) -> None:
             choosing.needs(drawing, generating)  # Without them it makes unseeded calls raise.
             determinism = Determinism(host, choosing)
             determinism.install()
-    _keep_one(drawing, reading, *([choosing] if host.deterministic else []))
+    # Unless one of these orders them, a prefetching pipeline and the script would race for the counters of our ops.
+    drawing.needs_one_of(reading, *([choosing] if host.deterministic else []))
     with host.feature("checking graphs for what a resume would get wrong"):
         from rewriter.adapters.tensorflow.calls import Calls
 
         Calls(host, determinism).install()
-
-
-def _keep_one(drawing: Feature, *orderings: Feature) -> None:
-    """Unless one of these orders them, a prefetching pipeline and the script would race for the counters of our ops."""
-
-    def check() -> None:
-        if not any(feature.on for feature in orderings):
-            drawing.turn_off(Moved(f"it needs {orderings[0].purpose}"))
-
-    for feature in orderings:
-        feature.undo.append(check)
-    check()

@@ -80,8 +80,8 @@ class Torch(TaskRng):
         for name in ("manual_seed", "initial_seed", "get_rng_state", "set_rng_state"):
             yield from ((torch, name, name), (torch.random, name, name))
 
-    def surround(self, streams: Any) -> contextlib.AbstractContextManager[object]:
-        return _OwnGenerators(lambda: streams.generator(self), self._lock)
+    def surround(self, rng: Callable[[], Any]) -> contextlib.AbstractContextManager[object]:
+        return _OwnGenerators(rng, self._lock)
 
 
 class _OwnGenerators(TorchFunctionMode):

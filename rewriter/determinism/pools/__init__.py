@@ -5,13 +5,13 @@ from __future__ import annotations
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from rewriter.determinism.pools.streams import Library, PerThread, Streams, streams_of
+from rewriter.determinism.pools.streams import PerThreadRng, Streams, TaskRng, streams_of
 
 if TYPE_CHECKING:
     from rewriter.determinism.pools.submitting import Submitting
     from rewriter.process import Process
 
-__all__ = ["Library", "PerThread", "Streams", "install", "streams_of"]
+__all__ = ["PerThreadRng", "Streams", "TaskRng", "install", "streams_of"]
 
 
 def install(process: Process) -> None:

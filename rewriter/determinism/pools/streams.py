@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import random
 import sys
@@ -32,7 +33,7 @@ class Stream:
     handed_out: int = 0
 
 
-class Library:
+class TaskRng:
     """How tasks get RNGs of their own in place of a library's global one."""
 
     name = ""
@@ -47,18 +48,19 @@ class Library:
         raise NotImplementedError
 
     def make(self, seed: int) -> Any:
+        """Return a new RNG for one task that runs in a thread."""
         raise NotImplementedError
 
     def routes(self) -> Iterator[tuple[ModuleType, str, str | None]]:
         """List each module attribute that uses the global RNG, and the method for it; None is the RNG."""
         return iter(())
 
-    def surround(self, streams: Streams) -> contextlib.AbstractContextManager[object]:
-        """Return what else a task in a thread must run inside."""
+    def surround(self, rng: Callable[[], Any]) -> contextlib.AbstractContextManager[object]:
+        """Return what else a task in a thread must run inside. `rng()` gives the task's own RNG, from `make`."""
         return contextlib.nullcontext()
 
 
-class Python(Library):
+class Python(TaskRng):
     name = "random"
 
     def __init__(self) -> None:
@@ -77,7 +79,7 @@ class Python(Library):
         return ((random, name, name) for name in random.__all__ if hasattr(random.Random, name))
 
 
-class PerThread(Library):
+class PerThreadRng(TaskRng):
     """A library that keeps an RNG for each thread, so a task need only seed that of the thread that runs it."""
 
     def __init__(self, name: str, seed: Callable[[int], None]) -> None:
@@ -88,11 +90,6 @@ class PerThread(Library):
 
     def reseed(self, seed: int) -> None:
         self._seed(seed)
-
-    def surround(self, streams: Streams) -> contextlib.AbstractContextManager[object]:
-        if stream := streams.thread.stream:
-            self._seed(stream.seed)
-        return contextlib.nullcontext()
 
 
 class _Thread(threading.local):
@@ -105,7 +102,7 @@ class Streams(Observer):
 
     def __init__(self, process: Process) -> None:
         self.process = process
-        self.libraries: list[Library] = [Python()]
+        self.libraries: list[TaskRng] = [Python()]
         self.lazy_modules: list[str] = []
         """Modules with a global RNG that their library loads on first use."""
         self.outstanding = Outstanding(process)
@@ -117,12 +114,12 @@ class Streams(Observer):
         self._routed: dict[int, routing.Routed] | None = None
         self._modules_seen = 0
 
-    def add(self, library: Library) -> None:
+    def add(self, library: TaskRng) -> None:
         self.libraries.append(library)
         if self._routed is not None:
             self._route(library)
-        if isinstance(library, PerThread):
-            library.surround(self)  # A task may be the first to import it.
+        if isinstance(library, PerThreadRng) and self.thread.stream:
+            library.reseed(self.thread.stream.seed)  # A task may be the first to import it.
 
     def read(self) -> tuple[int, list[tuple[str, object]]]:
         self.outstanding.wait()
@@ -149,7 +146,7 @@ class Streams(Observer):
         self._handed_out += 1
         return derive(self.process.seed, self._seeding(), self._handed_out)
 
-    def generator(self, library: Library) -> Any:
+    def rng(self, library: TaskRng) -> Any:
         """Return the running task's RNG, or None outside a task."""
         stream = self.thread.stream
         if stream is None:
@@ -172,10 +169,10 @@ class Streams(Observer):
             routing.rebind(self.process.patcher, self.process.project.modules().values(), self._routed)
         return self._routed.get(id(function), function)
 
-    def _route(self, library: Library) -> None:
+    def _route(self, library: TaskRng) -> None:
         assert self._routed is not None
         debug.log(f"a pool has several threads, so each task gets its own RNG for {library.name}")
-        self._routed.update(routing.route(self.process.patcher, library.routes(), lambda: self.generator(library)))
+        self._routed.update(routing.route(self.process.patcher, library.routes(), functools.partial(self.rng, library)))
         self._modules_seen = 0
 
     def run_in_thread(self, seed: int, call: Callable[[], Any]) -> Any:
@@ -184,7 +181,9 @@ class Streams(Observer):
             with contextlib.ExitStack() as stack:
                 stack.enter_context(self.process.entropy.stream("task", seed))
                 for library in self.libraries:
-                    stack.enter_context(library.surround(self))
+                    if isinstance(library, PerThreadRng):
+                        library.reseed(seed)
+                    stack.enter_context(library.surround(functools.partial(self.rng, library)))
                 return call()
         finally:
             self.thread.stream = before
