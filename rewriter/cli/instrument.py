@@ -42,7 +42,7 @@ examples:
 
 
 @dataclass
-class _Wish:
+class _FilePlan:
     """What the command wants of one file."""
 
     root: Path
@@ -76,11 +76,11 @@ def main(args: argparse.Namespace) -> int:
 
     folders = [] if args.hook else [one for root in roots for one in (checkpoint_folder(root), *folders_above(root))]
     with opened(folders, lock=not args.diff) as manifests:
-        wishes, surveys = _wishes(args, scripts)
+        plans, surveys = _plans(args, scripts)
         if args.hook:
-            changes, replacements = [], _hook_replacements(wishes, start, keep_start=(seed, args.every) == (None, None))
+            changes, replacements = [], _hook_replacements(plans, start, keep_start=(seed, args.every) == (None, None))
         else:
-            changes = _changes(wishes, start, manifests)
+            changes = _changes(plans, start, manifests)
             replacements = [Replacement(change.entry.path, change.before, change.after) for change in changes]
         backups = {}
         if args.hook and not args.diff:
@@ -92,14 +92,14 @@ def main(args: argparse.Namespace) -> int:
         if args.diff:
             show_diff(one.path, one.before, one.after)
         elif one.after != one.before or not args.hook:
-            _report(one, wishes.get(one.path), backups.get(one.path))
+            _report(one, plans.get(one.path), backups.get(one.path))
     warn_of_obstacles(surveys, dict.fromkeys(finding for one in surveys for finding in one.findings))
     return 0
 
 
-def _wishes(args: argparse.Namespace, scripts: Sequence[Script]) -> tuple[dict[Path, _Wish], list[Survey]]:
+def _plans(args: argparse.Namespace, scripts: Sequence[Script]) -> tuple[dict[Path, _FilePlan], list[Survey]]:
     library, places = Library(), named_places(args, scripts)
-    wishes: dict[Path, _Wish] = {}
+    plans: dict[Path, _FilePlan] = {}
     surveys = []
     for script in scripts:
         found = Survey(script.path, [], []) if args.seed_only else script.survey(places, library)
@@ -110,14 +110,14 @@ def _wishes(args: argparse.Namespace, scripts: Sequence[Script]) -> tuple[dict[P
         _check_not_shadowed(script.path.parent)
         surveys.append(found)
         for path, sites in found.sites().items():
-            wish = wishes.setdefault(path, _Wish(script.root))
-            wish.sites.update(sites)
-            wish.scripts.append(script.path)
-    if not wishes and not args.hook:
+            plan = plans.setdefault(path, _FilePlan(script.root))
+            plan.sites.update(sites)
+            plan.scripts.append(script.path)
+    if not plans and not args.hook:
         where = ", ".join(map(str, args.paths))
         raise _nothing_found(where, []) if scripts else DetrainError(f"{where} holds no Python file; give a script")
     # Scripts go last: a module's calls do nothing until its script has them too.
-    return dict(sorted(wishes.items(), key=lambda item: item[0] in item[1].scripts)), surveys
+    return dict(sorted(plans.items(), key=lambda item: item[0] in item[1].scripts)), surveys
 
 
 def _nothing_found(where: str, unread: Sequence[str]) -> DetrainError:
@@ -139,44 +139,44 @@ def _rewritten(path: Path, before: bytes, sites: set[Site], start: str | None) -
     return instrument(before, list(sites), start=start, name=shown(path))
 
 
-def _hook_replacements(wishes: dict[Path, _Wish], start: str, *, keep_start: bool) -> list[Replacement]:
+def _hook_replacements(plans: dict[Path, _FilePlan], start: str, *, keep_start: bool) -> list[Replacement]:
     """A hook only adds: it cannot know the --loop and --seed with which a committed file was instrumented."""
     replacements = []
-    for path, wish in wishes.items():
+    for path, plan in plans.items():
         before = read_bytes(path, shown(path))
         sites, old_start = existing_calls(before, shown(path))
-        if old_start and any(each.sites for each in wishes.values()):
+        if old_start and any(each.sites for each in plans.values()):
             old_start = old_start.replace(", saves=False", "")
-        new_start = start if path in wish.scripts and not (old_start and keep_start) else old_start
-        replacements.append(Replacement(path, before, _rewritten(path, before, wish.sites | sites, new_start)))
+        new_start = start if path in plan.scripts and not (old_start and keep_start) else old_start
+        replacements.append(Replacement(path, before, _rewritten(path, before, plan.sites | sites, new_start)))
     return replacements
 
 
-def _changes(wishes: dict[Path, _Wish], start: str, manifests: dict[Path, Manifest]) -> list[Change]:
-    scripts = {script for wish in wishes.values() for script in wish.scripts}
-    for root in {wish.root for wish in wishes.values()}:
+def _changes(plans: dict[Path, _FilePlan], start: str, manifests: dict[Path, Manifest]) -> list[Change]:
+    scripts = {script for plan in plans.values() for script in plan.scripts}
+    for root in {plan.root for plan in plans.values()}:
         manifests[checkpoint_folder(root)].adopt(root)
     listed = {path: manifest for manifest in manifests.values() for path in manifest.entries}
     changes = []
     for path, manifest in listed.items():  # modules that these scripts needed before, and no longer do
         entry = manifest.entries[path]
-        if path not in wishes and entry.scripts and scripts.issuperset(entry.scripts) and os.path.isfile(path):
+        if path not in plans and entry.scripts and scripts.issuperset(entry.scripts) and os.path.isfile(path):
             before = read_bytes(path, shown(path))
             if is_instrumented(before):
                 changes.append(Change(manifest, entry, before, strip(before, shown(path)), []))
-    for path, wish in wishes.items():
-        manifest = listed.get(path) or manifests[checkpoint_folder(wish.root)]
-        entry = manifest.entries.get(path) or Entry(path, wish.root)
+    for path, plan in plans.items():
+        manifest = listed.get(path) or manifests[checkpoint_folder(plan.root)]
+        entry = manifest.entries.get(path) or Entry(path, plan.root)
         before = read_bytes(path, shown(path))
         old_sites, old_start = existing_calls(before, shown(path))
         _settle_unhashed(manifest, entry, is_ours=is_instrumented(before))
         others = [script for script in entry.scripts if script not in scripts and os.path.exists(script)]
-        is_script = path in wish.scripts
+        is_script = path in plan.scripts
         # What another script needs of a shared module stays.
         is_shared = bool(others) or not (is_script or entry.scripts)
-        sites = wish.sites | old_sites if is_shared else wish.sites
+        sites = plan.sites | old_sites if is_shared else plan.sites
         after = _rewritten(path, before, sites, start if is_script else old_start)
-        changes.append(Change(manifest, entry, before, after, [*others, *wish.scripts]))
+        changes.append(Change(manifest, entry, before, after, [*others, *plan.scripts]))
     return changes
 
 
@@ -189,15 +189,15 @@ def _settle_unhashed(manifest: Manifest, entry: Entry, *, is_ours: bool) -> None
         manifest.unhashed.remove(line)
 
 
-def _report(replacement: Replacement, wish: _Wish | None, backup: Path | None) -> None:
+def _report(replacement: Replacement, plan: _FilePlan | None, backup: Path | None) -> None:
     name = shown(replacement.path)
-    if wish is None:
+    if plan is None:
         show(f"restored {name}, which no longer needs our calls")
     elif replacement.after == replacement.before:
         show(f"{name} is already instrumented")
     else:
-        lines = [str(line) for line in sorted({site.line for site in wish.sites})]
-        parts = ["seeded"] if replacement.path in wish.scripts else []
+        lines = [str(line) for line in sorted({site.line for site in plan.sites})]
+        parts = ["seeded"] if replacement.path in plan.scripts else []
         parts += [f"wrapped line{'s' * (len(lines) > 1)} {', '.join(lines)}"] if lines else []
         parts += [f"backup in {shown(backup)}"] if backup else []
         show(f"instrumented {name}: {'; '.join(parts)}", "green")

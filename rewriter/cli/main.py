@@ -61,6 +61,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         where = f"{error.filename}: " if error.filename else ""
         return _fail(f"{where}{error.strerror or error}; mend that and run the command again")
     except KeyboardInterrupt:
+        debug.swallowed()
         return 130
 
 

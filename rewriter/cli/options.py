@@ -8,7 +8,7 @@ from pathlib import Path
 from rewriter import debug
 from rewriter.cli.scripts import find_scripts, named_places, warn_of_obstacles
 from rewriter.errors import DetrainError
-from rewriter.launch.order import Order
+from rewriter.launch.config import LaunchConfig
 from rewriter.launch.target import Target
 from rewriter.source.modules import Library
 from rewriter.source.plan import parse_place
@@ -61,30 +61,32 @@ def add_rewrite_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--from-trace", action="store_const", const="", help="add the loops that `trace` last saw")
 
 
-def order_of(args: argparse.Namespace, target: Target, *, every: str | None = None, seed_only: bool = False) -> Order:
+def config_of(
+    args: argparse.Namespace, target: Target, *, every: str | None = None, seed_only: bool = False
+) -> LaunchConfig:
     """Say what to rewrite. All that can be refused is refused here, in one line, before anything runs."""
     seed = None if args.seed is None else parse_seed(args.seed)
     load_settings(find_root(target.entry or Path.cwd()), seed=seed, every=every)
-    order = Order(seed=seed, every=every, seed_only=seed_only)
+    config = LaunchConfig(seed=seed, every=every, seed_only=seed_only)
     if target.entry is None:
         if args.from_trace is not None:
             raise DetrainError("--from-trace needs a script; with `--`, name the loops with --loop FILE:LINE")
-        order.loops = [f"{path}:{line}" for path, line in map(parse_place, args.loop)]
-        for path, _ in map(parse_place, order.loops):
+        config.loops = [f"{path}:{line}" for path, line in map(parse_place, args.loop)]
+        for path, _ in map(parse_place, config.loops):
             if not path.is_file():
                 raise DetrainError(f"--loop names {shown(path)}, which is not there; check the path")
-        return order
+        return config
     (script,), library = find_scripts([target.entry]), Library()
     places = named_places(args, [script])
-    order.only, order.loops = str(real(target.entry)), [f"{path}:{line}" for path, line in places[script.path]]
+    config.only, config.loops = str(real(target.entry)), [f"{path}:{line}" for path, line in places[script.path]]
     survey = script.survey(places, library)
     if not seed_only:
         warn_of_obstacles([survey], survey.findings)
-    if not order.adopt(survey, library):
+    if not config.adopt(survey, library):
         name = shown(script.path)
         raise DetrainError(
             f"no training loop found in {name}; name one with --loop FILE:LINE, "
             f"or find it with `detrain-rewrite trace {name}` and add --from-trace"
             + (", or pass --seed-only" if hasattr(args, "seed_only") else "")
         )
-    return order
+    return config

@@ -6,7 +6,7 @@ import signal
 import subprocess
 import sys
 
-from rewriter.cli.options import add_rewrite_options, add_target, order_of, target_of
+from rewriter.cli.options import add_rewrite_options, add_target, config_of, target_of
 from rewriter.errors import DetrainError
 
 EXAMPLES = """\
@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     target = target_of(args)
-    env = order_of(args, target, every=args.every, seed_only=args.seed_only).environment(os.environ)
+    env = config_of(args, target, every=args.every, seed_only=args.seed_only).environment(os.environ)
     sys.stdout.flush()
     sys.stderr.flush()
     try:

@@ -25,6 +25,8 @@ TRACE_VERSION = 1
 
 @dataclass(frozen=True)
 class Script:
+    """A file that may be a training script, and the root of its project."""
+
     path: Path
     root: Path
     is_named: bool  # rather than met in a folder, where it may as well be a module

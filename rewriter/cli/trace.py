@@ -5,7 +5,7 @@ from pathlib import Path
 
 from rewriter.cli.console import show, tell
 from rewriter.cli.options import add_target, positive, target_of
-from rewriter.diagnose.tracing.watching import Request, trace_script
+from rewriter.diagnose.tracing.runner import Request, trace_script
 from rewriter.errors import DetrainError
 from rewriter.workspace.paths import shown
 

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from rewriter.cli.console import show, tell
-from rewriter.cli.options import add_rewrite_options, add_target, order_of, positive, target_of
+from rewriter.cli.options import add_rewrite_options, add_target, config_of, positive, target_of
 from rewriter.diagnose.scratch import scratch_for
 from rewriter.diagnose.verify.comparing import Variable
-from rewriter.diagnose.verify.state import GENERATOR, VALUE
+from rewriter.diagnose.verify.state import GLOBAL_RNG, RNG, VALUE
 from rewriter.diagnose.verify.trials import Trials
-from rewriter.diagnose.verify.verdict import Finding, ScriptFailed, Verdict, Verification
+from rewriter.diagnose.verify.verdict import FailedCheck, ScriptFailed, Verdict, Verification
 from rewriter.errors import DetrainError
 from rewriter.messages import some
 from rewriter.workspace.paths import shown
@@ -52,11 +52,11 @@ def main(args: argparse.Namespace) -> int:
     if args.steps < 2:
         raise DetrainError("a resume needs one step before the kill and one after it; give --steps 2 or more")
     target = target_of(args)
-    order, progress = order_of(args, target), _Progress()
+    config, progress = config_of(args, target), _Progress()
     try:
         with scratch_for(target, tell) as scratch:
             try:
-                verdict = Verification(Trials(target, order, scratch, progress), args.steps, args.ignore).run()
+                verdict = Verification(Trials(target, config, scratch, progress), args.steps, args.ignore).run()
             finally:
                 progress.finish()
     except ScriptFailed as error:
@@ -112,9 +112,9 @@ def _show(verdict: Verdict) -> None:
         show(f"note: the runtime warned: {warning}", "yellow")
 
 
-def _show_finding(finding: Finding, verdict: Verdict) -> None:
-    if finding.mishap:
-        show(f"{_TITLES[finding.check].partition(':')[0]}: {finding.mishap}", "bold red")
+def _show_finding(finding: FailedCheck, verdict: Verdict) -> None:
+    if finding.failure:
+        show(f"{_TITLES[finding.check].partition(':')[0]}: {finding.failure}", "bold red")
         return
     when = "at the end" if finding.is_end else f"at step {finding.step}" if finding.step else "at step 0, after set-up"
     show(f"{_TITLES[finding.check]} differ {when}" + f" on rank {finding.rank}" * (verdict.ranks > 1), "bold red")
@@ -124,9 +124,9 @@ def _show_finding(finding: Finding, verdict: Verdict) -> None:
         rows["variable"] += f" ({' against '.join(value or 'absent' for value in first.values)})"
     if others:
         rows["also"] = some(list(dict.fromkeys(map(_name, others))), _MOST_NAMES)
-    if parting := finding.parting:
-        what = f"the value given to `{parting.name}`" if parting.kind == "line" else parting.name
-        rows["operation"] = f"{what} at {shown(Path(parting.file))}:{parting.line}"
+    if divergence := finding.divergence:
+        what = f"the value given to `{divergence.name}`" if divergence.kind == "line" else divergence.name
+        rows["operation"] = f"{what} at {shown(Path(divergence.file))}:{divergence.line}"
     else:
         rows["operation"] = f"not found: {finding.unexplained}"
     if finding.cause:
@@ -136,16 +136,16 @@ def _show_finding(finding: Finding, verdict: Verdict) -> None:
 
 
 def _name(variable: Variable) -> str:
-    if variable.scope == "global generator":
+    if variable.scope == GLOBAL_RNG:
         return f"the global generator of {variable.path}"
     path = f"{variable.names[0]}: {variable.label}" if variable.label else variable.path.partition(".@")[0]
-    return f"the generator {path}" if variable.counts_as == GENERATOR else path
+    return f"the generator {path}" if variable.counts_as == RNG else path
 
 
 def _as_json(verdict: Verdict) -> dict[str, Any]:
     finding, difference = verdict.finding, None
     if finding:
-        parting, cause = finding.parting, finding.cause
+        divergence, cause = finding.divergence, finding.cause
         difference = {
             "check": finding.check,
             "step": finding.step,
@@ -155,10 +155,15 @@ def _as_json(verdict: Verdict) -> dict[str, Any]:
                 {"name": _name(one), "scope": one.scope, "kind": one.counts_as, "values": one.values}
                 for one in finding.variables
             ],
-            "operation": parting
-            and {"name": parting.name, "kind": parting.kind, "file": shown(Path(parting.file)), "line": parting.line},
+            "operation": divergence
+            and {
+                "name": divergence.name,
+                "kind": divergence.kind,
+                "file": shown(Path(divergence.file)),
+                "line": divergence.line,
+            },
             "cause": cause and dataclasses.asdict(cause) | {"file": cause.file and shown(Path(cause.file))},
-            "mishap": finding.mishap,
+            "mishap": finding.failure,
         }
     return {
         "version": VERSION,

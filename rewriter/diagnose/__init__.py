@@ -1,4 +1,4 @@
-"""Seeing what a script does and why: `run`, `verify`, `trace` and `doctor`."""
+"""Seeing what a script does and why: `verify`, `trace` and `doctor`."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ __all__ = ["Tracer"]
 
 
 def __getattr__(name: str) -> Any:
-    # Every Python process under `run` imports this package, and none of them needs the tracer.
+    # The processes under `verify` import this package, and do not need the tracer.
     if name == "Tracer":
         return importlib.import_module("rewriter.diagnose.tracing.tracer").Tracer
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

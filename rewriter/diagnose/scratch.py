@@ -18,7 +18,7 @@ from pathlib import Path
 from rewriter import debug
 from rewriter.diagnose import child
 from rewriter.errors import DetrainError
-from rewriter.launch.order import Order
+from rewriter.launch.config import LaunchConfig
 from rewriter.launch.target import Target
 from rewriter.outputs import backups
 from rewriter.outputs.contents import status_of
@@ -102,6 +102,8 @@ def _undisturbed() -> Iterator[None]:
 
 
 class Scratch:
+    """A private folder for our runs of the script, and the journals from which the user's files are put back."""
+
     def __init__(self, folder: Path, tell: Callable[[str], None]) -> None:
         self.folder, self._tell = folder, tell
         self._aside = folder.parent / f"set-aside-{time.strftime('%Y%m%d-%H%M%S')}"
@@ -109,10 +111,12 @@ class Scratch:
         self._before: dict[str, tuple[int, int]] = {}
         self._spares: dict[str, str] = {}
 
-    def environment(self, order: Order) -> dict[str, str]:
-        """Return the variables for a run that follows the order, and whose changes can be undone."""
+    def environment(self, config: LaunchConfig) -> dict[str, str]:
+        """Return the variables for a run with these settings, whose changes can be undone."""
         # These runs are no experiments, and must not appear among the user's.
-        return dataclasses.replace(order, scratch=str(self.folder)).environment({"WANDB_MODE": "offline", **os.environ})
+        return dataclasses.replace(config, scratch=str(self.folder)).environment(
+            {"WANDB_MODE": "offline", **os.environ}
+        )
 
     def put_back(self) -> None:
         """Undo what the script has done so far. None of its processes may be alive."""

@@ -1,4 +1,7 @@
-"""Inside a process that `verify` or `trace` has started: keep a journal of its changes to files."""
+"""Inside a process that `verify` or `trace` has started: journal its changes to files, so that they can be undone.
+
+The other half, which undoes them, is `diagnose/scratch.py`.
+"""
 
 import os
 from pathlib import Path

@@ -1,6 +1,7 @@
 """Giving Python the rewritten code for a script and its modules, under their own file names and line numbers."""
 
 import ast
+import importlib
 import os
 import sys
 from collections.abc import Callable
@@ -10,8 +11,9 @@ from pathlib import Path
 from types import CodeType
 from typing import Any
 
+from rewriter import debug
 from rewriter.launch import tracebacks
-from rewriter.launch.order import Order, digest
+from rewriter.launch.config import LaunchConfig, digest
 from rewriter.patching.patcher import Patcher
 from rewriter.script import calls
 from rewriter.source.header import prelude_length, start_call
@@ -20,19 +22,18 @@ from rewriter.source.plan import parse_place, survey
 from rewriter.source.sites import Site, rewrite_tree, wrapped_sites
 from rewriter.workspace.project import find_root
 
-_WITNESS = "__import__('importlib').import_module('rewriter.diagnose.verify.witness').attach()"
-_TRAMPOLINE = f"__import__('sys').modules[{__name__!r}].Loader.installed.enter(globals())"
+_INSTALLED = f"__import__('sys').modules[{__name__!r}].Loader.installed"
 
 
-def plan(order: Order, entry: Path) -> bool:
-    """Look for the script's loops, and note them in the order. Return whether it is one to run our way."""
+def plan(config: LaunchConfig, entry: Path) -> bool:
+    """Look for the script's loops, and note them in `config`. Return whether it is to be rewritten."""
     library, root = Library(), find_root(entry)
     found = survey(entry, root=root, library=library)
-    places = [parse_place(text) for text in order.loops]
+    places = [parse_place(text) for text in config.loops]
     # Under a launcher, a loop that the user named belongs to whichever script holds it or has modules beside it.
-    if places := [place for place in places if order.only or _may_reach(entry, place[0], library)]:
+    if places := [place for place in places if config.only or _may_reach(entry, place[0], library)]:
         found = survey(entry, root=root, loops=places, library=library)
-    return order.adopt(found, library)
+    return config.adopt(found, library)
 
 
 def _may_reach(entry: Path, path: Path, library: Library) -> bool:
@@ -52,46 +53,57 @@ class Loader:
 
     installed: "Loader"
 
-    def __init__(self, order: Order) -> None:
-        self._order = order
-        self._names = {os.path.basename(path) for path in order.files}
+    def __init__(self, config: LaunchConfig) -> None:
+        self._config = config
+        self._names = {os.path.basename(path) for path in config.files}
         self._code: CodeType | None = None
+        self._patcher, self._is_observed = Patcher(), False
 
     def install(self) -> None:
         Loader.installed = self
-        Patcher().wrap(SourceFileLoader, "get_code", self._get_code)
-        sys.path_hooks.append(self._claim)
+        self._patcher.wrap(SourceFileLoader, "get_code", self._get_code)
+        self._patcher.insert(sys.path_hooks, self._claim)
+
+    def attach_observer(self) -> None:
+        from rewriter.process import current
+
+        # A script that imports itself by name runs its header twice.
+        if (process := current()) and self._config.observer and not self._is_observed:
+            self._is_observed, (module, options) = True, self._config.observer
+            importlib.import_module(module).attach(process, options)
 
     def _claim(self, path: str) -> "_ScriptFinder":
-        if os.path.realpath(path) != self._order.entry:
+        if os.path.realpath(path) != self._config.entry:
             raise ImportError("not the script", path=path)
         return _ScriptFinder(path)
 
     def _get_code(self, original: Callable[..., Any], loader: SourceFileLoader, name: str | None) -> Any:
         path = os.fspath(loader.path)
         is_candidate = os.path.basename(path) in self._names or os.path.islink(path)
-        if not is_candidate or (real := os.path.realpath(path)) not in self._order.files:
+        if not is_candidate or (real := os.path.realpath(path)) not in self._config.files:
             return original(loader, name)
         code = self._compile(path, real)
-        if real != self._order.entry:
+        if real != self._config.entry:
             return code
         self._code = code
-        return compile(_TRAMPOLINE, __file__, "exec")
+        return compile(f"{_INSTALLED}.enter(globals())", __file__, "exec")
 
     def _compile(self, path: str, real: str) -> CodeType:
-        order, data = self._order, Path(path).read_bytes()
+        config, data = self._config, Path(path).read_bytes()
         tree = compile(data, path, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
-        assert isinstance(tree, ast.Module) and order.entry
-        if digest(data) != order.files[real][0]:  # It was edited since the run began.
-            plan(order, Path(order.entry))
-        rewrite_tree(tree, [Site(*site) for site in order.files.get(real, ("", []))[1]])
+        assert isinstance(tree, ast.Module) and config.entry
+        if digest(data) != config.files[real][0]:
+            debug.log(f"{real} was edited since the launch, so its loops are looked for again")
+            plan(config, Path(config.entry))
+        rewrite_tree(tree, [Site(*site) for site in config.files.get(real, ("", []))[1]])
         place, header = prelude_length(tree), [calls.IMPORT]
-        if real == order.entry:
+        if real == config.entry:
             starts = [node for node in tree.body if calls.is_start(node)]
             given = {word.arg: getattr(word.value, "value", None) for node in starts for word in _keywords(node)}
-            seed = given.get("seed") if order.seed is None else order.seed
-            saves = bool(wrapped_sites(tree)) or any(sites for _, sites in order.files.values())
-            header += [start_call(seed, order.every or given.get("every"), saves), *[_WITNESS] * bool(order.witness)]
+            seed = given.get("seed") if config.seed is None else config.seed
+            saves = bool(wrapped_sites(tree)) or any(sites for _, sites in config.files.values())
+            header += [start_call(seed, config.every or given.get("every"), saves)]
+            header += [f"{_INSTALLED}.attach_observer()"] if config.observer else []
             if starts:
                 place = tree.body.index(starts[0])
                 del tree.body[place]
@@ -125,6 +137,8 @@ def _keywords(start: ast.stmt) -> list[ast.keyword]:
 
 
 class _ScriptFinder:
+    """Answers `runpy`'s search for `__main__` inside the script, which it takes for an archive."""
+
     def __init__(self, path: str) -> None:
         self._path = path
 

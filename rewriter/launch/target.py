@@ -15,6 +15,8 @@ from rewriter.errors import DetrainError
 
 @dataclass(frozen=True)
 class Target:
+    """The command to run, and what is known of the script behind it."""
+
     command: list[str]
     entry: Path | None
     """The file that will be `__main__`, unless a launcher decides that."""

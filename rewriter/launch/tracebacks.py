@@ -1,13 +1,10 @@
 """Showing an uncaught exception as `python` would have, without the frames that we put on the stack."""
 
-import os
 import sys
 from types import TracebackType
 from typing import Any
 
-import rewriter
-
-_OURS = os.path.dirname(rewriter.__file__) + os.sep
+from rewriter.script import stack
 
 
 def hide_our_frames(*, with_runpy: bool) -> None:
@@ -16,7 +13,7 @@ def hide_our_frames(*, with_runpy: bool) -> None:
 
     def report(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> Any:
         sys.excepthook = theirs
-        while with_runpy and trace and trace.tb_frame.f_globals.get("__name__") == "runpy":
+        while with_runpy and trace and stack.module_of(trace.tb_frame) == "runpy":
             trace = trace.tb_next
         clean(error.with_traceback(trace))
         sys.last_traceback = error.__traceback__
@@ -49,7 +46,7 @@ def _entries(error: BaseException) -> list[TracebackType]:
 
 
 def _is_ours(entry: TracebackType) -> bool:
-    return entry.tb_frame.f_code.co_filename.startswith(_OURS)
+    return stack.is_ours(entry.tb_frame)
 
 
 def _is_import(entry: TracebackType) -> bool:

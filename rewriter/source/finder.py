@@ -17,6 +17,8 @@ from rewriter.source.words import last_name, quote
 
 @dataclass(frozen=True)
 class Evidence:
+    """One reason for taking a loop for a training loop, as `scan` shows it."""
+
     rule: str
     text: str
     file: Path
@@ -26,6 +28,8 @@ class Evidence:
 
 @dataclass(frozen=True)
 class Finding:
+    """A training loop or a call of a trainer, and the evidence for it."""
+
     file: Path
     site: Site
     role: Literal["step", "outer", "trainer"]
@@ -59,6 +63,8 @@ def _lead(fact: _Fact, scope: Scope, event: Event, changed: ast.expr | None = No
 
 
 class Finder:
+    """Carries each sign of training outwards, through the loops and calls around it."""
+
     def __init__(self, graph: Graph, named: Sequence[tuple[Scope, Wrappable]] = ()) -> None:
         self._graph, self._named = graph, named
         self._callers: dict[Scope, list[tuple[Scope, Edge]]] = defaultdict(list)

@@ -44,6 +44,8 @@ class Body:
 
 
 class Graph:
+    """The call graph of the project, from some starting scopes."""
+
     def __init__(self, values: Values, roots: list[Scope]) -> None:
         self.values, self.roots = values, roots
         self.bodies: dict[Scope, Body] = {}

@@ -22,6 +22,8 @@ Place = tuple[Path, int]
 
 @dataclass(frozen=True)
 class Survey:
+    """The training loops that one script can reach."""
+
     entry: Path
     findings: list[Finding]
     unread: list[str]  # why each imported module that could not be read was left out

@@ -8,7 +8,7 @@ from diagnosing import contents, write
 
 from rewriter.cli.main import main
 from rewriter.diagnose.scratch import Scratch, scratch_for
-from rewriter.launch.order import Order
+from rewriter.launch.config import LaunchConfig
 from rewriter.launch.target import Target
 
 CHANGES = {
@@ -47,7 +47,7 @@ def run_and_undo(folder, code):
     said = []
     with scratch_for(Target([], folder / "train.py", []), said.append) as scratch:
         code = "import io, os, shutil, sqlite3, subprocess, sys\n" + textwrap.dedent(code)
-        subprocess.run([sys.executable, "-c", code], env=scratch.environment(Order(only=os.devnull)), check=True)
+        subprocess.run([sys.executable, "-c", code], env=scratch.environment(LaunchConfig(only=os.devnull)), check=True)
     return said
 
 
@@ -103,7 +103,7 @@ def test_restore_undoes_a_verify_that_was_killed(folder, capsys):
     before, scratch = contents(folder), Scratch(folder / ".detrain" / "scratch-killed", print)
     (folder / ".detrain" / "runs").mkdir(parents=True)
     code = "import shutil; shutil.rmtree('out'); open('log.txt', 'w').write('x')"
-    subprocess.run([sys.executable, "-c", code], env=scratch.environment(Order(only=os.devnull)), check=True)
+    subprocess.run([sys.executable, "-c", code], env=scratch.environment(LaunchConfig(only=os.devnull)), check=True)
     assert main(["status"]) == 0 and "scratch-killed" in capsys.readouterr().out
     assert main(["restore"]) == 0
     assert before.items() <= contents(folder).items() and not scratch.folder.exists()

@@ -7,7 +7,7 @@ from types import FrameType
 from typing import NoReturn
 
 from rewriter import messages
-from rewriter.diagnose.tracing.watching import Request, trace_script
+from rewriter.diagnose.tracing.runner import Request, trace_script
 from rewriter.errors import DetrainError
 from rewriter.launch.target import Target
 

@@ -19,7 +19,7 @@ _BY_HAND = ("update-by-hand", "update-in-place", "session-run")
 
 
 @dataclass(frozen=True)
-class Site:
+class MarkedSite:
     """A loop, or a call that may hold one."""
 
     file: str
@@ -32,7 +32,7 @@ class Site:
 @dataclass
 class Marked:
     code: CodeType
-    sites: list[Site] = field(default_factory=list)
+    sites: list[MarkedSite] = field(default_factory=list)
 
 
 def mark(file: str) -> Marked:
@@ -71,14 +71,14 @@ def _statement(name: str, where: ast.AST, *arguments: Any) -> ast.stmt:
 
 class _Marker(ast.NodeTransformer):
     def __init__(self, file: str, updates: dict[ast.AST, ast.expr | None], has_compiler: bool) -> None:
-        self.sites: list[Site] = []
+        self.sites: list[MarkedSite] = []
         self._file, self._updates, self._has_compiler = file, updates, has_compiler
 
     def visit(self, node: ast.AST) -> Any:
         if isinstance(node, ast.expr):
             calls = [part for part in ast.walk(node) if isinstance(part, ast.Call)]
             for call in (call for call in calls if last_name(call.func) in TRAINER_METHODS):
-                self.sites.append(Site(self._file, call.lineno, call.end_lineno or 0, "call", quote(call)))
+                self.sites.append(MarkedSite(self._file, call.lineno, call.end_lineno or 0, "call", quote(call)))
             return node
         if isinstance(node, ast.FunctionDef) and node.decorator_list and self._has_compiler:
             return node  # Numba and Triton refuse code that calls us.
@@ -97,7 +97,7 @@ class _Marker(ast.NodeTransformer):
         return [*before, node] if before else node
 
     def _note(self, node: ast.For | ast.While, kind: Literal["for", "while"], code: str) -> None:
-        self.sites.append(Site(self._file, node.lineno, node.body[-1].end_lineno or 0, kind, code))
+        self.sites.append(MarkedSite(self._file, node.lineno, node.body[-1].end_lineno or 0, kind, code))
 
 
 def _identity(weights: ast.expr | None, statement: ast.AST) -> list[Any]:

@@ -3,46 +3,55 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
-if TYPE_CHECKING:
-    from rewriter.diagnose.tracing.tracer import Tracer
+from rewriter.diagnose.tracing.detector import LoopDetector
 
 
-class Current:
-    tracer: ClassVar[Tracer | None] = None
+class Listener(Protocol):
+    """What these calls need of a `Tracer`."""
+
+    detector: LoopDetector
+
+    def look_for_names(self) -> None: ...
+
+
+class Open:
+    """The one tracer that is open, if any."""
+
+    tracer: ClassVar[Listener | None] = None
 
 
 def loop(iterable: Any, file: str, line: int) -> Any:
-    tracer = Current.tracer
+    tracer = Open.tracer
     return _iterate(tracer, iterable, file, line) if tracer else iterable
 
 
-def _iterate(tracer: Tracer, iterable: Any, file: str, line: int) -> Iterator[Any]:
-    visit = tracer.training.enter(file, line, iterable)
+def _iterate(tracer: Listener, iterable: Any, file: str, line: int) -> Iterator[Any]:
+    visit = tracer.detector.enter(file, line, iterable)
     for item in iterable:
         yield item
-        tracer.training.turn(visit)
+        tracer.detector.turn(visit)
 
 
 def enter_while(file: str, line: int) -> None:
-    if tracer := Current.tracer:
-        tracer.training.enter(file, line, None)
+    if tracer := Open.tracer:
+        tracer.detector.enter(file, line, None)
 
 
 def turn_while(file: str, line: int) -> bool:
-    if (tracer := Current.tracer) and (visit := tracer.training.visits.get((file, line))):
-        tracer.training.turn(visit)
+    if (tracer := Open.tracer) and (visit := tracer.detector.visits.get((file, line))):
+        tracer.detector.turn(visit)
     return True
 
 
 def update(code: str, holder: Any = None, part: Any = None) -> None:
     """The statement that follows changes weights: `holder` itself, or the `part` of it."""
-    if tracer := Current.tracer:
-        tracer.training.updated(holder, code, part if type(part) in (int, str) else None)
+    if tracer := Open.tracer:
+        tracer.detector.updated(holder, code, part if type(part) in (int, str) else None)
 
 
 def defined() -> None:
     """A name has been bound at the top of a module, and it may be one that is to be watched."""
-    if tracer := Current.tracer:
+    if tracer := Open.tracer:
         tracer.look_for_names()

@@ -5,18 +5,18 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from rewriter.diagnose.tracing.results import Call, Trace
+from rewriter.diagnose.tracing.results import Call, Results
 
 VERSION = 1
 
 
-def write(trace: Trace, path: str | os.PathLike[str]) -> None:
+def write(trace: Results, path: str | os.PathLike[str]) -> None:
     body = {"traceEvents": list(_events(trace)), "displayTimeUnit": "ms", "otherData": {"version": VERSION}}
     with open(path, "w", encoding="utf-8") as file:
         json.dump(body, file, separators=(",", ":"))
 
 
-def _events(trace: Trace) -> Iterator[dict[str, Any]]:
+def _events(trace: Results) -> Iterator[dict[str, Any]]:
     yield {"ph": "M", "name": "process_name", "pid": 1, "tid": 0, "args": {"name": "detrain-rewrite trace"}}
     # A slice must lie within the one above it, which a loop need not, so each loop gets a track of its own.
     for track, loop in enumerate(trace.loops, 1):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -15,8 +14,9 @@ from typing import Any
 
 from rewriter import debug
 from rewriter.adapters.probes.ops import Operation
-from rewriter.diagnose.tracing.results import Call, Invocation, Trace
+from rewriter.diagnose.tracing.results import Call, Invocation, Results
 from rewriter.diagnose.values import describe, digest
+from rewriter.script import stack
 from rewriter.script.project import Project
 
 Callback = Callable[[Invocation], object]
@@ -25,6 +25,8 @@ MOST_CALLS = 200_000
 
 @dataclass(frozen=True)
 class Watch:
+    """One function whose calls are recorded."""
+
     name: str
     """For a library's method this is the method's own name, and each call is named after its receiver's class."""
     kind: str = "call"
@@ -43,7 +45,9 @@ class _Thread(threading.local):
 
 
 class Recording:
-    def __init__(self, trace: Trace, project: Project, nests_models: bool) -> None:
+    """Makes the wrappers, and adds what passes through them to the results."""
+
+    def __init__(self, trace: Results, project: Project, nests_models: bool) -> None:
         self.is_on = True
         self.opaque: tuple[type, ...] = ()
         self._trace, self._project, self._nests_models = trace, project, nests_models
@@ -145,15 +149,8 @@ class Recording:
 
 def users_frame(project: Project) -> FrameType:
     """Return the innermost frame of the project's, or failing that the innermost that is not ours."""
-    frame: FrameType | None = sys._getframe(1)
-    fallback = None
-    while frame is not None:
-        if project.owns(frame.f_code.co_filename):
-            return frame
-        if fallback is None and not str(frame.f_globals.get("__name__")).startswith("rewriter."):
-            fallback = frame
-        frame = frame.f_back
-    return fallback or sys._getframe(1)
+    own = next((frame for frame in stack.frames() if project.owns(frame.f_code.co_filename)), None)
+    return own or stack.caller() or stack.above()
 
 
 def _arguments(function: Callable[..., Any], invocation: Invocation) -> tuple[dict[str, str], dict[str, str]]:

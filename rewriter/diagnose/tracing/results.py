@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from os import PathLike
 from typing import Any, Literal
 
 
@@ -41,6 +40,8 @@ class Invocation:
 
 @dataclass(eq=False)
 class Loop:
+    """A loop, or a call of a trainer, inside which the weights were updated."""
+
     file: str
     line: int
     kind: Literal["for", "while", "call"]
@@ -63,7 +64,9 @@ class Place:
 
 
 @dataclass
-class Trace:
+class Results:
+    """All that was seen."""
+
     calls: list[Call] = field(default_factory=list)
     loops: list[Loop] = field(default_factory=list)
     """The training loops, outermost first."""
@@ -74,14 +77,3 @@ class Trace:
     """The names given to `watch` or `opaque` that the script never defined or imported."""
     dropped: int = 0
     """Calls beyond the limit, which were not kept."""
-
-    def summary(self) -> str:
-        from rewriter.diagnose.tracing.summary import summarize
-
-        return summarize(self)
-
-    def save(self, path: str | PathLike[str]) -> None:
-        """Write a file that Perfetto opens."""
-        from rewriter.diagnose.tracing.perfetto import write
-
-        write(self, path)

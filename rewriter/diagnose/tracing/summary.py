@@ -3,13 +3,13 @@
 from pathlib import Path
 
 from rewriter.diagnose.table import table
-from rewriter.diagnose.tracing.results import Call, Trace
+from rewriter.diagnose.tracing.results import Call, Results
 from rewriter.workspace.paths import shown
 
 _MOST_ROWS = 60
 
 
-def summarize(trace: Trace) -> str:
+def summarize(trace: Results) -> str:
     lines = _training(trace) or ["no update of any weights was seen"]
     if trace.calls:
         lines += ["", *_calls(trace.calls)]
@@ -22,7 +22,7 @@ def _at(file: str, line: int) -> str:
     return f"{shown(Path(file))}:{line}"
 
 
-def _training(trace: Trace) -> list[str]:
+def _training(trace: Results) -> list[str]:
     rows = [
         (
             "trainer" if loop.kind == "call" else f"{loop.role} loop",

@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -11,6 +11,7 @@ from rewriter.errors import DetrainError
 from rewriter.patching.patcher import Patcher
 
 Function = Callable[..., Any]
+Namespaces = Sequence[dict[str, Any]]
 
 
 def resolve(name: str, modules: dict[str, ModuleType]) -> tuple[Any, str] | None:
@@ -44,60 +45,44 @@ def holder_of(function: Any) -> tuple[Any, str]:
     raise DetrainError(f"cannot tell where {function!r} is defined; give its dotted name, as in module.Class.method")
 
 
-class Patches:
-    def __init__(self) -> None:
-        self._patcher = Patcher()
-        self._originals: dict[int, tuple[Function, Function]] = {}
+def wrap(patcher: Patcher, owner: Any, name: str, make: Callable[[Function], Function], namespaces: Namespaces) -> None:
+    """Replace a function or a method of any sort by `make(function)`. A class stands for its `__init__`.
 
-    def wrap(self, owner: Any, name: str, make: Callable[[Function], Function]) -> None:
-        """Replace a function or a method of any sort by `make(function)`. A class stands for its `__init__`."""
-        if isinstance(getattr(owner, name), type):
-            owner, name = getattr(owner, name), "__init__"
-        found = inspect.getattr_static(owner, name) if isinstance(owner, type) else getattr(owner, name)
-        replacement: Any
-        if isinstance(found, staticmethod | classmethod):
-            replacement = type(found)(make(found.__func__))
-        elif isinstance(found, property) and found.fget:
-            replacement = found.getter(make(found.fget))
-        elif not callable(found):
-            raise DetrainError(
-                f"{name} is a {type(found).__name__}, which cannot be called; name a function or a method"
-            )
-        elif isinstance(owner, type) and not hasattr(type(found), "__get__"):
-            replacement = staticmethod(make(found))  # A function in its place would be given the instance.
-        else:
-            replacement = make(found)
-        try:
-            self._patcher.set(owner, name, replacement)
-        except (TypeError, AttributeError):
-            label = getattr(owner, "__name__", type(owner).__name__)
-            raise DetrainError(
-                f"{label}.{name} is built in and cannot be replaced; watch a function that calls it"
-            ) from None
-        if isinstance(owner, ModuleType):
-            self._originals[id(replacement)] = (replacement, found)
-            for namespace, alias, value in _names_in_modules():
-                if value is found:  # as after `from x import f`
-                    namespace[alias] = replacement
-
-    def undo(self, *namespaces: dict[str, Any]) -> None:
-        """Put everything back, also under the names that were imported meanwhile, in modules and in these."""
-        self._patcher.undo()
-        if self._originals:
-            for namespace, alias, value in _names_in_modules(*namespaces):
-                while id(value) in self._originals:
-                    value = namespace[alias] = self._originals[id(value)][1]
-        self._originals.clear()
+    Other names for a function, as after `from x import f`, follow it: in all modules, and in `namespaces`.
+    """
+    if isinstance(getattr(owner, name), type):
+        owner, name = getattr(owner, name), "__init__"
+    found = inspect.getattr_static(owner, name) if isinstance(owner, type) else getattr(owner, name)
+    replacement: Any
+    if isinstance(found, staticmethod | classmethod):
+        replacement = type(found)(make(found.__func__))
+    elif isinstance(found, property) and found.fget:
+        replacement = found.getter(make(found.fget))
+    elif not callable(found):
+        raise DetrainError(f"{name} is a {type(found).__name__}, which cannot be called; name a function or a method")
+    elif isinstance(owner, type) and not hasattr(type(found), "__get__"):
+        replacement = staticmethod(make(found))  # A function in its place would be given the instance.
+    else:
+        replacement = make(found)
+    try:
+        patcher.set(owner, name, replacement)
+    except (TypeError, AttributeError):
+        label = getattr(owner, "__name__", type(owner).__name__)
+        raise DetrainError(
+            f"{label}.{name} is built in and cannot be replaced; watch a function that calls it"
+        ) from None
+    if isinstance(owner, ModuleType):
+        _rebind(found, replacement, namespaces)
+        patcher.on_undo(lambda: _rebind(replacement, found, namespaces))  # Also the names imported meanwhile.
 
 
-def _names_in_modules(*others: dict[str, Any]) -> Iterator[tuple[dict[str, Any], str, Any]]:
+def _rebind(old: object, new: object, others: Namespaces) -> None:
     namespaces = list(others)
     for name, module in list(sys.modules.items()):
         if name.partition(".")[0] != "rewriter":
-            with debug.suppress(AttributeError):
-                namespaces.append(
-                    object.__getattribute__(module, "__dict__")
-                )  # A lazy module loads on any other access.
+            with debug.suppress(AttributeError):  # A lazy module loads on any other kind of access.
+                namespaces.append(object.__getattribute__(module, "__dict__"))
     for namespace in namespaces:
         for alias, value in list(namespace.items()):
-            yield namespace, alias, value
+            if value is old:
+                namespace[alias] = new

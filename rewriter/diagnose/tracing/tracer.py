@@ -18,20 +18,35 @@ from typing import Any, NamedTuple
 from rewriter import debug
 from rewriter.adapters.probes import calls as call_probes
 from rewriter.adapters.probes import ops as op_probes
-from rewriter.diagnose.tracing import marks, targets
+from rewriter.diagnose.tracing import marks, perfetto, targets
+from rewriter.diagnose.tracing.detector import LoopDetector, StepLimitReached
 from rewriter.diagnose.tracing.marking import ALIAS, mark
 from rewriter.diagnose.tracing.recording import Callback, Recording, Watch
-from rewriter.diagnose.tracing.results import Invocation, Trace
+from rewriter.diagnose.tracing.results import Invocation, Results
 from rewriter.diagnose.tracing.script import as_main
-from rewriter.diagnose.tracing.training import Enough, Training
+from rewriter.diagnose.tracing.summary import summarize
 from rewriter.errors import DetrainError
 from rewriter.launch.target import Target
 from rewriter.patching.patcher import Patcher
+from rewriter.script import stack
 from rewriter.script.project import Project
 from rewriter.workspace.project import find_root
 
 
+class Trace(Results):
+    """The results of a `Tracer`, which can be printed and saved."""
+
+    def summary(self) -> str:
+        return summarize(self)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a file that Perfetto opens."""
+        perfetto.write(self, path)
+
+
 class Traced(NamedTuple):
+    """What `Tracer.run` returns: the script's variables, and the trace."""
+
     globals: dict[str, Any]
     trace: Trace
 
@@ -54,7 +69,7 @@ class Tracer:
     ) -> None:
         self.trace = Trace()
         self._steps, self._ops, self._defaults = steps, ops, defaults
-        self._wishes: list[tuple[Any, Callable[[Any, str], None]]] = []
+        self._requests: list[tuple[Any, Callable[[Any, str], None]]] = []
         self._is_open = False
         for target in [calls] if isinstance(calls, str) else calls:
             self.watch(target)
@@ -68,7 +83,7 @@ class Tracer:
         """
         name = target if isinstance(target, str) else getattr(target, "__qualname__", repr(target))
         wrapper = Watch(name, before=before, after=after)
-        return self._wish(target, lambda owner, attribute: self._wrap(owner, attribute, wrapper))
+        return self._request(target, lambda owner, attribute: self._wrap(owner, attribute, wrapper))
 
     def opaque(self, cls: type | str) -> Tracer:
         """Record a call of this class's instances as one event, without the modules and operations inside it."""
@@ -81,7 +96,7 @@ class Tracer:
             if any("__call__" in vars(base) for base in found.__mro__[:-1]):
                 self.watch_method(found, "__call__", "model")
 
-        return self._wish(cls, register)
+        return self._request(cls, register)
 
     def run(
         self, script: str | os.PathLike[str], args: Sequence[str] = (), initial_globals: Mapping[str, Any] | None = None
@@ -100,10 +115,10 @@ class Tracer:
     def run_target(self, target: Target, initial_globals: Mapping[str, Any] | None = None) -> Traced:
         assert target.entry
         project = Project(find_root(target.entry), str(target.entry))
-        with as_main(project, [*map(str, target.args)], target.module) as main, contextlib.ExitStack() as stack:
+        with as_main(project, [*map(str, target.args)], target.module) as main, contextlib.ExitStack() as cleanup:
             namespace = vars(main)
             namespace.update({**(initial_globals or {}), **namespace})
-            stack.callback(self._close, namespace)
+            cleanup.callback(self._close, namespace)
             self._open(project, {target.entry.stem: main, target.module or "__main__": main}, marks_sources=True)
             if target.module:
                 name = f"{target.module}.__main__" if target.entry.stem == "__main__" else target.module
@@ -111,15 +126,16 @@ class Tracer:
                 main.__package__ = name.rpartition(".")[0]
             try:
                 exec(self._marked(project.script), namespace)
-            except Enough:
+            except StepLimitReached:
                 debug.swallowed()
             except SystemExit as error:
                 if error.code not in (None, 0):
                     raise
+                debug.swallowed()
         return Traced({name: value for name, value in namespace.items() if name != ALIAS}, self.trace)
 
     def __enter__(self) -> Tracer:
-        caller = os.path.abspath(sys._getframe(1).f_code.co_filename)
+        caller = os.path.abspath(stack.above().f_code.co_filename)
         try:
             self._open(Project(find_root(Path(caller)), caller), {}, marks_sources=False)
         except BaseException:
@@ -128,34 +144,35 @@ class Tracer:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._close(sys._getframe(1).f_globals)
+        self._close(stack.above().f_globals)
 
-    def _wish(self, target: Any, grant: Callable[[Any, str], None]) -> Tracer:
+    def _request(self, target: Any, apply: Callable[[Any, str], None]) -> Tracer:
         if isinstance(target, str) and not ("." in target and all(map(str.isidentifier, target.split(".")))):
             raise DetrainError(
                 f"{target!r} is not a dotted name; give one such as module.function or module.Class.method"
             )
-        self._wishes.append((target, grant))
+        self._requests.append((target, apply))
         if self._is_open:
-            self._waiting.append((target, grant))
+            self._waiting.append((target, apply))
             self.look_for_names()
         return self
 
     def _open(self, project: Project, mains: dict[str, ModuleType], *, marks_sources: bool) -> None:
-        if marks.Current.tracer:
+        if marks.Open.tracer:
             raise DetrainError("a Tracer is open already; let it finish before you start another")
         self.trace, self._project, self._mains = Trace(), project, mains
         self._recording = Recording(self.trace, project, nests_models=self._ops)
-        self.training = Training(project, self._recording.now, self._steps)
-        self.undo, self._patches, patcher = contextlib.ExitStack(), targets.Patches(), Patcher()
-        self._waiting, self._importing = list(self._wishes), list[str]()
+        self.detector = LoopDetector(project, self._recording.now, self._steps)
+        self._patcher, self._namespaces = Patcher(), list[dict[str, Any]]()
+        self.undo = contextlib.ExitStack()
+        self._patcher.on_undo(self.undo.close)
+        self._waiting, self._importing = list(self._requests), list[str]()
         self._watched: set[tuple[type, str]] = set()
         self._loaders: dict[int, str] = {}
-        self._is_open, self._is_looking, marks.Current.tracer = True, False, self
-        self.undo.callback(patcher.undo)
-        patcher.wrap(SourceFileLoader, "exec_module", self._exec_module)
+        self._is_open, self._is_looking, marks.Open.tracer = True, False, self
+        self._patcher.wrap(SourceFileLoader, "exec_module", self._exec_module)
         if marks_sources:
-            patcher.wrap(SourceFileLoader, "get_code", self._get_code)
+            self._patcher.wrap(SourceFileLoader, "get_code", self._get_code)
         for library in call_probes.LIBRARIES:
             if library in sys.modules:
                 self._probe(library)
@@ -165,23 +182,23 @@ class Tracer:
         if not self._is_open:
             return
         self._is_open = self._recording.is_on = False
-        marks.Current.tracer = None
+        marks.Open.tracer = None
+        self._namespaces += namespaces
         try:
-            self.undo.close()
+            self._patcher.undo()
         finally:
-            self._patches.undo(*namespaces)
             self.conclude()
 
     def conclude(self) -> Trace:
         """Work out the loops from what has been seen so far."""
-        self.training.report(self.trace)
+        self.detector.report(self.trace)
         self.trace.never_found = [target for target, _ in self._waiting]
         return self.trace
 
     def _marked(self, file: str) -> Any:
         with self._recording.unseen():
             marked = mark(file)
-        self.training.add_sites(file, marked.sites)
+        self.detector.add_sites(file, marked.sites)
         return marked.code
 
     def _get_code(self, original: Callable[..., Any], loader: SourceFileLoader, name: str) -> Any:
@@ -218,20 +235,20 @@ class Tracer:
         self._is_looking = True
         try:
             unfinished = {name.partition(".")[0] for name in self._importing}
-            for wish in list(self._waiting):
-                target, grant = wish
+            for request in list(self._waiting):
+                target, apply = request
                 if not isinstance(target, str):
                     found: tuple[Any, str] | None = targets.holder_of(target)
                 else:
                     found = None if target.partition(".")[0] in unfinished else targets.resolve(target, self._mains)
                 if found:
-                    self._waiting.remove(wish)
-                    grant(*found)
+                    self._waiting.remove(request)
+                    apply(*found)
         finally:
             self._is_looking = False
 
     def _wrap(self, owner: Any, name: str, watch: Watch) -> None:
-        self._patches.wrap(owner, name, functools.partial(self._recording.wrapper, watch))
+        targets.wrap(self._patcher, owner, name, functools.partial(self._recording.wrapper, watch), self._namespaces)
 
     # What the probes of the libraries call.
 
@@ -247,12 +264,12 @@ class Tracer:
         return any((base, "__call__") in self._watched for base in cls.__mro__)
 
     def updated(self, optimizer: object, what: str) -> None:
-        self.training.updated(optimizer, what)
+        self.detector.updated(optimizer, what)
 
     def began_drawing(self, iterator: object, loader: str) -> None:
         def drew(call: Invocation) -> None:
             if description := self._loaders.get(id(call.args[0])):
-                self.training.drew(description)
+                self.detector.drew(description)
 
         cls, key = type(iterator), id(iterator)
         with debug.suppress(TypeError, DetrainError):  # A subclass may return a generator, which takes no patch.

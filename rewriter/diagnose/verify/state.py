@@ -13,18 +13,20 @@ import xxhash
 from rewriter import debug
 from rewriter.adapters.probes.arrays import as_array
 from rewriter.diagnose import values
-from rewriter.state import bulk
-from rewriter.state.handler import Handle, Memory, TypeHandler, Unsavable
+from rewriter.state import fingerprints
+from rewriter.state.handler import External, Memory, TypeHandler, Unsavable
 
 if TYPE_CHECKING:
     from rewriter.process import Process
 
-TENSOR, GENERATOR, VALUE = "tensor", "generator", "value"
+TENSOR, RNG, VALUE = "tensor", "generator", "value"
+GLOBAL_RNG = "global generator"
+"""The scope of the RNGs that no variable holds."""
 State = dict[str, tuple[str, str, str]]
 """`scope|path`: which of the three it is; its digest, or a short value itself; and its library's name for it."""
 
 _CONTAINERS = ("builtins", "collections", "types", "argparse", "array", "functools")
-_GENERATOR = re.compile(r"Random|RandomState|Generator|BitGenerator")
+_RNG_CLASS = re.compile(r"Random|RandomState|Generator|BitGenerator")
 _TABLE = re.compile(r"\._(?:modules|parameters|buffers)\['([^']*)'\]")
 
 
@@ -63,7 +65,7 @@ class _Reader:
                 self._walk(path, value)
         for name, global_state in list(self._process.global_state.items()):
             if global_state.reseed:  # The others are not generators, but our own books.
-                self._state[f"global generator|{name}"] = (GENERATOR, values.digest(global_state.read()) or "", "")
+                self._state[f"{GLOBAL_RNG}|{name}"] = (RNG, values.digest(global_state.read()) or "", "")
         return self._state
 
     def _is_model(self, value: Any) -> bool:
@@ -88,25 +90,25 @@ class _Reader:
         """Note what the object itself holds, and yield its parts."""
         handler, cls = self._kind_of(value), type(value)
         if (array := as_array(value)) is not None and not values.is_numpy_scalar(value):
-            counts_as = GENERATOR if counts_as == GENERATOR else TENSOR
+            counts_as = RNG if counts_as == RNG else TENSOR
             self._note(path, counts_as, values.digest(value) or "no values", array.name)
             return
         if handler is None:
             self._note(path, counts_as, _plain(value))
             return
         # An iterator may be restored as another of the same effect. What it gives is compared instead.
-        if isinstance(handler, Handle) or (hasattr(cls, "__next__") and not self._process.project.owns_class(cls)):
+        if isinstance(handler, External) or (hasattr(cls, "__next__") and not self._process.project.owns_class(cls)):
             return
         if isinstance(handler, Memory):
             self._note(path, TENSOR, handler.digest(value))
             return
         if self._process.project.owns_class(cls):
             counts_as = VALUE
-        elif counts_as == GENERATOR or any(_GENERATOR.fullmatch(base.__name__) for base in cls.__mro__):
-            counts_as = GENERATOR
+        elif counts_as == RNG or any(_RNG_CLASS.fullmatch(base.__name__) for base in cls.__mro__):
+            counts_as = RNG
         elif str(cls.__module__) not in _CONTAINERS and not isinstance(value, type):
             counts_as = None
-        if cls in bulk.CLASSES:
+        if cls in fingerprints.CLASSES:
             whole = _whole(value)
             self._note(path, counts_as, f"{cls.__name__} of {len(value)}" + (f", {whole}" if whole else ""))
             if whole:
@@ -135,7 +137,7 @@ def _whole(container: Any) -> str | None:
     """Return one digest for a set, or for a large container of plain data."""
     if isinstance(container, set | frozenset):
         return values.digest(sorted(filter(None, map(values.digest, container))))
-    digest = bulk.digest_of(container) if len(container) >= bulk.SMALLEST else None
+    digest = fingerprints.digest_of(container) if len(container) >= fingerprints.SMALLEST else None
     return digest and digest[:16]
 
 

@@ -16,8 +16,9 @@ from pathlib import Path
 from rewriter import debug
 from rewriter.diagnose import child
 from rewriter.diagnose.scratch import Scratch
-from rewriter.diagnose.verify.testimony import Testimony
-from rewriter.launch.order import Order
+from rewriter.diagnose.verify import reports
+from rewriter.diagnose.verify.reports import RankReports
+from rewriter.launch.config import LaunchConfig
 from rewriter.launch.target import Target
 
 Progress = Callable[[str, int, int], None]
@@ -35,8 +36,10 @@ _FIXED = {
 
 @dataclass
 class Trial:
+    """One run of the script, and what its ranks reported."""
+
     name: str
-    ranks: dict[int, Testimony] = field(default_factory=dict)
+    ranks: dict[int, RankReports] = field(default_factory=dict)
     status: int | None = None
     """None if we killed it."""
     output: str = ""
@@ -49,68 +52,76 @@ class Trial:
     def warnings(self) -> list[str]:
         return list(dict.fromkeys(re.findall(r"detrain: warning: (.*?)\r?$", self.output, re.MULTILINE)))
 
-    def is_held(self) -> bool:
-        held = [one for one in self.ranks.values() if one.is_held]
-        return bool(held) and len(held) >= held[0].selector["ranks"]
+    def is_waiting(self) -> bool:
+        waiting = [one for one in self.ranks.values() if one.is_waiting]
+        return bool(waiting) and len(waiting) >= waiting[0].start["ranks"]
 
 
 class Trials:
-    def __init__(self, target: Target, order: Order, scratch: Scratch, progress: Progress) -> None:
-        self._target, self._order, self._scratch, self._progress = target, order, scratch, progress
+    """Starts the runs of one verification, all with the same seeds and under the same guard of the user's files."""
+
+    def __init__(self, target: Target, config: LaunchConfig, scratch: Scratch, progress: Progress) -> None:
+        self._target, self._config, self._scratch, self._progress = target, config, scratch, progress
         self._numbers = itertools.count(1)
         self._folder = scratch.folder
         self._seeds: dict[str, str] = {}
 
-    def fresh(self, name: str, last: int, *, save_at: int | None = None, trail: bool = False) -> Trial:
+    def fresh(self, name: str, last: int, *, save_at: int | None = None, oplog: bool = False) -> Trial:
         """Run from the start, with the user's files as they were and no checkpoint."""
         self._scratch.put_back()
         self._folder = self._scratch.folder / f"checkpoints-{next(self._numbers)}"
-        return self._run(name, last, f"{save_at}steps" if save_at else _NEVER, trail)
+        return self._run(name, last, f"{save_at}steps" if save_at else _NEVER, oplog)
 
-    def resumed(self, name: str, last: int, *, trail: bool = False) -> Trial:
+    def resumed(self, name: str, last: int, *, oplog: bool = False) -> Trial:
         """Give the same command again, with everything as the kill left it."""
-        return self._run(name, last, _NEVER, trail)
+        return self._run(name, last, _NEVER, oplog)
 
-    def _run(self, name: str, last: int, every: str, trail: bool) -> Trial:
-        log = self._scratch.folder / f"witness-{next(self._numbers)}"
-        wishes = {"log": str(log), "last": last, "trail": trail, "parent": os.getpid()}
+    def _run(self, name: str, last: int, every: str, oplog: bool) -> Trial:
+        log = self._scratch.folder / f"reports-{next(self._numbers)}"
+        options = {"log": str(log), "last": last, "oplog": oplog, "parent": os.getpid()}
         settings = {**_FIXED, **self._seeds, "CKPT_DIR": str(self._folder), "DETRAIN_EVERY": every}
-        env = self._scratch.environment(dataclasses.replace(self._order, witness=wishes)) | settings
-        trial, output, places = Trial(name), log.with_name(f"output-{log.name}"), dict[Path, int]()
+        env = (
+            self._scratch.environment(dataclasses.replace(self._config, observer=(reports.__name__, options)))
+            | settings
+        )
+        trial, output, offsets = Trial(name), log.with_name(f"output-{log.name}"), dict[Path, int]()
         try:
             with child.started(self._target.command, env, output) as process:
                 while True:
                     trial.status = process.poll()
-                    _listen(trial, log, places)
+                    _read_reports(trial, log, offsets)
                     self._progress(name, max(trial.steps, default=0), last)
-                    if trial.status is not None or trial.is_held():
+                    if trial.status is not None or trial.is_waiting():
                         break
                     time.sleep(0.02)
         finally:
             if trial.status is None:
                 _kill_ranks(trial)
+        debug.log(
+            f"{name}: {len(trial.steps)} steps, " + ("killed" if trial.status is None else f"status {trial.status}")
+        )
         trial.output = output.read_text(errors="replace")
         if trial.ranks and not self._seeds:  # A seed that is drawn must be drawn only once.
-            opening = trial.ranks[min(trial.ranks)].selector
-            self._seeds = {"DETRAIN_SEED": str(opening["seed"]), "PYTHONHASHSEED": opening["hash_seed"] or ""}
+            start = trial.ranks[min(trial.ranks)].start
+            self._seeds = {"DETRAIN_SEED": str(start["seed"]), "PYTHONHASHSEED": start["hash_seed"] or ""}
         return trial
 
 
-def _listen(trial: Trial, log: Path, places: dict[Path, int]) -> None:
+def _read_reports(trial: Trial, log: Path, offsets: dict[Path, int]) -> None:
     for path in log.parent.glob(f"{log.name}.*"):
         with path.open("rb") as file:
-            file.seek(places.get(path, 0))
+            file.seek(offsets.get(path, 0))
             *lines, rest = file.read().split(b"\n")
-            places[path] = file.tell() - len(rest)
+            offsets[path] = file.tell() - len(rest)
         for line in lines:
-            trial.ranks.setdefault(int(path.suffix[1:]), Testimony()).hear(json.loads(line))
+            trial.ranks.setdefault(int(path.suffix[1:]), RankReports()).add(json.loads(line))
 
 
 def _kill_ranks(trial: Trial) -> None:
     """A launcher may have given each rank a process group of its own."""
-    for testimony in trial.ranks.values():
+    for rank in trial.ranks.values():
         if hasattr(os, "getpgid"):
             with debug.suppress(ProcessLookupError):
-                pid = testimony.selector["pid"]
+                pid = rank.start["pid"]
                 if os.getpgid(pid) != pid or not child.kill_group(pid):
                     os.kill(pid, signal.SIGKILL)

@@ -20,6 +20,7 @@ from rewriter.identity.edits.position import path_to
 from rewriter.identity.edits.program import Program, Unit
 from rewriter.identity.edits.reach import Progress, Reach, Unseen
 from rewriter.script.project import read_bytes
+from rewriter.script.stack import frames
 from rewriter.state.baseline import without_collections
 
 if TYPE_CHECKING:
@@ -43,9 +44,11 @@ class _Call(NamedTuple):
 
 
 class Code:
+    """Follows which of the project's code is loaded and run, and judges edits against an earlier record of that."""
+
     def __init__(self, process: Process, hashes: credentials.SlowHashes) -> None:
         self._process, self._project, self._hashes = process, process.project, hashes
-        self._coverage = Coverage()
+        self._coverage = Coverage(process.patcher)
         self._read: dict[str, bytes | None] = {}
         self._whole: dict[tuple[str, bytes], list[str]] = {}
         self._program: tuple[dict[str, bytes], Program | None] = ({}, None)
@@ -76,12 +79,9 @@ class Code:
         return original(path)
 
     def _frames(self) -> list[FrameType]:
-        frames, frame = [], sys._getframe().f_back
-        while frame is not None:
-            if self._project.owns_frame(frame) and os.path.isfile(frame.f_code.co_filename):
-                frames.append(frame)
-            frame = frame.f_back
-        return frames[::-1]
+        """Return the project's frames, outermost first."""
+        own = filter(self._project.owns_frame, frames())
+        return [frame for frame in own if os.path.isfile(frame.f_code.co_filename)][::-1]
 
     def _loaded(self) -> dict[str, bytes]:
         for module in self._project.modules().values():
@@ -135,7 +135,7 @@ class Code:
         """Name a module whose edits may have changed a run's steps so far."""
         edited, executed = self.edited(identity), identity.get("executed") or {}
         if not edited or executed.get("version") != VERSION:
-            return next(iter(edited), None)
+            return next(iter(edited), None)  # With no record of what had run, any edit counts.
         sources = {name: self._on_disk(name) for name in executed["digests"]}
         if lost := [name for name in edited if sources.get(name) is None]:
             return lost[0]
@@ -148,6 +148,7 @@ class Code:
             debug.swallowed()
             return edited[0]
         differing = [name for name, old in executed["digests"].items() if not self._matches(old, now.get(name, ""))]
+        debug.log(f"edited: {edited}; of the code that had run, what differs is in: {differing or 'none'}")
         return next((name for name in edited if name in differing), edited[0]) if differing else None
 
     def _parsed(self, sources: dict[str, bytes]) -> Program | None:
@@ -168,7 +169,7 @@ class Code:
             is_known = earlier.get("version") == VERSION and not forced
             unseen = max(unseen, Unseen(earlier["unseen"])) if is_known else Unseen.ANYWHERE
         key = (len(sources), len(codes), tuple(calls), unseen, self._is_first_loop())
-        if self._puts_off(sources):
+        if self._must_postpone(sources):
             return None
         if key not in self._described:
             self._described[key] = None
@@ -177,11 +178,11 @@ class Code:
                     self._described[key] = self._describe(program, codes, calls, unseen, earlier.get("ran", []))
         return self._described[key]
 
-    def _puts_off(self, sources: dict[str, bytes]) -> bool:
+    def _must_postpone(self, sources: dict[str, bytes]) -> bool:
         """The first analysis of a large project takes seconds, which a save on a signal may not have."""
         session, was_asked, self._was_asked = self._process.session, self._was_asked, True
         is_large = sum(map(len, sources.values())) > _QUICK_BYTES
-        return is_large and not was_asked and session is not None and bool(session.signals.pending)
+        return is_large and not was_asked and session is not None and session.stop_requested
 
     def _describe(
         self, program: Program, codes: list[CodeType], calls: list[_Call], unseen: Unseen, ran_before: list[str]
@@ -222,7 +223,7 @@ class Code:
 
     def _is_first_loop(self) -> bool:
         session = self._process.session
-        return session is not None and all(level.entered == 1 for level in (session.top, *session.active[:-1]))
+        return session is not None and session.is_first_pass()
 
     def _place(self, code: CodeType) -> tuple[str, int, str]:
         return self._project.relative(code.co_filename), code.co_firstlineno, code.co_name

@@ -78,6 +78,8 @@ class Mentions:
 
 
 class Program:
+    """The project's modules, split into units that can be looked up by name or by place."""
+
     def __init__(self, trees: Mapping[str, ast.Module]) -> None:
         """Take over the trees, which are by their files' names, and strip them of prints."""
         strip_prints(trees)

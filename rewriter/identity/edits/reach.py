@@ -48,6 +48,8 @@ class Progress:
 
 
 class Reach:
+    """Finds the units that may have run by some `Progress`, and hashes them."""
+
     def __init__(self, program: Program, progress: Progress) -> None:
         self._program, self._progress = program, progress
         # A closure may lie in a checkpoint as compiled code, unless its maker is still on its way to the loop.

@@ -19,9 +19,9 @@ def _run_the_users_own() -> None:
         sys.modules.setdefault("sitecustomize", ours)
 
 
-def _follow_the_order() -> None:
+def _install_ours() -> None:
     try:
-        from rewriter.launch.arrival import arrive
+        from rewriter.launch.startup import install
     except (ImportError, SyntaxError) as error:
         if sys.argv[0].endswith(".py"):
             sys.stderr.write(
@@ -29,10 +29,10 @@ def _follow_the_order() -> None:
                 f"import us ({error}); install detrain-rewrite for that Python\n"
             )
     else:
-        arrive()
+        install()
 
 
 try:
     _run_the_users_own()
 finally:
-    _follow_the_order()
+    _install_ours()

@@ -23,6 +23,8 @@ class Sign:
 
 @dataclass(frozen=True)
 class Context:
+    """The call or assignment that a rule is asked about, and its surroundings."""
+
     event: Event
     scope: Scope
     values: Values

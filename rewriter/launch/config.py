@@ -1,4 +1,4 @@
-"""What to rewrite, as it travels to other processes in the environment."""
+"""What `run`, `verify` and `trace` tell the processes that they start. It travels as JSON in one variable."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _BOOT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")
 
 
 @dataclass
-class Order:
+class LaunchConfig:
     only: str | None = None
     """The one script to rewrite. With None, it is any of the user's in which a training loop is found."""
     loops: list[str] = field(default_factory=list)
@@ -28,14 +28,14 @@ class Order:
     seed_only: bool = False
     scratch: str | None = None
     """Where every process notes the files that it changes, so that they can be put back."""
-    witness: dict[str, Any] | None = None
-    """What `verify` wants to be told."""
+    observer: tuple[str, dict[str, Any]] | None = None
+    """A module and its options. Right after `start`, the script calls that module's `attach(process, options)`."""
     entry: str | None = None
     files: dict[str, tuple[str, list[tuple[Any, ...]]]] = field(default_factory=dict)
     """For `entry`, each file's digest and sites, so that workers and a restart need not look for the loops again."""
 
     @classmethod
-    def received(cls) -> Order | None:
+    def received(cls) -> LaunchConfig | None:
         text = os.environ.get(VARIABLE)
         return cls(**json.loads(text)) if text else None
 
@@ -43,12 +43,12 @@ class Order:
         return json.dumps(asdict(self))
 
     def environment(self, base: Mapping[str, str]) -> dict[str, str]:
-        """Return the environment in which Python processes follow this order."""
+        """Return the environment in which Python processes are launched with these settings."""
         path = [_BOOT, *([base["PYTHONPATH"]] if base.get("PYTHONPATH") else [])]
         return {**base, VARIABLE: self.encoded(), "PYTHONPATH": os.pathsep.join(path)}
 
     def adopt(self, survey: Survey, library: Library) -> bool:
-        """Take the sites from a survey. Return whether the script is one to run our way."""
+        """Take the sites from a survey. Return whether the script is to be rewritten."""
         sites = {survey.entry: []} if self.seed_only else survey.sites()
         self.entry = str(survey.entry)
         self.files = {

@@ -14,7 +14,7 @@ from rewriter import debug
 from rewriter.diagnose import child
 from rewriter.diagnose.scratch import scratch_for
 from rewriter.errors import DetrainError
-from rewriter.launch.order import Order
+from rewriter.launch.config import LaunchConfig
 from rewriter.launch.target import Target
 from rewriter.workspace.paths import shown
 from rewriter.workspace.project import checkpoint_folder, find_root, prepare_checkpoint_folder
@@ -28,6 +28,8 @@ _UNCOMPILED = {"TORCHDYNAMO_DISABLE": "1", "JAX_DISABLE_JIT": "1"}
 
 @dataclass
 class Request:
+    """The options of `trace`."""
+
     steps: int = 10
     seconds: float = 300
     calls: list[str] = field(default_factory=list)
@@ -38,6 +40,8 @@ class Request:
 
 @dataclass
 class Outcome:
+    """What `trace` has to tell the user."""
+
     summary: str
     has_loops: bool
     failure: str | None
@@ -52,9 +56,9 @@ def trace_script(target: Target, request: Request, tell: Callable[[str], None], 
     folder = checkpoint_folder(root) / "trace"
     output = output or folder / TRACE
     with scratch_for(target, tell) as scratch:
-        wishes = {"script": str(target.entry), "module": target.module, "args": target.args, **asdict(request)}
-        command = child.calling("rewriter.diagnose.tracing.subject", str(scratch.folder), json.dumps(wishes))
-        env = {"PYTHONHASHSEED": str(request.seed), **scratch.environment(Order(only=os.devnull)), **_UNCOMPILED}
+        options = {"script": str(target.entry), "module": target.module, "args": target.args, **asdict(request)}
+        command = child.calling("rewriter.diagnose.tracing.worker", str(scratch.folder), json.dumps(options))
+        env = {"PYTHONHASHSEED": str(request.seed), **scratch.environment(LaunchConfig(only=os.devnull)), **_UNCOMPILED}
         env |= {"ENABLE_TRACE": "0", "DETRAIN_DISABLE": "1"}
         log = scratch.folder / "output"
         with child.started(command, env, log) as process, debug.suppress(subprocess.TimeoutExpired):

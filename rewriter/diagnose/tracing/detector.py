@@ -6,22 +6,21 @@ parameters, or over several optimizers, also holds an update, but changes other 
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from types import FrameType
 from typing import Any
 
-from rewriter.diagnose.tracing.marking import TRAINER_METHODS, Site
-from rewriter.diagnose.tracing.results import Loop, Place, Trace
+from rewriter.diagnose.tracing.marking import TRAINER_METHODS, MarkedSite
+from rewriter.diagnose.tracing.results import Loop, Place, Results
 from rewriter.diagnose.values import describe
+from rewriter.script import stack
 from rewriter.script.project import Project
 
 _MOST_WEIGHTS = 20_000
 _MOST_SPANS = 10_000
 
 
-class Enough(BaseException):
+class StepLimitReached(BaseException):
     """Ends the script once the steps that were asked for have been seen, past its `except Exception`."""
 
 
@@ -29,49 +28,51 @@ class Enough(BaseException):
 class Visit:
     """One entry into a loop."""
 
-    site: Site
+    site: MarkedSite
     over: str | None
     began: float
     iteration: int = 0
     has_update: bool = False
 
 
-Chain = list[tuple[Visit, int]]
+Nesting = list[tuple[Visit, int]]
 """The loops around a point of the script, outermost first, each with its iteration."""
 
 
 @dataclass
 class _Weights:
     holder: object  # Held, so that nothing else gets its id.
-    last: Chain
+    last: Nesting
     step_depth: int | None = None
     turn: int = -1
     """The iteration of a trainer in which they were last updated."""
 
 
 @dataclass
-class Training:
+class LoopDetector:
+    """Hears of each iteration, update and batch, and works out which loops are training loops."""
+
     project: Project
     clock: Callable[[], float]
     steps: int | None
-    sites: dict[str, list[Site]] = field(default_factory=dict)
+    sites: dict[str, list[MarkedSite]] = field(default_factory=dict)
     visits: dict[tuple[str, int], Visit] = field(default_factory=dict)
     _weights: dict[Hashable, _Weights] = field(default_factory=dict)
-    _spans: dict[Site, list[tuple[float, float]]] = field(default_factory=dict)
+    _spans: dict[MarkedSite, list[tuple[float, float]]] = field(default_factory=dict)
     _leaders: dict[Visit, _Weights] = field(default_factory=dict)
-    _stepping: set[Site] = field(default_factory=set)
+    _stepping: set[MarkedSite] = field(default_factory=set)
     _updates: dict[tuple[str, int, str], int] = field(default_factory=dict)
-    _draws: dict[tuple[str, int, str, frozenset[Site]], int] = field(default_factory=dict)
-    _by_line: dict[tuple[str, int], Site] = field(default_factory=dict)
+    _draws: dict[tuple[str, int, str, frozenset[MarkedSite]], int] = field(default_factory=dict)
+    _by_line: dict[tuple[str, int], MarkedSite] = field(default_factory=dict)
 
-    def add_sites(self, file: str, sites: list[Site]) -> None:
+    def add_sites(self, file: str, sites: list[MarkedSite]) -> None:
         self.sites[file] = sorted(sites, key=lambda site: (site.line, site.kind == "call"))
         self._by_line |= {(file, site.line): site for site in sites if site.kind != "call"}
 
     def enter(self, file: str, line: int, iterable: Any) -> Visit:
         if earlier := self.visits.get((file, line)):
             self._close(earlier)  # It was left by `break`.
-        site = self._by_line.get((file, line)) or Site(file, line, line, "for", "")
+        site = self._by_line.get((file, line)) or MarkedSite(file, line, line, "for", "")
         visit = self.visits[file, line] = Visit(site, None if iterable is None else _describe(iterable), self.clock())
         return visit
 
@@ -81,7 +82,7 @@ class Training:
         had_update = visit.has_update
         self._close(visit)
         if had_update and self.steps and len(self._spans[visit.site]) >= self.steps and visit.site in self._stepping:
-            raise Enough
+            raise StepLimitReached
 
     def _close(self, visit: Visit) -> None:
         now = self.clock()
@@ -92,31 +93,31 @@ class Training:
         visit.began, visit.has_update = now, False
 
     def updated(self, holder: object, what: str, part: Hashable = None) -> None:
-        place, chain = self._look_around()
+        place, nesting = self._look_around()
         if place is None:
             return
         self._updates[(*place, what)] = self._updates.get((*place, what), 0) + 1
-        for visit, _ in chain:
+        for visit, _ in nesting:
             visit.has_update = True
         # A number is a new object after each update, so only the line can stand for it.
         owner = place if holder is None or isinstance(holder, int | float) or _is_scalar(holder) else id(holder)
-        key = (owner, part, tuple(visit.site for visit, _ in chain))
+        key = (owner, part, tuple(visit.site for visit, _ in nesting))
         weights = self._weights.get(key)
         if weights is None and len(self._weights) < _MOST_WEIGHTS:
-            weights = self._weights[key] = _Weights(holder, chain)
+            weights = self._weights[key] = _Weights(holder, nesting)
         elif weights is not None:
-            self._compare(weights, chain)
-        if weights and chain and chain[-1][0].site.kind == "call":
-            self._step_of_trainer(chain[-1][0], weights)
+            self._compare(weights, nesting)
+        if weights and nesting and nesting[-1][0].site.kind == "call":
+            self._step_of_trainer(nesting[-1][0], weights)
 
-    def _compare(self, weights: _Weights, chain: Chain) -> None:
-        for depth, (before, now) in enumerate(zip(weights.last, chain, strict=True)):
+    def _compare(self, weights: _Weights, nesting: Nesting) -> None:
+        for depth, (before, now) in enumerate(zip(weights.last, nesting, strict=True)):
             if before != now:
                 if before[0] is now[0]:
                     weights.step_depth = max(depth, weights.step_depth or 0)
-                    self._stepping.add(chain[weights.step_depth][0].site)
+                    self._stepping.add(nesting[weights.step_depth][0].site)
                 break
-        weights.last = chain
+        weights.last = nesting
 
     def _step_of_trainer(self, visit: Visit, weights: _Weights) -> None:
         """A trainer's loop has no mark, so each update by one of its optimizers, the leader, counts as a turn."""
@@ -129,45 +130,43 @@ class Training:
         weights.turn = visit.iteration
 
     def drew(self, loader: str) -> None:
-        place, chain = self._look_around()
+        place, nesting = self._look_around()
         if place is not None:
-            key = (*place, loader, frozenset(visit.site for visit, _ in chain))
+            key = (*place, loader, frozenset(visit.site for visit, _ in nesting))
             self._draws[key] = self._draws.get(key, 0) + 1
 
-    def _look_around(self) -> tuple[tuple[str, int] | None, Chain]:
+    def _look_around(self) -> tuple[tuple[str, int] | None, Nesting]:
         """Return the user's innermost line, and the loops around it."""
-        place, chain, in_trainer = None, Chain(), False
-        frame: FrameType | None = sys._getframe(1)
-        while frame is not None:
+        place, nesting, in_trainer = None, Nesting(), False
+        for frame in stack.frames():
             file, line = frame.f_code.co_filename, frame.f_lineno
             if self.project.owns(file):
                 place = place or (file, line)
                 around = [site for site in self.sites.get(file, ()) if site.line <= line <= site.last_line]
                 calls = [site for site in around if site.kind == "call"]
                 if in_trainer and calls:
-                    chain = [self._trainer_at(calls[-1])]  # The trainer calls whatever loops we have met so far.
+                    nesting = [self._trainer_at(calls[-1])]  # The trainer calls whatever loops we have met so far.
                 visits = [self.visits.get((file, site.line)) for site in around if site.kind != "call"]
-                chain = [(visit, visit.iteration) for visit in visits if visit] + chain
+                nesting = [(visit, visit.iteration) for visit in visits if visit] + nesting
                 in_trainer = False
             elif frame.f_code.co_name in TRAINER_METHODS:
                 in_trainer = True
-            frame = frame.f_back
-        return place, chain
+        return place, nesting
 
-    def _trainer_at(self, site: Site) -> tuple[Visit, int]:
+    def _trainer_at(self, site: MarkedSite) -> tuple[Visit, int]:
         visit = self.visits.setdefault((site.file, -site.line), Visit(site, None, self.clock()))
         return visit, visit.iteration
 
-    def report(self, trace: Trace) -> None:
+    def report(self, trace: Results) -> None:
         for visit in list(self.visits.values()):
             self._close(visit)
         everything = list(self._weights.values())
         found = [(one.last, one.step_depth) for one in everything if one.step_depth is not None]
         # If no weights were updated twice, the innermost loop is the best guess.
         found = found or [(one.last, len(one.last) - 1) for one in everything[:1]]
-        loops: dict[Site, Loop] = {}
-        for chain, step_depth in found:
-            for depth, (visit, _) in enumerate(chain[: step_depth + 1]):
+        loops: dict[MarkedSite, Loop] = {}
+        for nesting, step_depth in found:
+            for depth, (visit, _) in enumerate(nesting[: step_depth + 1]):
                 site = visit.site
                 new = Loop(site.file, site.line, site.kind, site.code, "epoch", visit.over, self._spans.get(site, []))
                 loops.setdefault(site, new)

@@ -20,21 +20,24 @@ from rewriter.adapters.probes import ops
 from rewriter.adapters.probes.arrays import as_array
 from rewriter.diagnose import values
 from rewriter.process import Process
+from rewriter.script import stack
 
-Mark = tuple[str, str, int, str, str, bool]
+OpRecord = tuple[str, str, int, str, str, bool]
 """`op`, `random op` or `line`; file; line; the operation or variable; a digest; whether it is of tensors."""
 
 _MOST_FOR_A_LINE = 100
 _CHECKPOINTING = tuple(
     os.path.join(os.path.dirname(rewriter.__file__), name)
-    for name in ("state", "cpython", "engine/loops.py", "engine/session.py")
+    for name in ("state", "cpython", *(f"engine/{one}.py" for one in ("driver", "loops", "resume", "save", "session")))
 )
 
 
-class Trail:
+class OpLog:
+    """Slow, so it is kept only in the runs that look for the first operation at which two runs differ."""
+
     def __init__(self, process: Process) -> None:
         self._process, self._project = process, process.project
-        self._marks: list[Mark] = []
+        self._records: list[OpRecord] = []
         self._counts: Counter[tuple[str, int]] = Counter()
         self._lines: set[tuple[str, int, bool]] = set()
         self._is_paused = False
@@ -42,17 +45,17 @@ class Trail:
         self._watches = contextlib.ExitStack()
         for library in ops.LIBRARIES:
             process.on_import(library, functools.partial(self._watch, library))
-        threading.settrace(self._on_call)
-        sys.settrace(self._on_call)
-        frame: FrameType | None = sys._getframe()
-        while frame is not None:
-            frame.f_trace, frame = self._on_call(frame, "call", None), frame.f_back
+        process.patcher.on_undo(self._watches.close)
+        process.patcher.on_undo(functools.partial(_set_trace, sys.gettrace()))
+        _set_trace(self._on_call)
+        for frame in stack.frames():
+            frame.f_trace = self._on_call(frame, "call", None)
 
-    def take(self) -> list[Mark]:
-        """Return the marks since the last call."""
-        marks, self._marks = self._marks, []
+    def take(self) -> list[OpRecord]:
+        """Return the records since the last call."""
+        records, self._records = self._records, []
         self._counts.clear()
-        return marks
+        return records
 
     def lines(self) -> list[tuple[str, int, bool]]:
         """Return the lines that have run so far, each with whether it ran in another thread."""
@@ -79,19 +82,19 @@ class Trail:
     def _on_operation(self, operation: ops.Operation) -> None:
         if self._is_off() or not operation.computes:
             return
-        frame: FrameType | None = sys._getframe()
-        while frame is not None and not self._project.owns(frame.f_code.co_filename):
-            if frame.f_code.co_filename.startswith(_CHECKPOINTING):
+        for frame in stack.frames():
+            file = frame.f_code.co_filename
+            if self._project.owns(file):
+                kind = "random op" if operation.is_random else "op"
+                self._add(kind, file, frame.f_lineno, operation.name, operation.outputs)
                 return
-            frame = frame.f_back
-        if frame is not None:
-            kind = "random op" if operation.is_random else "op"
-            self._add(kind, frame.f_code.co_filename, frame.f_lineno, operation.name, operation.outputs)
+            if file.startswith(_CHECKPOINTING):
+                return
 
     def _add(self, kind: str, file: str, line: int, name: str, value: Any) -> None:
         with self.paused():
             if digest := values.digest(value):
-                self._marks.append((kind, file, line, name, digest, kind != "line" or values.has_tensor(value)))
+                self._records.append((kind, file, line, name, digest, kind != "line" or values.has_tensor(value)))
 
     def _on_call(self, frame: FrameType, event: str, arg: Any) -> Callable[..., Any] | None:
         file = frame.f_code.co_filename
@@ -117,6 +120,11 @@ class Trail:
         if self._counts[place] <= _MOST_FOR_A_LINE and not self._is_off():
             for names in targets:
                 self._add("line", *place, ".".join(names), _look_up(frame, names))
+
+
+def _set_trace(function: Callable[..., Any] | None) -> None:
+    threading.settrace(function)
+    sys.settrace(function)
 
 
 def _look_up(frame: FrameType, names: list[str]) -> Any:

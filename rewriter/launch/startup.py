@@ -1,34 +1,37 @@
-"""What a Python process does about the order as it starts."""
+"""Called as each Python process starts: decide whether it runs a script to rewrite, and if so install the loader."""
 
 import os
 import sys
 from pathlib import Path
 
+from rewriter import debug
 from rewriter.errors import DetrainError
-from rewriter.launch.order import VARIABLE, Order
+from rewriter.launch.config import VARIABLE, LaunchConfig
 
 
-def arrive() -> None:
-    order = Order.received()
-    if order is None:
+def install() -> None:
+    config = LaunchConfig.received()
+    if config is None:
         return
-    if order.scratch:
+    if config.scratch:
         from rewriter.launch import guard
 
-        guard.install(order.scratch)
+        guard.install(config.scratch)
     entry = _own_entry()
     if entry is None:
         # A worker of multiprocessing starts with `-c`, and will import its parent's script and modules again.
-        if order.entry is None or sys.argv[0] != "-c":
+        if config.entry is None or sys.argv[0] != "-c":
             return
-    elif str(entry) != order.entry:
-        if order.only is not None or not _is_users(entry) or not _covers(order, entry):
+    elif str(entry) != config.entry:
+        if config.only is not None or not _is_users(entry) or not _covers(config, entry):
+            debug.log(f"{entry} is not a script that this launch rewrites")
             return
-        os.environ[VARIABLE] = order.encoded()
+        os.environ[VARIABLE] = config.encoded()
 
     from rewriter.launch.loader import Loader
 
-    Loader(order).install()
+    debug.log(f"rewriting in memory: {', '.join(config.files)}")
+    Loader(config).install()
 
 
 def _own_entry() -> Path | None:
@@ -50,11 +53,11 @@ def _is_users(entry: Path) -> bool:
     return not in_environment(entry) and not any(entry.is_relative_to(os.path.realpath(folder)) for folder in theirs)
 
 
-def _covers(order: Order, entry: Path) -> bool:
+def _covers(config: LaunchConfig, entry: Path) -> bool:
     from rewriter.launch.loader import plan
 
     try:
-        reason = None if plan(order, entry) else "no training loop was found in it (--loop FILE:LINE names one)"
+        reason = None if plan(config, entry) else "no training loop was found in it (--loop FILE:LINE names one)"
     except DetrainError as error:
         reason = str(error)
     if reason and entry.suffix == ".py":

@@ -49,7 +49,7 @@ class Origin:
     """The variable that takes the value there."""
 
 
-class Flow:
+class Provenance:
     """Names are matched across scopes and files, and an attribute by its last name alone."""
 
     def __init__(self, files: Iterable[str], ran: Iterable[tuple[str, int, bool]] = ()) -> None:
@@ -101,12 +101,12 @@ class Flow:
         for name in writes - {"self", *aliases}:
             self._writers.setdefault(name, []).append(statement)
 
-    def of_line(self, file: str, line: int, *, innocent: Collection[str] = ()) -> Origin | None:
-        """Return the nearest source behind a line. The `innocent` names are known to be the same in both runs."""
-        return self._search([(statement, None) for statement in self._at(file, line)], innocent)
+    def of_line(self, file: str, line: int, *, unaffected: Collection[str] = ()) -> Origin | None:
+        """Return the nearest source behind a line. The `unaffected` names are known to be the same in both runs."""
+        return self._search([(statement, None) for statement in self._at(file, line)], unaffected)
 
-    def of_names(self, names: Iterable[str], *, innocent: Collection[str] = ()) -> Origin | None:
-        return self._search([(one, name) for name in names for one in self._writers.get(name, ())], innocent)
+    def of_names(self, names: Iterable[str], *, unaffected: Collection[str] = ()) -> Origin | None:
+        return self._search([(one, name) for name in names for one in self._writers.get(name, ())], unaffected)
 
     def read_at(self, file: str, line: int) -> set[str]:
         return {name for statement in self._at(file, line) for name in statement.reads}
@@ -117,8 +117,8 @@ class Flow:
     def is_left_blank(self, name: str) -> bool:
         return any(one.source and one.source[0] == BLANK for one in self._writers.get(name, ()))
 
-    def _search(self, starts: list[tuple[Statement, str | None]], innocent: Collection[str]) -> Origin | None:
-        waiting, seen, blank = deque(starts), set(innocent), None
+    def _search(self, starts: list[tuple[Statement, str | None]], unaffected: Collection[str]) -> Origin | None:
+        waiting, seen, blank = deque(starts), set(unaffected), None
         while waiting:
             statement, name = waiting.popleft()
             if statement.source:

@@ -1,4 +1,4 @@
-"""The process in which `trace` runs the script."""
+"""The process in which `trace` runs the script. `runner.py` starts it, and reads the report that it leaves."""
 
 import json
 import os
@@ -10,8 +10,8 @@ from typing import Any, NoReturn
 
 from rewriter import debug
 from rewriter.determinism import pools, seeding
+from rewriter.diagnose.tracing.runner import LOOPS, REPORT, TRACE
 from rewriter.diagnose.tracing.tracer import Tracer
-from rewriter.diagnose.tracing.watching import LOOPS, REPORT, TRACE
 from rewriter.errors import DetrainError
 from rewriter.launch import tracebacks
 from rewriter.launch.target import Target
@@ -24,8 +24,8 @@ LOOPS_VERSION = 1
 
 
 def main(folder: str, text: str) -> None:
-    wishes = json.loads(text)
-    script, tracer, once = Path(wishes["script"]), Tracer(steps=wishes["steps"], ops=wishes["ops"]), threading.Lock()
+    options = json.loads(text)
+    script, tracer, once = Path(options["script"]), Tracer(steps=options["steps"], ops=options["ops"]), threading.Lock()
 
     def finish(**outcome: object) -> NoReturn:
         once.acquire()
@@ -40,17 +40,17 @@ def main(folder: str, text: str) -> None:
     # Seeded as an instrumented script is, two traces can be compared by their digests.
     process = Process(Settings(), find_root(script), str(script))
     process.child, Current.disabled = True, True
-    seeding.install(process, wishes["seed"])
+    seeding.install(process, options["seed"])
     pools.install(process)
-    timer = threading.Timer(wishes["seconds"], finish, kwargs={"is_late": True})
+    timer = threading.Timer(options["seconds"], finish, kwargs={"is_late": True})
     timer.daemon = True
     timer.start()
     try:
-        for name in wishes["calls"]:
+        for name in options["calls"]:
             tracer.watch(name)
-        for name in wishes["opaque"]:
+        for name in options["opaque"]:
             tracer.opaque(name)
-        tracer.run_target(Target([], script, wishes["args"], wishes["module"]))
+        tracer.run_target(Target([], script, options["args"], options["module"]))
     except DetrainError as error:
         finish(refusal=str(error))
     except SystemExit as error:
