@@ -32,10 +32,9 @@ def instrument(data: bytes, sites: Sequence[Site], *, start: str | None, name: s
     source = current if bare == data else Source(bare, name)
     everything = wrappables(source.tree) if sites else []
     nodes = [everything[index] for index in sorted({site.index for site in sites})]
-    header = header_text(source.tree, start)
     chosen = [*nodes, *(statement for node in nodes for _, statement in exits_of(node))]
     prelude = source.tree.body[: prelude_length(source.tree)]
-    outline = Outline(source, prelude, chosen)
+    outline, header = Outline(source, prelude, chosen), header_text(source.tree, start)
 
     # The same change, made to the syntax tree, is what the new text must parse to.
     wanted = source.tree
