@@ -214,9 +214,15 @@ def _is_iterator(obj: Any) -> bool:
 
 def _keys(stack: dict[int, Any]) -> dict[int | str, int]:
     """Name the slots that hold state. A callable is a method about to be called, or the exit of a `with`."""
+    # From 3.14 that exit is unbound, and the context manager follows it.
+    stack = {index: value for index, value in stack.items() if not _is_unbound_exit(stack.get(index - 1))}
     iterators = [index for index, value in stack.items() if _is_iterator(value)]
     operands = [index for index, value in stack.items() if index not in iterators and not callable(value)]
     return {**dict(enumerate(iterators)), **{f"@operand {number}": index for number, index in enumerate(operands)}}
+
+
+def _is_unbound_exit(value: Any) -> bool:
+    return type(value) in (types.FunctionType, types.MethodDescriptorType) and value.__name__ == "__exit__"
 
 
 def _may_replace(saved: Any, present: Any) -> bool:
