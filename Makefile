@@ -3,8 +3,9 @@ BIN := .venv/bin
 # Of the benchmarks' state, in MB. The larger needs about 20 GB of memory.
 SIZES ?= 400 4000
 DEVICE ?= cuda
+PYTHONS ?= 3.10 3.11 3.12 3.13 3.14
 
-.PHONY: demo test test-versions test-gpu quick lint bench soak fuzz compiled clean
+.PHONY: demo test test-versions test-pythons test-gpu quick lint bench soak fuzz compiled clean
 
 demo: .venv-demo/ready  ## Instrument a script, kill it, resume it and restore it
 	.venv-demo/bin/python examples/demo.py
@@ -14,6 +15,14 @@ test: compiled  ## Every test
 
 test-versions: compiled  ## The adapters' tests on other releases, and with each private name moved. ONLY=torch-2.4
 	$(BIN)/python tests/versions.py $(ONLY)
+
+test-pythons:  ## The tests that start no framework, on each Python that is on PATH. PYTHONS="3.10 3.14"
+	@ran=; failed=; for version in $(PYTHONS); do \
+		if ! python$$version -c "" 2>/dev/null; then echo "python$$version is not on PATH"; continue; fi; \
+		ran="$$ran $$version"; bin=.venv-pythons/$$version/bin; \
+		$(MAKE) -s .venv-pythons/$$version/ready && $$bin/python -m compileall -q rewriter \
+			&& $$bin/pytest -q -n 2 -m "not slow" $(ONLY) || failed="$$failed $$version"; \
+	done; echo "ran on:$${ran:- none}; failed on:$${failed:- none}"; test -n "$$ran" -a -z "$$failed"
 
 test-gpu:  ## Kill and resume on a GPU, with this machine's own Python and PyTorch. ONLY=attention
 	$(PYTHON) tests/gpu.py --device $(DEVICE) $(ONLY)
@@ -42,11 +51,16 @@ compiled: .venv/ready
 	$(BIN)/python -m compileall -q rewriter
 
 clean:
-	rm -rf .venv .venv-demo .venv-versions build dist *.egg-info
+	rm -rf .venv .venv-demo .venv-versions .venv-pythons build dist *.egg-info
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q -e ".[dev]"
+	touch $@
+
+.venv-pythons/%/ready: pyproject.toml
+	python$* -m venv $(@D)
+	$(@D)/bin/pip install -q -e . hypothesis pillow pytest pytest-xdist safetensors tqdm
 	touch $@
 
 .venv-demo/ready: pyproject.toml

@@ -159,6 +159,10 @@ class Copying:
         self._late: list[Piece] = []
         self._fetching: set[Memory] = set()
 
+    @property
+    def began_early(self) -> bool:
+        return bool(self._early)
+
     def discard_early(self) -> None:
         """Stop reading, and forget what was read. Call this before any code runs that might change or free an array."""
         self._threads.cancel()

@@ -125,8 +125,10 @@ class DiffBuilder:
         changed = {node: obj for node, obj in reached.values() if node in numbers and is_change(self.record(node))}
         running = [obj.frame.f_code for _, obj in reached.values() if type(obj) is LiveFrame]
         for node, obj in changed.items():
-            if issubclass(node.cls, set) and not set_tables.available() and self._is_users(node):
-                self.result.problems.append((node, obj, f"the order of a set cannot be kept {UNAVAILABLE}"))
+            if issubclass(node.cls, set) and not set_tables.available():
+                # A library's sets of objects go by address, so nothing can depend on their order.
+                if self._is_users(node) or (len(obj) > 1 and self._plain.issuperset(map(type, set.copy(obj)))):
+                    self.result.problems.append((node, obj, f"the order of a set cannot be kept {UNAVAILABLE}"))
             elif node.cls is FunctionType and not frames.available():
                 for name in shared_variables(obj, running):
                     cell = reached.get(id(obj.__closure__[obj.__code__.co_freevars.index(name)]))
@@ -139,7 +141,7 @@ class DiffBuilder:
         while node.parent and node.parent.cls in fingerprints.CLASSES and not node.parent.is_scope():
             node = node.parent
         if node.parent is None or node.parent.is_scope():
-            # Importing a module again makes its handles again.
+            # Importing a module again opens its connections again.
             is_imported = node.parent in self.result.numbers and "make" in self.record(node.parent or node)
             return not (is_imported and isinstance(node.handler, Connection))
         owns, cls = self.baseline.context.project.owns_class, node.parent.cls

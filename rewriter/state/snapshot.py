@@ -47,7 +47,8 @@ def capture(baseline: Baseline, buffers: Buffers | None = None, spell_out: int =
 
 def _capture(baseline: Baseline, global_state: dict[str, Any], copying: Copying, spell_out: int) -> Snapshot:
     baseline.keep_entry_digests()
-    builder = DiffBuilder(baseline, spell_out=spell_out, before_user_code=copying.discard_early)
+    discard = copying.discard_early if copying.began_early else None
+    builder = DiffBuilder(baseline, spell_out=spell_out, before_user_code=discard)
     found = builder.run()
     weights = _weights(found)
     exported = {id(weight[0]) for model in weights.values() for weight in model.values()}

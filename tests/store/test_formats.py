@@ -6,6 +6,7 @@ import shutil
 import pytest
 from harness import ROOT, reference, train
 from store import samples
+from worlds import our_paths
 
 from rewriter.state import stable_ids
 from rewriter.store import sealed
@@ -47,6 +48,9 @@ def test_a_stored_run_goes_on_to_the_bits_of_the_release_that_began_it(tmp_path,
     assert (resumed.status, resumed.steps, resumed.result) == (0, described["steps"], described["result"]), (
         resumed.stderr
     )
+    # Between them the samples hold every recipe, so what this release has saved shows that each goes by its id.
+    new = [path for path in folder.rglob("*.safetensors") if not (sample / path.relative_to(folder)).exists()]
+    assert new and not {name for path in new for name in our_paths(path.read_bytes())}
 
 
 def assert_our_names_resolve(sample):

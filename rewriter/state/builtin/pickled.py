@@ -181,7 +181,7 @@ class OwnPickle(Instance):
     def _dropped(self, own: Parts, state: Parts) -> Parts:
         """Return the attributes that the pickle loses and we can save, since most pickles are made for other ends.
 
-        A plain value that it gives otherwise may say that the handle is closed, so that one stands.
+        A plain value that it gives otherwise may say that the pointer was freed, so that one stands.
         """
         dropped = {}
         for name, value in own.items():
@@ -228,7 +228,7 @@ class OwnPickle(Instance):
         return None
 
     def _holds_state(self, value: Any) -> bool:
-        """Tell whether a value is an object with a handle of its own."""
+        """Tell whether a value is an object with a pointer of its own."""
         handler = self._handler_of(value)
         is_object = handler is not None and not isinstance(handler, External) and hasattr(value, "__dict__")
         return is_object and any(map(self._is_opaque, list(attributes(value).values())))
