@@ -13,19 +13,22 @@ from __future__ import annotations
 import importlib
 import os
 import re
-from collections.abc import Callable, Collection
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from types import FrameType, ModuleType
 from typing import Any, NoReturn
 
 from rewriter import debug, outputs
 from rewriter.determinism.pools import PerThreadRng, TaskRng, streams_of
+from rewriter.engine import ranks as _ranks
+from rewriter.engine.driver import LoopDriver, enter_loop
+from rewriter.engine.session import session_of
 from rewriter.engine.workers import WorkerState
 from rewriter.messages import Progress
 from rewriter.outputs import backups, plain_file
 from rewriter.outputs.handles import Holder as FileHolder
 from rewriter.patching.features import REMEDY, Feature, Moved, installing
-from rewriter.patching.patcher import require, require_call
+from rewriter.patching.patcher import Patcher, require, require_call
 from rewriter.process import Process, current
 from rewriter.process.entropy import derive
 from rewriter.process.observer import LoopView, Observer
@@ -55,7 +58,7 @@ from rewriter.state.opaque import PICKLED, Pickled, Recreated
 from rewriter.state.stable_ids import Pickler, Unpickler
 
 __all__ = [  # noqa: RUF022  # By subject.
-    "Host", "Iteration", "debug", "derive", "fall_back", "Progress",
+    "Host", "Iteration", "LoopDriver", "debug", "derive", "fall_back", "Progress",
     # Type handlers, what they return and raise, and their tools.
     "TypeHandler", "Instance", "Memory", "Pickled", "Recreated", "External", "Connection", "Event", "Unreadable",
     "CONSTANT", "IGNORED", "PICKLED", "Chooser", "Parts", "Recipe", "Weight",
@@ -83,9 +86,6 @@ class Host:
 
     def __init__(self, process: Process) -> None:
         self._process = process
-
-    def __getattr__(self, name: str) -> Any:  # TEMPORARY, until the three trainers' files are converted.
-        return getattr(self._process, name)
 
     # What the user asked for, and where the script is
 
@@ -285,6 +285,13 @@ class Host:
         """Set an attribute of a module, class or instance."""
         self._process.patcher.set(owner, name, value)
 
+    @contextmanager
+    def patched(self, owner: object, name: str, value: object) -> Iterator[None]:
+        """Set an attribute for the length of a `with` block."""
+        with Patcher() as patcher:
+            patcher.set(owner, name, value)
+            yield
+
     def setenv(self, name: str, value: str) -> None:
         """Set an environment variable."""
         self._process.patcher.setitem(os.environ, name, value)
@@ -372,9 +379,35 @@ class Host:
         """Drive calls such as `model.fit(...)`. `find(method)` returns what to call instead, or None for another's."""
         self._process.trainers.append(_guarded(find))
 
+    def drive_loop(self, roots: Mapping[str, Any], extent: str | None = None, iterator: Any = None) -> LoopDriver:
+        """Open one of the library's loops just before its first iteration, within a call that `add_trainer` found.
+
+        `roots` names the objects that hold the loop's state, beside the script's own variables. `extent` describes
+        what the loop runs over, so that a resume over anything else is noticed. `iterator` is the source of its items,
+        which `LoopDriver.restore` replays if it cannot be saved.
+        """
+        if (session := session_of(self._process)) is None:
+            raise RuntimeError("`drive_loop` needs an open run; see `run_id`")
+        return LoopDriver(session, enter_loop(session, roots, extent, iterator))
+
     def pass_through_when(self, is_tracing: Callable[[], bool]) -> None:
         """Make the inserted calls do nothing while the library is tracing the script's code into a graph."""
         self._process.tracing.append(_guarded(is_tracing))
+
+    # Ranks that no launcher announced
+
+    @property
+    def shares_run(self) -> bool:
+        """This process saves together with other ranks, and agrees with them on when to stop."""
+        return bool(self._process.session and self._process.session.has_peers)
+
+    def launching_ranks(self, ranks: int, nodes: int) -> AbstractContextManager[None]:
+        """Surround the library's call that runs the script again for each other rank, and sets LOCAL_RANK for it."""
+        return _ranks.launching_ranks(self._process, ranks, nodes)
+
+    def found_ranks(self, rank: int, ranks: int, rendezvous: str = "env://") -> None:
+        """Say that the library has made this process `rank` of `ranks`, which met at the URL `rendezvous`."""
+        _ranks.found_ranks(self._process, rank, ranks, rendezvous)
 
 
 class Iteration:

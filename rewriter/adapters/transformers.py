@@ -12,36 +12,25 @@ import os
 import sys
 import textwrap
 from collections.abc import Callable
+from contextlib import ExitStack
 from types import CodeType, FrameType, ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from rewriter import debug
-from rewriter.engine.unsavable import ITERATOR
-from rewriter.patching.patcher import Patcher
-from rewriter.state.code import Running
-from rewriter.state.handler import Inexact, Parts
-from rewriter.state.instances import Instance
-from rewriter.state.registry import HANDLE
-
-if TYPE_CHECKING:
-    from rewriter.engine.loops import Loop
-    from rewriter.engine.session import Session
-    from rewriter.process import Process
+from rewriter.plugin import IGNORED, Host, Inexact, Instance, LiveFrame, LoopDriver, Parts, above, debug
 
 _METHODS = ("_inner_training_loop", "_run_epoch")
 _EPOCHS, _UPDATES = "on_epoch_begin", "get_batch_samples"
 """Each loop is known by a call in its body."""
-_BROKEN = {"broken": True}
 _OWNER, _THIS_PROCESS = "_generator_pid", "this process"
 
 
-def install(process: Process) -> None:
-    process.handlers.register_handles("huggingface_hub", "transformers.utils.notebook")
-    process.on_import(
+def install(host: Host) -> None:
+    host.register_external("huggingface_hub", "transformers.utils.notebook")
+    host.on_import(
         "transformers.data.data_collator",
-        lambda module: process.handlers.register(module.DataCollatorMixin, Collator()),
+        lambda module: host.register(module.DataCollatorMixin, Collator()),
     )
-    process.on_import("transformers.trainer", lambda module: _install_trainer(process, module))
+    host.on_import("transformers.trainer", lambda module: _install_trainer(host, module))
 
 
 class Collator(Instance):
@@ -55,7 +44,7 @@ class Collator(Instance):
         super().write(obj, parts | {_OWNER: os.getpid()} if parts.get(_OWNER) == _THIS_PROCESS else parts)
 
 
-def _install_trainer(process: Process, module: ModuleType) -> None:
+def _install_trainer(host: Host, module: ModuleType) -> None:
     trainings: list[Training] = []
 
     def before(notify: Callable[[Training], None], part: Callable[[Any], Any]) -> Callable[..., Any]:
@@ -73,12 +62,11 @@ def _install_trainer(process: Process, module: ModuleType) -> None:
         sites = _find_loops(type(trainer))
         if set(sites.values()) != {_EPOCHS, _UPDATES}:
             name = type(trainer).__name__
-            process.warn("not-saved", f"{name}.train is seeded but not saved: its loops are not those that we know")
+            host.warn("not-saved", f"{name}.train is seeded but not saved: its loops are not those that we know")
             return method
 
         def train(*args: Any, **kwargs: Any) -> Any:
-            assert process.session
-            trainings.append(Training(process.session, trainer, sites))
+            trainings.append(Training(host, trainer, sites))
             try:
                 return trainings[-1].run(lambda: method(*args, **kwargs))
             finally:
@@ -86,13 +74,13 @@ def _install_trainer(process: Process, module: ModuleType) -> None:
 
         return train
 
-    handler, wrap = module.CallbackHandler, process.patcher.wrap
+    handler, wrap = module.CallbackHandler, host.wrap
     wrap(handler, "on_step_begin", before(Training.check, lambda trainer: trainer.callback_handler))
     wrap(handler, "on_epoch_end", before(lambda each: each.close(_UPDATES), lambda trainer: trainer.callback_handler))
     if hasattr(module.Trainer, "_finalize_training"):  # Without it a resume does the last epoch's end again.
         wrap(module.Trainer, "_finalize_training", before(lambda each: each.close(_EPOCHS), lambda trainer: trainer))
-    process.handlers.register(module.TrainerMemoryTracker, HANDLE)
-    process.trainers.append(driver)
+    host.register(module.TrainerMemoryTracker, IGNORED)
+    host.add_trainer(driver)
 
 
 def _find_loops(cls: type) -> dict[tuple[CodeType, str, int], str]:
@@ -118,30 +106,30 @@ def _find_loops(cls: type) -> dict[tuple[CodeType, str, int], str]:
 class Training:
     """One call of `train`."""
 
-    def __init__(self, session: Session, trainer: Any, sites: dict[tuple[CodeType, str, int], str]) -> None:
-        self.session, self.trainer, self._sites = session, trainer, sites
-        self.open: dict[str, Loop] = {}
+    def __init__(self, host: Host, trainer: Any, sites: dict[tuple[CodeType, str, int], str]) -> None:
+        self.host, self.trainer, self._sites = host, trainer, sites
+        self.loops: dict[str, LoopDriver] = {}
+        """The latest loop in each role."""
 
     def run(self, train: Callable[[], Any]) -> Any:
-        patcher = Patcher()
-        for module in {module for _, module, _ in self._sites}:
-            if not self.session.process.project.owns_module(sys.modules[module]):  # Those are instrumented.
-                patcher.set(sys.modules[module], "range", self._range)
-        try:
-            return train()
-        except BaseException:
-            self.session.left_by_error = True
-            raise
-        finally:
-            patcher.undo()
-            self._leave()
+        with ExitStack() as patches:
+            for module in {module for _, module, _ in self._sites}:
+                if not self.host.owns(sys.modules[module]):  # Those are instrumented.
+                    patches.enter_context(self.host.patched(sys.modules[module], "range", self._range))
+            try:
+                return train()
+            except BaseException:
+                self._leave(by_error=True)
+                raise
+            finally:
+                self._leave()
 
-    def _leave(self) -> None:
-        while self.open:
-            self.open.popitem()[1].leave()
+    def _leave(self, by_error: bool = False) -> None:
+        while self.loops:
+            self.loops.popitem()[1].leave(by_error)
 
     def _range(self, *args: int) -> Any:
-        frame = sys._getframe(1)
+        frame = above(1)
         role = self._sites.get((frame.f_code, frame.f_globals["__name__"], frame.f_lineno))
         if role is None or frame.f_locals.get("self") is not self.trainer:
             return range(*args)
@@ -150,15 +138,14 @@ class Training:
         return _Counter(self, role, range(*args), frame)
 
     def check(self) -> None:
-        if not self.session.active:
+        if not self.host.in_loop:
             name = type(self.trainer).__name__
-            self.session.process.warn("not-saved", f"{name}.train is seeded but not saved: it has a loop of its own")
+            self.host.warn("not-saved", f"{name}.train is seeded but not saved: it has a loop of its own")
 
     def close(self, role: str) -> None:
         """End a loop that was left by `break`."""
-        if loop := self.open.pop(role, None):
-            loop.tick(_BROKEN)
-            loop.end()
+        if (loop := self.loops.get(role)) and loop.is_open:
+            loop.break_off()
 
 
 class _Counter:
@@ -166,44 +153,41 @@ class _Counter:
 
     def __init__(self, training: Training, role: str, numbers: range, frame: FrameType) -> None:
         self._training, self._role, self._numbers, self._frame = training, role, numbers, frame
-        self._loop: Loop | None = None
+        self._loop: LoopDriver | None = None
 
     def __iter__(self) -> _Counter:
         return self
 
     def __next__(self) -> int:
-        over = False
         if self._loop is None:
-            over = self._enter()
+            self._loop = self._enter()
         else:
-            self._loop.tick()
-        assert self._loop
-        if over or self._loop.count >= len(self._numbers):
-            self._training.open.pop(self._role).end()
+            self._loop.step()
+        if self._loop.is_open and self._loop.count >= len(self._numbers):
+            self._loop.end()
+        if not self._loop.is_open:
             raise StopIteration
         return self._numbers[self._loop.count]
 
-    def _enter(self) -> bool:
-        """Return whether the loop is restored to its end."""
-        session, trainer = self._training.session, self._training.trainer
+    def _enter(self) -> LoopDriver:
+        trainer, is_updates = self._training.trainer, self._role == _UPDATES
         together = trainer.args.gradient_accumulation_steps
-        roots = {"trainer": trainer, "@trainer's frame": Running(self._frame)}
-        if self._role == _UPDATES:
-            roots[ITERATOR] = self._frame.f_locals.get("epoch_iterator")
-        extent = f"{self._numbers} of {trainer.state.max_steps} updates, with {together} batches to each"
-        loop = self._loop = self._training.open[self._role] = session.enter(roots, extent)
-        loop.begin()
-        over = loop.saved_end or loop.saved == _BROKEN
-        longer = over and self._role == _EPOCHS and loop.target is not None and loop.target.mark["extent"] != extent
+        loop = self._training.loops[self._role] = self._training.host.drive_loop(
+            {"trainer": trainer, "@trainer's frame": LiveFrame(self._frame)},
+            f"{self._numbers} of {trainer.state.max_steps} updates, with {together} batches to each",
+            iterator=self._frame.f_locals.get("epoch_iterator") if is_updates else None,
+        )
 
         def replay(count: int) -> None:
-            batches = sum(1 for _ in zip(range(count * together), loop.roots[ITERATOR], strict=False))
+            batches = sum(1 for _ in zip(range(count * together), loop.iterator, strict=False))
             if batches <= (count - 1) * together:
                 raise Inexact(f"its loader now ends after {batches} batches")
 
-        loop.restore(replay if self._role == _UPDATES else None)
-        if longer and trainer.state.global_step < trainer.state.max_steps:
+        def goes_on() -> bool:
+            if is_updates or not loop.has_other_extent or trainer.state.global_step >= trainer.state.max_steps:
+                return False
             trainer.control.should_training_stop = False
-            session.reopen(loop)
-            return False
-        return over
+            return True
+
+        loop.restore(replay if is_updates else None, goes_on)
+        return loop

@@ -1,1 +1,1 @@
-"""Agreement between the ranks of one job, with no framework. docs/engines.md tells what users can rely on."""
+"""Agreement among the ranks of a job, over a connection of our own. It knows no loop; the engine drives it."""

@@ -47,7 +47,8 @@ class Hub:
         self._gone: set[int] = set()
         self._topics: dict[str, dict[int, Any]] = {}
         self._asked: set[str] = set()
-        threading.Thread(target=self._serve, name="detrain-hub", daemon=True).start()
+        self.thread = threading.Thread(target=self._serve, name="detrain-hub", daemon=True)
+        self.thread.start()
 
     def forget(self) -> None:
         """In a forked child, whose copies of the sockets would hide the death of rank 0."""
@@ -65,6 +66,7 @@ class Hub:
                     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     self._unread[connection] = b""
                     self._selector.register(connection, selectors.EVENT_READ)
+        self._selector.close()
 
     def _read(self, connection: socket.socket) -> None:
         if connection not in self._unread:

@@ -26,6 +26,7 @@ Values = list[Any]
 PATIENCE = "DETRAIN_RANK_TIMEOUT"
 _DEFAULT_PATIENCE = 600.0
 _QUIET_SECONDS = 20.0
+_HANG_UP_SECONDS = 2.0
 
 
 def patience() -> float:
@@ -45,9 +46,8 @@ class Line:
         self.on_ask: Callable[[str], None] = lambda topic: None
         self._waiting: dict[str, Callable[[Values], object]] = {}
         self._open = True
-        threading.Thread(target=self._listen, name="detrain-ranks", daemon=True).start()
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._forget)
+        self._thread = threading.Thread(target=self._listen, name="detrain-ranks", daemon=True)
+        self._thread.start()
 
     def ask(self, topic: str) -> None:
         """Have `on_ask` called once on every rank."""
@@ -71,8 +71,13 @@ class Line:
         return heard[0] if heard else None
 
     def close(self) -> None:
+        """Hang up. The others see this rank as gone, and if it is rank 0 the hub ends too."""
         with debug.suppress(OSError):
             self._connection.shutdown(socket.SHUT_RDWR)
+        self._thread.join(_HANG_UP_SECONDS)
+        self._connection.close()
+        if self._hub:
+            self._hub.thread.join(_HANG_UP_SECONDS)
 
     def _send(self, *message: Any) -> bool:
         try:
@@ -102,8 +107,8 @@ class Line:
             then(values)
         self.changed.notify_all()
 
-    def _forget(self) -> None:
-        """A loader's worker that outlives its rank must not make the rank look alive."""
+    def forget(self) -> None:
+        """Call this in a forked child: a loader's worker that outlives its rank must not make the rank look alive."""
         self._open, self.changed = False, threading.Condition()
         self._connection.close()
         if self._hub:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from rewriter import debug
 from rewriter.errors import DetrainError
+from rewriter.patching.patcher import Patcher
 from rewriter.store.locks import host
 
 TAKEN = "_DETRAIN_SEAT_TAKEN"
@@ -87,6 +88,7 @@ def _has_terminal() -> bool:
     return True
 
 
-def take(rank_info: RankInfo) -> None:
-    os.environ.pop(INVITED, None)
-    os.environ[TAKEN] = f"{rank_info.rank} {rank_info.launch}"
+def take(rank_info: RankInfo, patcher: Patcher) -> None:
+    """Keep the programs that this rank starts from taking themselves for it."""
+    patcher.delitem(os.environ, INVITED)
+    patcher.setitem(os.environ, TAKEN, f"{rank_info.rank} {rank_info.launch}")

@@ -1,132 +1,142 @@
 """Agree on the safe point at which to save, at no cost to the steps in between.
 
-A rank that wants a save opens a round. Each rank's line thread answers with the place that its script has reached,
-and the save is made at the first safe point beyond them all. A rank waits only if it comes to a safe point between
-its answer and the outcome. Saves by a count of steps need no round.
+A rank that wants a save opens a round. Each rank's connection thread answers with the place that its script has
+reached, and the save is made at the first safe point beyond them all. A rank waits only if it comes to a safe point
+between its answer and the decision.
 """
 
 from __future__ import annotations
 
 import math
-import signal
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+import threading
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
-from rewriter.distributed.line import Line, Values
-from rewriter.engine.schedule import Schedule
+from rewriter import debug
 
 if TYPE_CHECKING:
-    from rewriter.engine.loops import Loop
-    from rewriter.engine.session import Session
+    from rewriter.distributed.line import Line, Values
 
 Place = list[float]
 """The ordinal and the count of each open loop. Places compare in the order in which a script passes them."""
 
-
-def place_of(loops: Sequence[Loop], ended: bool = False) -> Place:
-    place: Place = [number for loop in loops for number in (loop.entry.mark["ordinal"], loop.count)]
-    return [*place[:-1], math.inf] if ended else place
+Outcome = Literal["saved", "postponed", "failed"]
+"""How a save went. One that is postponed is tried again at a later safe point."""
 
 
-class Outcome(NamedTuple):
-    place: Place
-    number: int
+class Agreement(NamedTuple):
+    """What is settled about a save before it is made."""
+
+    number: int | None
+    """The checkpoint's. None leaves it to the writer of a process that is alone."""
     signals: set[int]
+    """The signals to stop that any rank has had."""
     absent: list[int]
+    """The ranks that have ended, without which no checkpoint can be whole."""
 
 
-class Rounds(Schedule):
-    def __init__(self, session: Session, line: Line, number: int) -> None:
-        super().__init__(session.process.settings.every)
-        self._session, self._line = session, line
+class Participant(Protocol):
+    """What rounds need of this rank's training."""
+
+    def answer(self) -> tuple[Place, list[int]]:
+        """Return the first place at which this rank can save, and its pending signals."""
+
+    def hear(self, signals: set[int]) -> None:
+        """A round is decided, and some ranks have had these signals."""
+
+    def request(self) -> None:
+        """Ask for another save."""
+
+
+class Rounds:
+    def __init__(self, line: Line, participant: Participant, number: int) -> None:
+        self._line, self._participant = line, participant
         self.number = number
         """That of the next checkpoint. A rank that fails to save skips it."""
         self.depth = math.inf
         """Ranks whose inner loops differ can only save in loops that are no deeper than this."""
-        self.reached: list[Outcome] = []
-        """The rounds that led to the present save."""
         self._opened = self._answered = self._decided = 0
-        self._ahead: list[Outcome] = []
-        self._parked: Place | None = None
-        self._behind: Place = []
-        """This rank will not save before this place, although the counts of its loops do not show it."""
+        self._ahead: list[tuple[Place, Agreement]] = []
+        self._reached: list[Agreement] = []
+        self._waiting_at: Place | None = None
         line.on_ask = self._answer
 
-    def restart(self, step: int, pause: float = 0.0) -> None:
-        with self._line.changed:
-            super().restart(step, pause)
-            if self._is_busy():
-                self.next_step = 0
+    @property
+    def lock(self) -> threading.Condition:
+        return self._line.changed
 
-    def request(self) -> None:
-        with self._line.changed:
-            if not self._is_busy():
-                self._opened, self.next_step = self._answered + 1, 0
-                self._line.ask(f"round {self._opened}")
-
-    def is_due(self, step: int) -> bool:
-        counted = bool(self._steps) and self.depth == math.inf
-        if not counted and super().is_due(step):
-            self.request()
-        return self.is_wanted(ended=False) or (counted and super().is_due(step))
-
-    def is_wanted(self, ended: bool) -> bool:
-        """Tell whether a round has chosen the present safe point."""
-        active = self._session.active
-        if ended:
-            self._behind = [*place_of(active, ended), math.inf]
-        if not self._is_busy() or len(active) > self.depth or active[-1].baseline is None:
-            return False
-        with self._line.changed:
-            here = self._parked = place_of(active, ended)
-            try:
-                self._line.changed.wait_for(lambda: self._decided >= max(self._opened, self._answered))
-            finally:
-                self._parked = None
-            self.reached = [outcome for outcome in self._ahead if outcome.place <= here]
-            self._ahead = [outcome for outcome in self._ahead if outcome.place > here]
-        return bool(self.reached)
-
-    def wants_parent(self, step: int, cost: float, seconds: float, steps: int) -> bool:
-        """With a timed interval each rank goes by its own clock. One that declines says so in its next answers."""
-        with self._line.changed:
-            needed = bool(self._steps) or self._is_busy()
-            if self.depth > 1 and (needed or super().wants_parent(step, cost, seconds, steps)):
-                return True
-            self._behind = [*place_of(self._session.active), math.inf]
-            return False
-
-    def wants_end(self, cost: float, seconds: float) -> bool:
-        return True  # If only some ranks kept the end of a loop, a resume could not use what follows it.
-
-    def _is_busy(self) -> bool:
+    def is_busy(self) -> bool:
+        """Tell whether a round is undecided, or has chosen a place that this rank has yet to reach."""
         return bool(self._ahead) or self._decided < max(self._opened, self._answered)
+
+    def open(self) -> None:
+        """Open a round. Hold the lock, and see first that none is busy."""
+        self._opened = self._answered + 1
+        self._line.ask(f"round {self._opened}")
 
     def _answer(self, topic: str) -> None:
         """The topic is empty when the hub has gone, and a round that this rank opened will never be announced."""
         if not topic and self._answered >= self._opened:
             return
-        # First make the script look at its next safe point, and only then see which that is.
         self._answered += 1
-        self.next_step = 0
-        answer = [self._parked or max(self._passed(), self._behind), self.number, list(self._session.signals.pending)]
-        self._line.offer(f"round {self._answered}", answer, self._decide)
-
-    def _passed(self) -> Place:
-        """Return a place behind all safe points that this rank cannot save at. If the script moves, it errs late."""
-        loops = list(self._session.active)
-        able = [loop for loop in loops if loop.parent.covered]
-        if able != loops:
-            return [*place_of(able), math.inf]
-        entered = (loops[-1] if loops else self._session.top).entered
-        return [*place_of(loops), entered, -1]
+        place, signals = self._participant.answer()
+        self._line.offer(f"round {self._answered}", [self._waiting_at or place, self.number, signals], self._decide)
 
     def _decide(self, answers: Values) -> None:
         given: list[Any] = [answer for answer in answers if answer]
         absent = [rank for rank, answer in enumerate(answers) if not answer]
         place = [] if absent else max(answer[0] for answer in given)
         signals = {number for answer in given for number in answer[2]}
-        self._ahead.append(Outcome(place, max((answer[1] for answer in given), default=0), signals, absent))
+        self._ahead.append((place, Agreement(max((answer[1] for answer in given), default=0), signals, absent)))
         self._decided += 1
-        if signal.SIGTERM in signals and self._session.active:
-            self._session.signals.stopped = True
+        debug.log(f"round {self._decided}: the ranks save at the first safe point from {place}")
+        self._participant.hear(signals)
+
+    def reach(self, here: Place) -> bool:
+        """Wait at a safe point for the open rounds to be decided, and tell whether any has chosen it."""
+        with self.lock:
+            self._waiting_at = here
+            try:
+                self.lock.wait_for(lambda: self._decided >= max(self._opened, self._answered))
+            finally:
+                self._waiting_at = None
+            self._reached = [agreed for place, agreed in self._ahead if place <= here]
+            self._ahead = [(place, agreed) for place, agreed in self._ahead if place > here]
+        return bool(self._reached)
+
+    def take_agreement(self, own_signals: Collection[int], ended: bool) -> Agreement:
+        """Merge the rounds that led to the present save, if any did, and use up its number."""
+        reached, self._reached = self._reached, []
+        signals = {number for agreed in reached for number in agreed.signals}
+        if ended:  # Other ranks may have passed this point before the round, but they too have saved here.
+            signals.update(own_signals)
+        elif absent := [rank for agreed in reached for rank in agreed.absent]:
+            return Agreement(None, signals, absent)
+        number = max([self.number, *(agreed.number or 0 for agreed in reached)])
+        self.number = number + 1
+        return Agreement(number, signals, [])
+
+    def report(self, agreed: Agreement, outcome: Outcome, place: Place) -> None:
+        """Tell the others how this rank's part went, without waiting."""
+        self._line.offer(f"saved {agreed.number}", [outcome, place], self._review)
+
+    def report_and_wait(self, agreed: Agreement, outcome: Outcome, place: Place, seconds: float) -> Outcome:
+        """Return how the save went for the job as a whole."""
+        reports = self._line.gather(f"saved {agreed.number}", [outcome, place], seconds)
+        return self._review(reports) if reports else "failed"
+
+    def _review(self, reports: Values) -> Outcome:
+        """Ask for another save if the parts of this one do not make a checkpoint, and another try may."""
+        if None in reports:
+            return "failed"
+        outcomes, places = zip(*reports, strict=True)
+        again = "postponed" in outcomes
+        if any(place != places[0] for place in places):
+            depth = max(1, max(map(len, places)) // 2 - 1)
+            again |= depth < self.depth
+            self.depth = min(depth, self.depth)
+        if again:
+            debug.log(f"the ranks' parts make no checkpoint, so they try again: {reports}")
+            self._participant.request()
+            return "postponed"
+        return "saved" if set(outcomes) == {"saved"} else "failed"

@@ -1,33 +1,37 @@
-"""The links that lead to the present point of the script: one for each loop that is open, or that has ended since."""
+"""The chain: the snapshots that lead to the present point of the script.
+
+It has one for each loop that is open, or that has ended since the snapshot before. In memory it is a tree of entries,
+and in a checkpoint a list.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from rewriter.state.buffers import Lent
-from rewriter.store import LoopSnapshot
+from rewriter.store import Checkpoint, LoopSnapshot
 
 NO_JUMP = {"jump": None}
-"""The place of an exit that a resume cannot reach. Its link holds the last weights, and a resume passes over it."""
+"""The place of an exit that a resume cannot reach. Its snapshot holds the last weights, for `export`."""
 
 
 @dataclass(eq=False)
 class Entry:
-    """One entry into a loop. With no link it stands for the loop's first iteration, which set-up reaches by itself."""
+    """One entry into a loop. With no snapshot it stands for the first iteration, which set-up reaches by itself."""
 
     mark: dict[str, Any]
     """How to know the loop again: `ordinal` among the loops of its parent's iteration, `site`, `extent`, `settings`.
 
-    A loop that was taken up late has, as its ordinal, the step at which that was done, negated.
+    A late loop has, as its ordinal, the step at which it was entered, negated.
     """
     snapshot: LoopSnapshot | None = None
     lent: Lent = field(default_factory=list)
     children: list[Entry] = field(default_factory=list)
-    """The loops that were entered in the iteration that follows the link."""
+    """The loops that were entered in the iteration that follows the snapshot."""
     exit: Entry | None = None
-    """The state after a `break` or a `return`. The link before stays, for a change that lets the loop run longer."""
+    """The state after a `break` or a `return`. `snapshot` stays too, for a change that lets the loop run longer."""
 
     @property
     def late_step(self) -> int | None:
@@ -41,12 +45,12 @@ class Entry:
             yield self.exit
 
     def snapshots(self) -> list[LoopSnapshot]:
-        """Return the links in the order in which a resume meets them."""
+        """Return the snapshots in the order in which a resume meets them."""
         return [entry.snapshot for entry in self.family() if entry.snapshot]
 
 
 def unfold(snapshots: list[LoopSnapshot], undo_exits: bool = False) -> Entry:
-    """Rebuild the entries from a checkpoint's links, each of which has the marks of the loops around it.
+    """Rebuild the entries from a checkpoint's snapshots, each of which has the marks of the loops around it.
 
     With `undo_exits`, the last loops go on from before the `break` or `return` that left them.
     """
@@ -62,3 +66,19 @@ def unfold(snapshots: list[LoopSnapshot], undo_exits: bool = False) -> Entry:
         if index < kept and snapshot.meta["place"] != NO_JUMP:
             entry.snapshot, entry.children = snapshot, []
     return top
+
+
+def usable_length(checkpoint: Checkpoint, rejected: Container[str]) -> int:
+    """Count the snapshots, from the first, that every rank has for the same place, and that none has rejected.
+
+    Ranks write their parts without waiting for one another, so their chains may differ towards the end.
+    """
+    chains = [checkpoint.describe(rank) for rank in range(checkpoint.ranks)]
+    for index, snapshots in enumerate(zip(*chains, strict=False)):
+        if any(snapshot.id in rejected or _place(snapshot.meta) != _place(snapshots[0].meta) for snapshot in snapshots):
+            return index
+    return min(map(len, chains))
+
+
+def _place(meta: dict[str, Any]) -> object:
+    return [mark["ordinal"] for mark in meta["marks"]], "end" if meta["ended"] or meta.get("exit") else meta["count"]

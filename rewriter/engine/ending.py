@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import atexit
 import dis
 import sys
 from collections.abc import Callable
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from rewriter.engine.session import Session
 from rewriter.messages import Stop
-
-if TYPE_CHECKING:
-    from rewriter.engine.session import Session
 
 _RETURNS = ("RETURN_VALUE", "RETURN_CONST")
 
@@ -26,33 +23,26 @@ def is_leaving(frame: FrameType) -> bool:
     return _operation(frame) in ("POP_TOP", "POP_ITER", *_RETURNS)
 
 
-def install(session: Session, main: FrameType | None) -> None:
-    statuses: list[Any] = []
+class Ending:
+    """Watches the script whose top-level frame is `main`."""
 
-    def exit(original: Callable[..., Any], status: Any = None) -> None:
-        statuses.append(status)
+    def __init__(self, session: Session, main: FrameType) -> None:
+        self._session, self._main = session, main
+        self._statuses: list[Any] = []
+        session.process.patcher.wrap(sys, "exit", self._exit)
+
+    def _exit(self, original: Callable[..., Any], status: Any = None) -> None:
+        self._statuses.append(status)
         original(status)
 
-    def ended_normally() -> bool:
-        if main is not None and _operation(main) in _RETURNS and main.f_globals.get("__name__") == "__main__":
+    def was_normal(self) -> bool:
+        """Tell, in an exit handler, whether the script came to its end or exited with status 0."""
+        if _operation(self._main) in _RETURNS and self._main.f_globals.get("__name__") == "__main__":
             return True
         if hasattr(sys, "last_value") or Stop.was_raised:
             return False
-        if statuses:
-            return statuses[-1] in (None, 0)
+        if self._statuses:
+            return self._statuses[-1] in (None, 0)
         # `raise SystemExit(main())` hides its status, so go by the way in which the training was left.
+        session = self._session
         return not session.left_by_error and all(_operation(loop.frame) in _RETURNS for loop in session.active)
-
-    def at_exit() -> None:
-        if session.process.session is not session:
-            return  # A forked child.
-        signals = session.signals
-        session.exited_cleanly = ended_normally() and not (signals.stopped or signals.noticed)
-        normal = session.exited_cleanly and not session.top.pending
-        session.active.clear()
-        if signals.pending:
-            signals.deliver(main)
-        session.close(finished=normal)
-
-    session.process.patcher.wrap(sys, "exit", exit)
-    atexit.register(at_exit)

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from rewriter import messages, store
 from rewriter.errors import DetrainError
+from rewriter.store import locks
 from rewriter.store.locks import host
 
 T = TypeVar("T")
@@ -26,6 +27,7 @@ _JOBS = {
 _LOCK_SECONDS = 120.0
 """An NFS server keeps a silent client's locks for 90 s by default."""
 _READ_SECONDS = 30.0
+_STRAGGLER_SECONDS = 30.0
 
 
 class Held(DetrainError):
@@ -59,6 +61,17 @@ def ran_elsewhere(record: dict[str, Any]) -> bool:
 def may_be_restart() -> bool:
     """Kubernetes does not tell a pod that it replaces another."""
     return is_restart() or "KUBERNETES_SERVICE_HOST" in os.environ
+
+
+def others_have_left(run: store.Run) -> bool:
+    """The ranks of a killed launch may take a moment to follow rank 0, whose lock this process now holds."""
+    deadline = time.monotonic() + _STRAGGLER_SECONDS
+    while any(locks.is_held(run.folder, rank) for rank in locks.ranks_seen(run.folder) if rank):
+        if time.monotonic() > deadline:
+            run.release()
+            return False
+        time.sleep(0.1)
+    return True
 
 
 def patiently(attempt: Callable[[], T], seconds: float | None = None) -> T:

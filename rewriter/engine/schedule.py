@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import math
 import sys
+from collections.abc import Collection
 from time import monotonic
 
+from rewriter import debug
+from rewriter.distributed.rounds import Agreement, Outcome
 from rewriter.workspace.settings import Interval
 
 DEFAULT_SECONDS = 300.0
@@ -22,7 +25,10 @@ FEW_SECONDS = 5.0
 
 
 class Schedule:
-    """`next_step` and `next_time` are read at every step; the rest only when one of them is reached."""
+    """The schedule of a process that is alone; `RankSchedule` adds agreement with other ranks.
+
+    `next_step` and `next_time` are read at every step; the rest only when one of them is reached.
+    """
 
     def __init__(self, every: Interval | None) -> None:
         self._every = every
@@ -53,11 +59,22 @@ class Schedule:
     def is_due(self, step: int) -> bool:
         return self._requested or step >= self._due_step or monotonic() >= self._due_time
 
-    def is_wanted(self, ended: bool) -> bool:
-        """Tell whether other ranks have chosen the present safe point for a save."""
-        return False
+    def is_wanted_at_end(self, signals: Collection[int]) -> bool:
+        """Tell whether the end of a loop must be saved at once, given this process's pending signals."""
+        return bool(signals)
+
+    def agree(self, signals: Collection[int], ended: bool) -> Agreement:
+        """Settle the terms of the save that is due."""
+        return Agreement(None, set(signals), [])
+
+    def conclude(self, agreed: Agreement, outcome: Outcome, step: int, pause: float, ended: bool) -> Outcome:
+        """Plan the next save, and return how this one went for the run as a whole."""
+        if outcome != "postponed":
+            self.restart(step, pause)
+        return outcome
 
     def spend(self, seconds: float) -> None:
+        """Charge the time of a baseline or a snapshot that is not part of a save."""
         self._spent += seconds
 
     def affords(self, cost: float) -> bool:
@@ -78,6 +95,8 @@ class Schedule:
         )
         if wanted:
             self._parents, self._last_parent = self._parents + 1, now
+        elif debug.enabled:
+            debug.log(f"no snapshot of the outer loop at step {step}: {cost:.4f} s is too much for {seconds:.4f} s")
         return wanted
 
     def wants_end(self, cost: float, seconds: float) -> bool:

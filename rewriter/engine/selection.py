@@ -7,28 +7,33 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from rewriter import debug, messages, store
-from rewriter.distributed.parts import others_have_left, usable_links
-from rewriter.engine import restarts
+from rewriter.engine import chain, restarts
 from rewriter.engine.passing_over import PassedOver
 from rewriter.errors import DetrainError
+from rewriter.identity.change import Change
 from rewriter.identity.run import Identity, recorded
 from rewriter.outputs import start as files
+from rewriter.process import Process
 from rewriter.script.relaunch import Launch
-from rewriter.store import Checkpoint, LoopSnapshot, Run
+from rewriter.store import Checkpoint, LoopSnapshot, Run, names, retention
 from rewriter.workspace.project import checkpoint_folder, prepare_checkpoint_folder
 
 if TYPE_CHECKING:
-    from rewriter.process import Process
+    from rewriter.distributed.coordinator import Coordinator
 
 _PASSED_OVER = "_DETRAIN_PASSED_OVER"
 _THREADS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
 
 class RunSelector:
+    """Rank 0 compares this start with the unfinished runs, and takes the one that it continues, or makes a new one."""
+
     run: Run
 
-    def __init__(self, process: Process, launch: Launch) -> None:
+    def __init__(self, process: Process, launch: Launch, coordinator: Coordinator | None) -> None:
         self.process, self.launch = process, launch
+        self.coordinator = coordinator
+        """The other ranks that share the run, if there are any."""
         self.identity = Identity(process, launch)
         self.folder = checkpoint_folder(process.root)
         self.checkpoint: Checkpoint | None = None
@@ -39,28 +44,17 @@ class RunSelector:
         asked = process.settings.seed
         self.seed = int.from_bytes(os.urandom(4), "little") if asked == "random" else asked
         self._passed_over = os.environ.pop(_PASSED_OVER, "").split()
-        self._others = False
+        self._has_other_candidates = False
         self._needs_held = False
         """Whether a locked run that is being waited for is this job's own, so that no other will do."""
         self._waits = True
         self._recorded: dict[str, Any] = {}
         self._recorded_later: dict[str, Any] = {}
+        process.on_close(self._release)
 
-    def open(self) -> None:
-        """Pick an unfinished run of this very command and load its checkpoint, or else make a new run."""
-        note, follows_files = None, self.process.settings.outputs
-        if self.process.rank == 0:
-            if follows_files:
-                files.return_stranded(self.process, self.folder / "runs")
-            note = self._choose()
-            if follows_files:  # The other ranks are waiting to hear of the run, so none has begun its set-up.
-                source = self.checkpoint.run if self.checkpoint else self.run
-                asked = self.identity.inputs.asked(recorded(source.record))
-                files.roll_back(self.process, self.run, self.checkpoint, asked)
-        if self.process.coordinator:
-            self.process.coordinator.share(self)
-        self._apply_threads()
-        self._announce(note)
+    def _release(self) -> None:
+        if hasattr(self, "run"):
+            self.run.release()
 
     def can_relaunch(self) -> bool:
         return self.launch.is_ours and self.process.ranks == 1
@@ -68,12 +62,14 @@ class RunSelector:
     def _is_ours(self, run: Run) -> bool:
         return all(run.record.get(key) == self.identity.given.get(key) for key in ("script", "launched_by"))
 
-    def _choose(self) -> PassedOver | None:
+    def choose(self) -> PassedOver | None:
+        """Take a run and load its checkpoint, or else make a new run. Return why an unfinished one was not taken."""
         try:
             note = restarts.patiently(self._find, self.process.settings.wait)
         except restarts.GaveUp as error:
             if not isinstance(error.__cause__, restarts.Held) or self._needs_held:
                 raise
+            debug.swallowed()
             self._waits = False  # Its holder is alive after all.
             note = restarts.patiently(self._find, self.process.settings.wait)
         if not hasattr(self, "run"):
@@ -88,6 +84,7 @@ class RunSelector:
         resume = self.process.settings.resume
         vars(self).pop("run", None)
         self.checkpoint, self.snapshots, self.forced = None, [], False
+        debug.log(f"looking for a run in {self.folder}, with DETRAIN_RESUME={resume}")
         if resume == "never":
             return None
         ours = list(filter(self._is_ours, store.list_runs(self.folder, self._on_damage)))
@@ -120,6 +117,9 @@ class RunSelector:
             fitting.sort(key=Run.progress, reverse=True)
         else:
             fitting = self._best_first([run for run in same if not changes[run]])
+        for run in runs if debug.enabled else ():
+            verdict = changes.get(run) or identity.other_command(run.record) or "nothing that we compare has changed"
+            debug.log(f"{run.folder.name} is {'a' if run in fitting else 'no'} candidate: {verdict}")
         note, held = None, []
         for run in fitting:
             if not self._acquire(run):
@@ -127,7 +127,7 @@ class RunSelector:
                 note = PassedOver(run, f"another process is running the same command in {_short(run.folder)}")
             elif self._take(run, run.checkpoints(), trusted=False):
                 self.forced = force and self.checkpoint is not None
-                self._others = run is not fitting[-1]
+                self._has_other_candidates = run is not fitting[-1]
                 break
             else:
                 note = PassedOver(run, f"no checkpoint of {_short(run.folder)} is usable; its files are kept")
@@ -138,7 +138,7 @@ class RunSelector:
             for run in held:
                 self._wait_for(run)
             for run in changed:
-                self._refuse_restart(run, str(changes[run]))
+                self._refuse_restart(run, changes[run] or "")
         changed = sorted(filter(_has_our_format, changed), key=Run.progress, reverse=True)
         for checkpoint in changed[0].checkpoints()[:1] if changed else ():
             checkpoint.check_readable()  # While reads fail, what looks like a change may be one more failure.
@@ -175,7 +175,7 @@ class RunSelector:
         """Take the run's lock. Raises `Held` where the holder is this job's own earlier start."""
         run.check_format()
         try:
-            taken = run.acquire(self.process.rank) and others_have_left(run)
+            taken = run.acquire(self.process.rank) and restarts.others_have_left(run)
         except OSError:
             debug.swallowed()
             return True  # A read-only run can be resumed; the failure to save is reported when it comes.
@@ -203,7 +203,8 @@ class RunSelector:
             except store.Damaged as error:
                 self.process.warn("damaged", f"{error}; trying the checkpoint before")
                 continue
-            usable = usable_links(checkpoint, rejected)
+            usable = chain.usable_length(checkpoint, rejected)
+            debug.log(f"{usable} of the {len(snapshots)} snapshots in {checkpoint.path.name} are usable")
             if usable:
                 self.checkpoint, self.snapshots = checkpoint, snapshots[:usable]
                 break
@@ -213,6 +214,7 @@ class RunSelector:
             run.release()
             return False
         self.run, self.seed = run, run.record["seed"]
+        debug.log(f"taking {run.folder.name}, with {self.checkpoint.path.name if self.checkpoint else 'no checkpoint'}")
         self.process.remembered.update(run.record.get("remembered", {}))
         return True
 
@@ -262,19 +264,58 @@ class RunSelector:
             )
             self.run = store.plan_run(self.folder, record)
 
-    def _apply_threads(self) -> None:
+    def share(self) -> None:
+        """Rank 0 has chosen the run and the checkpoint; the others take the same."""
+        if self.coordinator:
+            own = None if self.process.rank else self._describe_choice()
+            choice = self.coordinator.exchange(own, "choosing the run", patient=True)[0]
+            self.coordinator.count_from(choice["number"])
+            if self.process.rank:
+                self._adopt(choice)
+
+    def _describe_choice(self) -> dict[str, Any]:
+        run, checkpoint = self.run, self.checkpoint
+        if checkpoint and checkpoint.run.folder == run.folder:
+            with debug.suppress(OSError):  # Here, since no rank can be writing yet.
+                retention.set_aside(run.folder / names.FOLDER, checkpoint.number)
+        return {
+            "run": [run.folder.name, run.record, run.created],
+            "checkpoint": checkpoint and os.path.relpath(checkpoint.path, self.folder),
+            "rejected": checkpoint and checkpoint.run.record.get("rejected", []),
+            "number": store.next_number(run),
+            "seed": self.seed,
+            "forced": self.forced,
+        }
+
+    def _adopt(self, choice: dict[str, Any]) -> None:
+        rank, (name, record, created) = self.process.rank, choice["run"]
+        self.run = Run(self.folder / "runs" / name, record, created)
+        self.seed, self.forced, self.checkpoint = choice["seed"], choice["forced"], None
+        if not self.run.acquire(rank):
+            raise DetrainError(f"another process is rank {rank} of {self.run.folder}; stop it, and start again")
+
+        def load() -> tuple[Checkpoint, list[LoopSnapshot]]:
+            found = store.open_checkpoint(Path(self.folder, choice["checkpoint"]))
+            return found, found.load(rank, check_all_ranks=False)  # Rank 0 has checked them all.
+
+        if choice["checkpoint"]:
+            self.checkpoint, snapshots = restarts.patiently(load, self.process.settings.wait)
+            self.snapshots = snapshots[: chain.usable_length(self.checkpoint, choice["rejected"])]
+            self.process.remembered.update(self.checkpoint.run.record.get("remembered", {}))
+
+    def apply_threads(self) -> None:
         """The number of compute threads changes the bits, and defaults to the cores at hand."""
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         default = os.environ.get(_THREADS[0], str(cores))
         for name, now in {name: os.environ.get(name, default) for name in _THREADS}.items():
             if (first := self.process.remember(name, now)) != now:
-                os.environ[name] = first
+                self.process.patcher.setitem(os.environ, name, first)
 
-    def _announce(self, note: PassedOver | None) -> None:
+    def announce(self, note: PassedOver | None) -> None:
         if self.process.rank == 0:
-            selector = f"resuming from step {self.snapshots[-1].meta['step']}" if self.snapshots else "new run"
+            start = f"resuming from step {self.snapshots[-1].meta['step']}" if self.snapshots else "new run"
             where = f"saving to {_short(self.run.folder)}" if self.saves else "saving nothing"
-            messages.say(f"{selector}, seed {self.seed}, {where}")
+            messages.say(f"{start}, seed {self.seed}, {where}")
             if note and self.snapshots:
                 messages.say(note.reason)
             elif note:
@@ -283,7 +324,7 @@ class RunSelector:
                 messages.say(f"the edits to {messages.some(edited, 3)} cannot have changed the steps so far")
 
     def _remedy(self, run: Run, change: str = "") -> str:
-        if "number of ranks" in change or not self.identity.has_same_ranks(run.record):
+        if (isinstance(change, Change) and change.cause == "ranks") or not self.identity.has_same_ranks(run.record):
             return f"{run.record.get('ranks')} ranks"
         remedy = f"DETRAIN_RESUME={_short(run.folder)}"  # `force` would pick the new run, once that is further.
         if variable := self.identity.rotated_secret(run.record):
@@ -302,13 +343,21 @@ class RunSelector:
         """Return a change that shows only now that set-up has run."""
         self.identity.end_set_up()
         if self.checkpoint and self.checkpoint.ranks != self.process.ranks:
-            return f"the number of ranks changed from {self.checkpoint.ranks} to {self.process.ranks}"
+            return other_ranks(self.checkpoint.ranks, self.process.ranks)
         if not self.checkpoint or self.forced:
             return None
         is_written = files.History(self.run, self.process.root).is_written
         return self.identity.inputs.change(recorded(self.run.record), is_written)
 
+    def has_changed(self) -> bool:
+        """Tell whether the checkpoint was made with other code, arguments or inputs."""
+        if self.checkpoint is None:
+            return False
+        identity, record = self.identity, self.checkpoint.run.record
+        return bool(identity.other_command(record) or identity.change(record) or not identity.has_same_files(record))
+
     def abandon(self, reason: str) -> None:
+        """Leave the chosen run as it is, before any of it has been restored, and go on with another."""
         old = self.run
         if self.forced:
             raise messages.stop(f"the checkpoint cannot be forced on this script: {reason}")
@@ -317,14 +366,13 @@ class RunSelector:
             PassedOver(old, reason, self._remedy(old, reason)).tell()
         again = [observer.abandoned() for observer in self.process.observers]
         old.release()
-        if (any(again) or self._others) and self.can_relaunch():
+        if (any(again) or self._has_other_candidates) and self.can_relaunch():
             self.pass_over()
         self.checkpoint = None
         if self.process.rank == 0:
             self._create()
-        if self.process.coordinator:
-            self.process.coordinator.share(self)
-        self._announce(None)
+        self.share()
+        self.announce(None)
         for observer in self.process.observers:
             observer.opened(self.run, None)
 
@@ -358,6 +406,7 @@ class RunSelector:
             self._recorded = fields
 
     def reject(self, snapshot: LoopSnapshot) -> None:
+        """Record that no resume may use this snapshot, or any that follows it."""
         source = self.checkpoint.run if self.checkpoint else self.run
         try:
             source.update(rejected=[*source.record.get("rejected", []), snapshot.id])
@@ -369,6 +418,10 @@ class RunSelector:
     def finish(self) -> None:
         if self.process.rank == 0:
             self.run.update(state="finished")
+
+
+def other_ranks(before: int, now: int) -> Change:
+    return Change("ranks", f"the number of ranks changed from {before} to {now}")
 
 
 def _has_our_format(run: Run) -> bool:

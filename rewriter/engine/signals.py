@@ -5,41 +5,58 @@ Our handler stays installed whatever the script does: `signal.signal` only notes
 
 from __future__ import annotations
 
+import math
 import os
 import signal
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from time import monotonic
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
-from rewriter.script import relaunch
-
-if TYPE_CHECKING:
-    from rewriter.engine.session import Session
+from rewriter import debug
+from rewriter.engine.schedule import Schedule
+from rewriter.process import Process
+from rewriter.script import relaunch, stack
 
 # Schedulers give notice by these, so a script that handles one is about to stop or to requeue itself.
 _NOTICES = tuple(getattr(signal, name) for name in ("SIGUSR1", "SIGUSR2") if hasattr(signal, name))
-_BUSY_IN = ("rewriter.engine.loops", "rewriter.engine.session", __name__)
+_BUSY_IN = {f"rewriter.engine.{name}" for name in ("driver", "loops", "resume", "save", "session", "signals")}
+_DISTRUST_SECONDS = 60.0
 _NUDGE_SECONDS = 0.2
 _DEADLINE_SECONDS = 15.0
 """How long a signal waits for a safe point. Schedulers kill about 30 s after it, and a write may be needed first."""
 
 
+class _Session(Protocol):
+    @property
+    def active(self) -> Sized: ...
+    @property
+    def schedule(self) -> Schedule: ...
+    def is_training(self, frame: FrameType | None) -> bool: ...
+    def save_overdue(self) -> bool: ...
+    def wait(self) -> None: ...
+    def close(self, finished: bool) -> None: ...
+
+
 class Signals:
-    def __init__(self, session: Session) -> None:
-        self._session = session
+    def __init__(self, process: Process, session: _Session) -> None:
+        self._process, self._session = process, session
         self._set = signal.signal
         self._theirs: dict[int, Any] = {}
         self._installed = False
         self._calm = threading.Event()
         self._nudger: threading.Thread | None = None
         self.pending: list[int] = []
+        """The signals that are being held back."""
         self.stopped = False
         """SIGTERM or Ctrl-C came while training, so the run is not finished however the script ends."""
         self.noticed = False
+        """A held signal came during the present outermost loop, which may have been cut short by it."""
         self.has_reached_script = False
         """A signal to stop was passed on to the script, whose course is from then on not that of an unbroken run."""
+        self.distrusted_until = 0.0
+        """Until this time the state may hold a flag by which a handler stops the training, and must not be saved."""
         self._deadline = 0.0
 
     def install(self) -> None:
@@ -49,11 +66,13 @@ class Signals:
         for number in (signal.SIGTERM, signal.SIGINT, *_NOTICES):
             self._theirs[number] = signal.getsignal(number)
             self._take(number, self._theirs[number])
-        patcher = self._session.process.patcher
+        patcher = self._process.patcher
+        patcher.on_undo(self.uninstall)
         patcher.wrap(signal, "signal", self._signal)
         patcher.wrap(signal, "getsignal", self._getsignal)
 
     def uninstall(self) -> None:
+        """Put the script's own handlers in force."""
         if self._installed:
             self._installed = False
             for number, handler in self._theirs.items():
@@ -82,19 +101,20 @@ class Signals:
             self.stopped |= training
             self.has_reached_script |= training
             if training and self._theirs[number] is not signal.default_int_handler:
-                self._session.distrust(self._theirs[number])
+                self._distrust(self._theirs[number])
             self._theirs[number](number, frame)
             return
         self.note(number, training)
-        is_overdue = training and monotonic() > self._deadline and not _is_ours(frame)
+        is_overdue = training and monotonic() > self._deadline and not _is_engine_busy(frame)
         if is_overdue:
             self._deadline = monotonic() + _DEADLINE_SECONDS
-        if not training or (is_overdue and self._session.save_what_there_is()):
+        if not training or (is_overdue and self._session.save_overdue()):
             self.deliver(frame)
 
     def note(self, number: int, training: bool = True) -> None:
         """Take note of a signal, which may also have come to another rank."""
         if number not in self.pending:
+            debug.log(f"signal {number} came {'while' if training else 'outside'} training")
             self.pending.append(number)
             self._deadline = monotonic() + _DEADLINE_SECONDS
         if training:
@@ -123,10 +143,18 @@ class Signals:
             handler = self._theirs.get(number, signal.SIG_DFL)
             if callable(handler):
                 self.has_reached_script |= self.noticed
-                self._session.distrust(handler)
+                self._distrust(handler)
                 handler(number, frame)
             elif handler != signal.SIG_IGN:
                 self._die(number)
+
+    def _distrust(self, handler: Any) -> None:
+        """A handler may set a flag that stops the training. Saved, that flag would stop the resumed run too."""
+        code = getattr(getattr(handler, "func", handler), "__code__", None)
+        if code is None or not self._process.project.owns(code.co_filename):
+            self.distrusted_until = max(self.distrusted_until, monotonic() + _DISTRUST_SECONDS)
+        elif self._session.active:
+            self.distrusted_until = math.inf
 
     def _die(self, number: int) -> None:
         self._set(number, signal.SIG_IGN)
@@ -138,8 +166,6 @@ class Signals:
         os._exit(128 + number)  # The first process of a container is not ended by a signal that it does not handle.
 
 
-def _is_ours(frame: FrameType | None) -> bool:
+def _is_engine_busy(frame: FrameType | None) -> bool:
     """Tell whether a signal has interrupted a save or a restore, which must be left to finish."""
-    while frame is not None and frame.f_globals.get("__name__") not in _BUSY_IN:
-        frame = frame.f_back
-    return frame is not None
+    return frame is not None and any(stack.module_of(each) in _BUSY_IN for each in stack.frames(frame))

@@ -5,46 +5,85 @@ from __future__ import annotations
 import types
 from collections import deque
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rewriter import debug
 from rewriter.engine import variables
+from rewriter.engine.loops import Loop, LoopStack
 from rewriter.identity.run import digest
+from rewriter.process import Process
 from rewriter.state.baseline import Node
 from rewriter.state.handler import Unsavable
 from rewriter.state.registry import HandlerRegistry
-
-if TYPE_CHECKING:
-    from rewriter.engine.loops import Loop
 
 ITERATOR = "@iterator"
 """The root that holds a `for` loop's own iterator."""
 
 
-def review(loop: Loop, problems: list[tuple[Node, Any, str]]) -> str | None:
-    """Warn of what is lost. If the loop's iterator must be replayed, return evidence of the place that it is at."""
-    if not problems:
-        return None
-    session = loop.session
-    own = driven(loop)
-    outer = {key for other in session.active if other is not loop for key in driven(other)}
-    for node, obj, reason in problems:
-        variable = node.lineage()[0]
-        topic = (variable.key, type(obj), reason)
-        if id(obj) in own or id(obj) in outer or topic in session.reviewed:
-            continue
-        session.reviewed.add(topic)
-        holder = node if not _is_scratch(loop, variable) else _other_holder(loop, obj)
-        if holder is not None:
-            session.process.warn(
-                "unsaved", f"{_describe(loop, holder)} cannot be saved: {reason}; a resume may not be exact"
-            )
-    return evidence(loop) if any(id(obj) in own for _, obj, _ in problems) else None
+class Reviewer:
+    def __init__(self, process: Process, loops: LoopStack) -> None:
+        self._process, self._loops = process, loops
+        self._reviewed: set[object] = set()
+
+    def review(self, loop: Loop, problems: list[tuple[Node, Any, str]]) -> str | None:
+        """Warn, once, of what is lost. If the loop's iterator must be replayed, return `evidence` of its place."""
+        if not problems:
+            return None
+        handlers = self._process.handlers
+        own = driven(handlers, loop)
+        outer = {key for other in self._loops.active if other is not loop for key in driven(handlers, other)}
+        for node, obj, reason in problems:
+            variable = node.lineage()[0]
+            topic = (variable.key, type(obj), reason)
+            if id(obj) in own or id(obj) in outer or topic in self._reviewed:
+                continue
+            self._reviewed.add(topic)
+            if holder := self._other_holder(loop, obj) if self._is_scratch(variable) else node:
+                self._process.warn(
+                    "unsaved", f"{self._describe(loop, holder)} cannot be saved: {reason}; a resume may not be exact"
+                )
+            else:
+                debug.log(f"`{node.path()}` cannot be saved, but each iteration assigns it anew: {reason}")
+        return evidence(handlers, loop) if any(id(obj) in own for _, obj, _ in problems) else None
+
+    def _is_scratch(self, variable: Node) -> bool:
+        project = self._process.project
+        file, scope = variables.scope_of(project, variable.parent and variable.parent.get())
+        lines = [each.line for each in self._loops.active if each.frame.f_code.co_filename == file]
+        return variables.is_scratch(scope, str(variable.key), lines)
+
+    def _other_holder(self, loop: Loop, wanted: Any) -> Node | None:
+        """Find a way to an object that does not go through a variable which is assigned anew in each iteration."""
+        handlers = self._process.handlers
+        assert loop.baseline
+
+        def children(holder: Node) -> Iterator[Node]:
+            for key, part in _parts(handlers, holder.get()).items() if holder.parent else loop.roots.items():
+                if id(part) not in seen and (handler := handlers.of(part)):
+                    child = Node(part, handler, holder, key)
+                    if not (
+                        holder.parent and holder.is_scope() and (not isinstance(key, str) or self._is_scratch(child))
+                    ):
+                        seen[id(part)] = child
+                        yield child
+
+        seen: dict[int, Node] = {}
+        waiting = deque([loop.baseline.root])
+        while waiting and id(wanted) not in seen:
+            waiting += children(waiting.popleft())
+        return seen.get(id(wanted))
+
+    def _describe(self, loop: Loop, node: Node) -> str:
+        project, variable = self._process.project, node.lineage()[0]
+        file, scope = variables.scope_of(project, variable.parent and variable.parent.get())
+        line = variables.line_of(scope, str(variable.key))
+        place = f"{project.relative(file)}:{line}" if line else f"{loop.file}:{loop.line}"
+        return f"`{node.path().removeprefix('@')}` at {place}"
 
 
-def driven(loop: Loop) -> dict[int, Any]:
+def driven(handlers: HandlerRegistry, loop: Loop) -> dict[int, Any]:
     """Return, by id, the iterators that move when the loop's own does."""
-    return sources(loop.session.process.handlers, loop.roots.get(ITERATOR))
+    return sources(handlers, loop.roots.get(ITERATOR))
 
 
 def sources(handlers: HandlerRegistry, iterator: Any) -> dict[int, Any]:
@@ -63,10 +102,9 @@ def sources(handlers: HandlerRegistry, iterator: Any) -> dict[int, Any]:
     return found
 
 
-def evidence(loop: Loop) -> str:
+def evidence(handlers: HandlerRegistry, loop: Loop) -> str:
     """Digest what the loop last took from a source that we cannot see into: its own word, or a generator's text."""
-    handlers = loop.session.process.handlers
-    iterators = driven(loop).values()
+    iterators = driven(handlers, loop).values()
     generators = [obj for obj in iterators if type(obj) is types.GeneratorType]
     texts = [part for obj in generators for part in _parts(handlers, obj).values() if type(part) in (str, bytes)]
     texts += filter(None, (handler.last_item(obj) for obj in iterators if (handler := handlers.of(obj))))
@@ -82,38 +120,3 @@ def _parts(handlers: HandlerRegistry, obj: Any) -> dict[Any, Any]:
     with debug.suppress(Unsavable):
         return handler.read(obj) if handler else {}
     return {}
-
-
-def _is_scratch(loop: Loop, variable: Node) -> bool:
-    project = loop.session.process.project
-    file, scope = variables.scope_of(project, variable.parent and variable.parent.get())
-    lines = [each.line for each in loop.session.active if each.frame.f_code.co_filename == file]
-    return variables.is_scratch(scope, str(variable.key), lines)
-
-
-def _other_holder(loop: Loop, wanted: Any) -> Node | None:
-    """Find a way to an object that does not go through a variable which is assigned anew in each iteration."""
-    handlers = loop.session.process.handlers
-    assert loop.baseline
-
-    def children(holder: Node) -> Iterator[Node]:
-        for key, part in _parts(handlers, holder.get()).items() if holder.parent else loop.roots.items():
-            if id(part) not in seen and (handler := handlers.of(part)):
-                child = Node(part, handler, holder, key)
-                if not (holder.parent and holder.is_scope() and (not isinstance(key, str) or _is_scratch(loop, child))):
-                    seen[id(part)] = child
-                    yield child
-
-    seen: dict[int, Node] = {}
-    waiting = deque([loop.baseline.root])
-    while waiting and id(wanted) not in seen:
-        waiting += children(waiting.popleft())
-    return seen.get(id(wanted))
-
-
-def _describe(loop: Loop, node: Node) -> str:
-    project, variable = loop.session.process.project, node.lineage()[0]
-    file, scope = variables.scope_of(project, variable.parent and variable.parent.get())
-    line = variables.line_of(scope, str(variable.key))
-    place = f"{project.relative(file)}:{line}" if line else f"{loop.file}:{loop.line}"
-    return f"`{node.path().removeprefix('@')}` at {place}"

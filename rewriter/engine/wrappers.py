@@ -1,4 +1,4 @@
-"""What the calls in the user's file do: they turn a `for`, a `while` or a `fit` into a `Loop`."""
+"""What the calls in the user's file do: they turn a `for`, a `while` or a `fit` into calls of a loop driver."""
 
 from __future__ import annotations
 
@@ -13,10 +13,10 @@ from typing import Any, TypeVar
 
 from rewriter import messages
 from rewriter.engine import ending, exits
-from rewriter.engine.loops import Loop
-from rewriter.engine.session import Session
-from rewriter.engine.unsavable import ITERATOR
+from rewriter.engine.driver import StatementDriver, enter_loop
+from rewriter.engine.session import Session, session_of
 from rewriter.process import Current
+from rewriter.script import calls, stack
 from rewriter.state.handler import Inexact
 
 T = TypeVar("T")
@@ -28,7 +28,7 @@ def loop(iterable: T) -> T:
     """Wrap the iterable of a training loop."""
     frame = sys._getframe(1)
     session = Current.process and Current.process.session
-    if session and session.active and _needs_only_counting(session, frame):
+    if isinstance(session, Session) and session.active and _needs_only_counting(session, frame):
         return _count(session, frame, iterable)  # type: ignore[return-value]
     session = _session_for(frame)
     return iterable if session is None else _iterate(session, frame, iterable)  # type: ignore[return-value]
@@ -38,27 +38,28 @@ def loop_while(test: object) -> object:
     """Wrap the test of a training loop."""
     frame = sys._getframe(1)
     session = Current.process and Current.process.session
-    if session and session.active:
+    if isinstance(session, Session) and session.active:
         last = session.active[-1]
-        if last.frame is frame and frame.f_lasti in last.offsets:
-            return _turn(last, test)
+        if last.frame is frame and (after_iteration := last.tests.get(frame.f_lasti)):
+            return after_iteration(test)
     session = _session_for(frame)
     if session is None:
         return test
     for known in session.active:
         if known.frame is frame and known.lines and known.line == frame.f_lineno:
-            known.offsets.add(frame.f_lasti)
-            return _turn(known, test)
-    return _enter_while(session, frame, bool(test))
+            # Python compiles a second copy of the test, at the loop's foot.
+            after_iteration = known.tests[frame.f_lasti] = next(iter(known.tests.values()))
+            return after_iteration(test)
+    return bool(test) and _enter_while(session, frame)
 
 
 def loop_exit() -> None:
     """Stand before a `break` or a `return` that leaves a training loop."""
     session = Current.process and Current.process.session
-    if session and session.active and session.active[-1].baseline:
+    if isinstance(session, Session) and session.active and session.active[-1].baseline:
         frame = sys._getframe(1)
         if current := next((each for each in reversed(session.active) if each.frame is frame), None):
-            exits.before_exit(current)
+            exits.before_exit(StatementDriver(session, current))
 
 
 def fit(method: T) -> T:
@@ -92,7 +93,7 @@ def _session_for(frame: FrameType) -> Session | None:
         return None
     if any(is_tracing() for is_tracing in process.tracing):
         return None
-    session = process.session
+    session = session_of(process)
     if session is None:
         if not process.child:
             return None  # A rank that could not meet the others, and has said so.
@@ -111,11 +112,9 @@ def _session_for(frame: FrameType) -> Session | None:
     return None
 
 
-def _is_fetching(frame: FrameType | None) -> bool:
+def _is_fetching(frame: FrameType) -> bool:
     """Tell whether this code was called to make an item for one of our loops."""
-    while frame is not None and frame.f_code is not _iterate.__code__:
-        frame = frame.f_back
-    return frame is not None
+    return stack.running(_iterate.__code__, frame) is not None
 
 
 def _needs_only_counting(session: Session, frame: FrameType) -> bool:
@@ -124,9 +123,9 @@ def _needs_only_counting(session: Session, frame: FrameType) -> bool:
     return not (
         outer.covered
         or (outer.lines and (outer.frame is not frame or frame.f_lineno not in outer.lines))  # It may have been left.
-        or process.coordinator
-        or session.schedule.watched
-        or session.restoring
+        or session.selector.coordinator
+        or session.saver.schedule.watched
+        or session.resumer.restoring
         or frame.f_code.co_flags & _SUSPENDS
         or threading.get_ident() != threading.main_thread().ident
         or (process.tracing and any(is_tracing() for is_tracing in process.tracing))
@@ -134,8 +133,9 @@ def _needs_only_counting(session: Session, frame: FrameType) -> bool:
 
 
 def _count(session: Session, frame: FrameType, iterable: Any) -> Iterator[Any]:
-    outer, check, first = session.active[-1], session.check, True
-    iterator, late_from = iter(iterable), session.late_from()
+    """Run a loop that cannot be saved, and only count its steps, unless it runs so long that it becomes a late one."""
+    loops, outer, check, first = session.loops, session.active[-1], session.check, True
+    iterator, late_from = iter(iterable), session.saver.late_from()
     del iterable
     while (item := next(iterator, _NOTHING)) is not _NOTHING:
         outer.entered += first
@@ -143,10 +143,10 @@ def _count(session: Session, frame: FrameType, iterable: Any) -> Iterator[Any]:
         try:
             yield item
         finally:
-            session.step += entered == outer.entered
-        if session.step >= check.next_step and entered == outer.entered:
+            loops.step += entered == outer.entered
+        if loops.step >= check.next_step and entered == outer.entered:
             check.look()
-        if monotonic() >= late_from and session.takes_up_late():
+        if monotonic() >= late_from and session.saver.wants_late_loop():
             del item
             yield from _iterate(session, frame, iterator, late=True)
             return
@@ -155,62 +155,67 @@ def _count(session: Session, frame: FrameType, iterable: Any) -> Iterator[Any]:
 def _iterate(session: Session, frame: FrameType, iterable: Any, late: bool = False) -> Iterator[Any]:
     """With `late`, `iterable` is the iterator of a loop that has run unsaved so far."""
     extent = None if late else _extent(iterable)
-    roots = {ITERATOR: iterable if late else iter(iterable)}
-    del iterable
+    iterator = iterable if late else iter(iterable)
     # The baseline is taken with the first item in hand. By then a sampler has drawn its order and a generator has
-    # started, so what they made is named, and need not be saved.
-    held = [next(roots[ITERATOR], _NOTHING)]
+    # started, so what they made is part of it, and need not be saved.
+    held = [next(iterator, _NOTHING)]
+    del iterable
     if held[0] is _NOTHING:
         return
-    current, is_leaving_later = session.enter(roots, extent, frame, late), False
+    driver = StatementDriver(session, enter_loop(session, {}, extent, iterator, frame=frame, late=late))
+    is_leaving_later = False
+    del iterator  # A restore may replace it.
 
     def replay(count: int) -> None:
-        _replay(roots[ITERATOR], count)
+        _replay(driver.iterator, count)
+
+    def fetch() -> bool:
+        held[0] = next(driver.iterator, _NOTHING)
+        return held[0] is not _NOTHING
 
     try:
-        current.begin()
-        if current.saved_exit and current.saved:
-            exits.jump_out(current, lambda: current.restore(replay))
+        if exits.jump_out(driver, replay):
             yield held.pop()
-        elif current.saved is not None:
-            ended = current.saved_end
-            longer = session.forced and ended and not current.saved_exit and _may_be_longer(current, extent)
-            current.restore(replay, own_place=longer)
-            if longer:
-                current.take_snapshot(None)  # The place before the next item, should there be one.
-            held = [_NOTHING if ended and not longer else next(roots[ITERATOR], _NOTHING)]
-            if ended and held[0] is not _NOTHING:
-                session.reopen(current)
-        else:
-            current.restore()
-        tick = current.tick
-        if held and held[0] is not _NOTHING:
+            driver.end()
+            return
+        is_longer = _may_be_longer(driver, extent)
+        if not driver.restore(replay, fetch if is_longer else None, is_longer=is_longer):
+            return
+        if driver.saved is None or is_longer or fetch():
+            step = driver.step
             yield held.pop()  # The first batch must not stay alive for the whole loop.
-            tick()
-            iterator, may_be_late = roots[ITERATOR], current.baseline is None
-            while not (may_be_late and current.is_outgrown()):
+            step()
+            iterator, may_be_late = driver.iterator, driver.loop.baseline is None
+            while not (may_be_late and driver.is_outgrown()):
                 if (item := next(iterator, _NOTHING)) is _NOTHING:  # `for` would call `__iter__` a second time.
                     break
                 yield item
-                tick()
+                step()
             else:
-                current.end()
+                driver.end()
                 yield from _iterate(session, frame, iterator, late=True)
                 return
-        current.end()
+        driver.end()
     except GeneratorExit:
         session.left_by_error = not ending.is_leaving(frame)
-        is_leaving_later = not session.left_by_error and current.baseline is not None and exits.after_break(current)
+        is_leaving_later = not session.left_by_error and driver.loop.baseline is not None and exits.after_break(driver)
         raise
     finally:
         if not is_leaving_later:
-            current.leave()
+            driver.leave()
 
 
-def _may_be_longer(current: Loop, extent: str | None) -> bool:
-    """An outermost loop of unknown length is tried; for an inner one that would load a whole epoch."""
-    assert current.target
-    return current.target.mark["extent"] != extent or (extent is None and current.parent is current.session.top)
+def _may_be_longer(driver: StatementDriver, extent: str | None) -> bool:
+    """Tell whether a forced resume should look for more items in a loop that had run out of them.
+
+    An outermost loop of unknown length is tried; for an inner one that would load a whole epoch.
+    """
+    is_unknown = extent is None and driver.loop.outer is None
+    return _may_go_on(driver) and (driver.has_other_extent or is_unknown)
+
+
+def _may_go_on(driver: StatementDriver) -> bool:
+    return driver.forced and driver.had_ended and not driver.had_exited
 
 
 def _replay(iterator: Iterator[Any], count: int) -> None:
@@ -233,46 +238,31 @@ def _extent(iterable: Any) -> str | None:
     return None
 
 
-def _enter_while(session: Session, frame: FrameType, going: bool, late: bool = False) -> bool:
-    if not going:
-        return False
-    current = session.enter({}, None, frame, late)
+def _enter_while(session: Session, frame: FrameType, late: bool = False) -> bool:
+    """The loop's test has held for the first time. Return whether to run its body."""
     statement = session.process.project.while_at(frame.f_code.co_filename, frame.f_lineno)
-    current.lines = (
-        range(statement.lineno, (statement.body[-1].end_lineno or 0) + 1) if statement else range(sys.maxsize)
-    )
-    current.offsets.add(frame.f_lasti)
-    current.begin()
-    if current.saved_exit and current.saved:
-        exits.jump_out(current, current.restore)
+    lines = range(statement.lineno, (statement.body[-1].end_lineno or 0) + 1) if statement else range(sys.maxsize)
+    driver = StatementDriver(session, enter_loop(session, {}, frame=frame, lines=lines, late=late))
+    step, may_be_late = driver.step, driver.loop.baseline is None
+
+    def after_iteration(test: object) -> bool:
+        if not test:
+            driver.end(count_iteration=True)
+            return False
+        step()
+        if may_be_late and driver.is_outgrown():
+            driver.end()
+            return _enter_while(session, frame, late=True)
         return True
-    ended, may_be_longer = current.saved_end, session.forced and not current.saved_exit
-    current.restore()
-    if ended and may_be_longer and statement and _test_again(statement, frame):
-        session.reopen(current)
-    elif ended:
-        current.end()
-        return False
-    return True
+
+    def goes_on() -> bool:
+        return _may_go_on(driver) and statement is not None and _test_again(statement, frame)
+
+    driver.loop.tests[frame.f_lasti] = after_iteration
+    return exits.jump_out(driver) or driver.restore(goes_on=goes_on)
 
 
 def _test_again(statement: ast.While, frame: FrameType) -> bool:
     """Evaluate a finished loop's test in the restored state, since its limit may have been raised."""
-    test = statement.test
-    if isinstance(test, ast.Call) and isinstance(test.func, ast.Attribute) and test.func.attr == "loop_while":
-        test = test.args[0]
-    code = compile(ast.Expression(test), frame.f_code.co_filename, "eval")
+    code = compile(ast.Expression(calls.unwrapped(statement.test)), frame.f_code.co_filename, "eval")
     return bool(eval(code, {**frame.f_globals, **frame.f_locals}))
-
-
-def _turn(current: Loop, test: object) -> bool:
-    if test:
-        current.tick()
-        if current.baseline is None and current.is_outgrown():
-            current.end()
-            return _enter_while(current.session, current.frame, True, late=True)
-        return True
-    current.count += 1
-    current.session.step += not current.entered
-    current.end()
-    return False

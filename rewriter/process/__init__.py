@@ -42,8 +42,6 @@ class Process:
         self.settings, self.root = settings, root
         self.project = Project(root, script)
         self.rank, self.ranks = 0, 1
-        self.coordinator: Any = None
-        """Going away: use `session.has_peers` and `session.exchange`."""
         self.seed = 0
         self.entropy = Entropy(0)
         self.patcher = Patcher()

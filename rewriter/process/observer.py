@@ -5,7 +5,7 @@ An `Observer` is told of events. `RunView` and `LoopView` are all that may be us
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import FrameType
 from typing import Any, NoReturn, Protocol
 
@@ -70,6 +70,10 @@ class RunView(Protocol):
     @property
     def run(self) -> Run:
         """The run's folder and record."""
+
+    @property
+    def resumed_from(self) -> Checkpoint | None:
+        """The checkpoint that this start goes on from. Until the first loop it may yet be abandoned."""
 
     @property
     def step(self) -> int:
@@ -166,6 +170,10 @@ class Observer:
 
     def stepped(self, loop: LoopView) -> None:
         """A step is done. Overriding this takes every step off the fast path."""
+
+    def saving(self, number: int) -> Callable[[], None] | None:
+        """A checkpoint is about to go to the writer. Return a job for the writer's thread to do before it commits."""
+        return None
 
     def saved(self, number: int, step: int, pause_seconds: float) -> None:
         """A checkpoint was handed to the writer."""

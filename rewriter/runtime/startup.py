@@ -1,81 +1,66 @@
-"""From the first line of the script to an open run."""
+"""Open and close a run. A script opens one through `start`; a notebook may open and close many in one process."""
 
 from __future__ import annotations
 
-import importlib
 import os
-from pathlib import Path
 from types import FrameType
 
-from rewriter import messages, outputs, record
+from rewriter import debug, messages, outputs, record
 from rewriter.determinism import pools, readings, seeding
-from rewriter.distributed import joining, spawned
-from rewriter.distributed.rank_info import RankInfo
-from rewriter.engine import ending
-from rewriter.engine.selection import RunSelector
-from rewriter.engine.session import Session
+from rewriter.engine import ranks, resume, spawned
+from rewriter.engine.ending import Ending
+from rewriter.engine.session import Session, session_of
 from rewriter.errors import DetrainError
 from rewriter.process import Current, Process
-from rewriter.runtime.header import fix_hash_seed, script_of
+from rewriter.script import stack
 from rewriter.script.relaunch import Launch
-from rewriter.workspace.project import find_root
-from rewriter.workspace.settings import load_settings
 
 
-def start_in(
-    frame: FrameType, name: str, *, seed: int | str | None = None, every: str | None = None, saves: bool = True
-) -> None:
-    if Current.process or Current.disabled:
-        return
-    script = script_of(frame)
-    root = find_root(Path(script))
-    try:
-        settings = load_settings(root, seed=seed, every=every)
-        Current.disabled = settings.disable
-        child = name == "__mp_main__" or seeding.STREAM in os.environ
-        if settings.disable or not (name == "__main__" or child or settings.run):
-            return
-        if settings.trace:
-            Current.disabled = True
-            if not child:
-                importlib.import_module("rewriter.diagnose.tracing.inplace").begin(frame)
-            return
-        process, launch = Process(settings, root, script), Launch(frame)
-        process.child = child
-        if child:
-            seeding.install(process, 0 if settings.seed == "random" else settings.seed)
-            pools.install(process)
-            readings.install(process)
-        else:
-            if not fix_hash_seed(launch, settings.seed):
-                process.warn(
-                    "hash-seed",
-                    "the order of sets will differ between runs; start Python with PYTHONHASHSEED=0 to fix it",
-                )
-            if joining.at_start(process):
-                _open(process, launch, frame, saves)
-            else:
-                seeding.install(
-                    process, int.from_bytes(os.urandom(4), "little") if settings.seed == "random" else settings.seed
-                )
-                pools.install(process)
-    except DetrainError as error:
-        raise messages.stop(error) from None
+def seed_child(process: Process) -> None:
+    """A process that the script started through multiprocessing is made deterministic, and has no run."""
+    process.child = True
+    seeding.install(process, 0 if process.settings.seed == "random" else process.settings.seed)
+    pools.install(process)
+    readings.install(process)
     Current.process = process
 
 
-def _open(process: Process, launch: Launch, frame: FrameType, saves: bool) -> None:
-    selector = RunSelector(process, launch)
+def open_run(process: Process, launch: Launch, *, saves: bool = True, main: FrameType | None = None) -> None:
+    """Choose a run for a new `Process`, seed it, and follow the script until `close_run`.
+
+    `Launch(None)` says that the process must never be started again. Given the script's top-level frame as `main`,
+    the run ends when the interpreter exits. If opening fails, nothing stays installed.
+    """
+    if Current.process:
+        raise DetrainError("a run is open in this process already; close it first")
+    debug.configure()
+    messages.Stop.was_raised = False
+    try:
+        _open(process, launch, saves, main)
+    except BaseException:
+        close_run(process, ended_normally=False)
+        raise
+
+
+def _open(process: Process, launch: Launch, saves: bool, main: FrameType | None) -> None:
+    selector = ranks.selector_at_start(process, launch)
+    if selector is None:  # A rank that cannot save is still seeded.
+        asked = process.settings.seed
+        seeding.install(process, int.from_bytes(os.urandom(4), "little") if asked == "random" else asked)
+        pools.install(process)
+        Current.process = process
+        return
     selector.saves = saves
-    selector.open()
+    resume.choose_run(selector)
     session = process.session = Session(process, selector)
     Current.process = process
     seeding.install(process, selector.seed)
     for part in (pools, readings, outputs, record):
         part.install(process)
     process.observers.append(spawned.Parent(process))
-    ending.install(session, frame)
-    _begin(process, session)
+    if main:
+        _end_at_exit(session, main)
+    session.begin()
     if not saves and process.rank == 0:
         process.warn(
             "not-saved",
@@ -84,27 +69,35 @@ def _open(process: Process, launch: Launch, frame: FrameType, saves: bool) -> No
         )
 
 
-def start_rank(process: Process, rank_info: RankInfo) -> bool:
-    """Open a run in a child process that has turned out to be one of several ranks. It is seeded already."""
-    selector = spawned.opening_for(process, rank_info)
-    if selector is None:
-        return False
+def _end_at_exit(session: Session, main: FrameType) -> None:
+    """The patches stay, since the script's last writes, in finalisers and the like, must still be journalled."""
+    ending = Ending(session, main)
+
+    def at_exit() -> None:
+        if session.process.session is session:  # Not in a forked child.
+            _end(session, ending.was_normal(), main)
+
+    session.process.patcher.at_exit(at_exit)
+
+
+def close_run(process: Process, *, ended_normally: bool) -> None:
+    """End the run as the exit handler would, release it, and undo all that `open_run` and the adapters installed.
+
+    The run is recorded as finished if the script ended normally, had no signal to stop, and got as far as its
+    checkpoint. Otherwise the next `open_run` of the same script resumes it.
+    """
     try:
-        selector.open()
-    except DetrainError as error:
-        raise messages.stop(error) from None
-    session = process.session = Session(process, selector)
-    for part in () if "open files" in process.global_state else (outputs, record):  # A forked child has its parent's.
-        part.install(process)
-    _begin(process, session)
-    spawned.close_at_exit(session)
-    return True
+        if session := session_of(process):
+            _end(session, ended_normally, stack.above(1))
+    finally:
+        process.close()
 
 
-def _begin(process: Process, session: Session) -> None:
-    if process.coordinator:
-        process.coordinator.attach(session)
-    session.signals.install()
-    for observer in process.observers:
-        observer.opened(session.run, session.selector.checkpoint)
-    session.selector.identity.watch()
+def _end(session: Session, ended_normally: bool, frame: FrameType) -> None:
+    signals = session.signals
+    session.exited_cleanly = ended_normally and not (signals.stopped or signals.noticed)
+    finished = session.exited_cleanly and not session.top.pending
+    session.active.clear()
+    if signals.pending:
+        signals.deliver(frame)
+    session.close(finished)

@@ -9,11 +9,11 @@ SCRIPT = """
     import os, random, subprocess, sys
     import report
     from rewriter.process import current
-    from rewriter.distributed.joining import inviting
+    from rewriter.engine.ranks import launching_ranks
     def launch():
         count = int(os.environb[b"COUNT"])
         if b"LOCAL_RANK" not in os.environb:
-            with inviting(current(), count, nodes=1):
+            with launching_ranks(current(), count, nodes=1):
                 for rank in map(str, range(1, count)):
                     own = {**os.environ, "LOCAL_RANK": rank}
                     subprocess.Popen([sys.executable, __file__], env=own, stdout=subprocess.DEVNULL)

@@ -7,7 +7,7 @@ from harness import project, reference, train
 SCRIPT = """
 import itertools, os, random, signal, time
 import report
-from rewriter.runtime import loops, schedule, signals
+from rewriter.engine import loops, schedule, signals
 
 answers = itertools.chain([True, True], itertools.repeat(False))
 schedule.Schedule.wants_parent = lambda *_, ask=answers.__next__: ask()

@@ -7,31 +7,24 @@ at the saved epoch, and moves that epoch's count of batches on without training.
 from __future__ import annotations
 
 import functools
-import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import islice
-from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import keras
 from keras.src.trainers.data_adapters import py_dataset_adapter
 from keras.src.trainers.epoch_iterator import EpochIterator
 
-from rewriter.patching.patcher import Moved, require
-
-if TYPE_CHECKING:
-    from rewriter.engine.loops import Loop
-    from rewriter.engine.session import Session
-    from rewriter.process import Process
+from rewriter.plugin import Host, LoopDriver, Moved, frames, require
 
 _BACKENDS = ("tensorflow", "torch")
 _LOCALS = {"self", "epoch_iterator", "epochs", "initial_epoch", "validation_data", "validation_steps", "batch_size"}
 _HOOKS = ("on_train_begin", "on_epoch_begin", "on_train_batch_end", "on_epoch_end", "on_train_end")
 
 
-def install(process: Process) -> None:
+def install(host: Host) -> None:
     require(keras.callbacks.CallbackList, "_flush_futures")
     require(keras.Model, "_get_metrics_result_or_logs")
     fits: list[Fit] = []
@@ -42,8 +35,7 @@ def install(process: Process) -> None:
         return getattr(fits[-1], name.lstrip("_"))(original, *args, **kwargs)
 
     def drive(method: Any, *args: Any, **kwargs: Any) -> Any:
-        assert process.session
-        fits.append(Fit(process, process.session, method.__self__))
+        fits.append(Fit(host, method.__self__))
         try:
             return method(*args, **kwargs)
         finally:
@@ -58,33 +50,31 @@ def install(process: Process) -> None:
         if adapter.enqueuer is None:
             return
         name = type(adapter.py_dataset).__name__
-        if process.settings.deterministic:
+        if host.deterministic:
             adapter.enqueuer = None
             if name not in told:
-                process.say(
-                    f"the batches of {name} are loaded in turn, as workers would race; see DETRAIN_DETERMINISTIC"
-                )
+                host.say(f"the batches of {name} are loaded in turn, as workers would race; see DETRAIN_DETERMINISTIC")
             told.add(name)
         else:
-            process.warn("keras-workers", f"the workers of {name} run ahead of training, so a resume may not be exact")
+            host.warn("keras-workers", f"the workers of {name} run ahead of training, so a resume may not be exact")
 
     told: set[str] = set()
     for name in _HOOKS:
-        process.patcher.wrap(keras.callbacks.CallbackList, name, functools.partial(dispatch, name))
+        host.wrap(keras.callbacks.CallbackList, name, functools.partial(dispatch, name))
     for owner, name in ((EpochIterator, "_enumerate_iterator"), (keras.Model, "_get_metrics_result_or_logs")):
-        process.patcher.wrap(owner, name, functools.partial(dispatch, name))
-    process.patcher.wrap(py_dataset_adapter.PyDatasetAdapter, "__init__", load_in_turn)
-    process.trainers.append(driver)
+        host.wrap(owner, name, functools.partial(dispatch, name))
+    host.wrap(py_dataset_adapter.PyDatasetAdapter, "__init__", load_in_turn)
+    host.add_trainer(driver)
 
 
 class Fit:
     """One call of `fit`. Each hook is given the stock method, and passes on whatever is not this call's own."""
 
-    def __init__(self, process: Process, session: Session, model: Any) -> None:
-        self._process, self._session, self._model = process, session, model
+    def __init__(self, host: Host, model: Any) -> None:
+        self._host, self._model = host, model
         self._callbacks: Any = None
         self._data: Any = None
-        self._epochs: Loop | None = None
+        self._epochs: LoopDriver | None = None
         self._last_epoch = 0
         self._logs: dict[str, Any] = {"batch": None, "epoch": None}
         """What `fit` keeps in its own variables, and has not got after a resume."""
@@ -102,9 +92,9 @@ class Fit:
         if self._callbacks is not None:
             return
         try:
-            scope = _scope_of_fit(sys._getframe(), self._model)
+            scope = _scope_of_fit(self._model)
         except Moved as error:
-            self._process.warn("adapter", f"`fit` is not being saved: {error}")
+            self._host.warn("adapter", f"`fit` is not being saved: {error}")
             return
         model, self._callbacks, self._data = self._model, callbacks, scope["epoch_iterator"]
         self._last_epoch = scope["epochs"]
@@ -113,20 +103,16 @@ class Fit:
         self._roots["validation"] = validation and validation.data_adapter
         self._roots["validation data"] = getattr(validation, "_distributed_dataset", None)
         extent = f"{range(scope['initial_epoch'], scope['epochs'])!r} of {self._data.num_batches} batches"
-        loop = self._epochs = self._session.enter(dict(self._roots), extent)
-        loop.begin()
-        saved, ended = loop.saved, loop.saved_end
-        loop.restore()
-        if saved is None:
-            return
-        model.make_train_function()
-        following = self._last_epoch if model.stop_training else saved["epoch"]
-        if ended and following < self._last_epoch:
-            self._session.reopen(loop)
-        elif ended:
-            loop.end()
-        self._first_epoch = [model._initial_epoch]
-        model._initial_epoch = following  # As `BackupAndRestore` does.
+        loop = self._epochs = self._host.drive_loop(self._roots, extent)
+
+        def next_epoch() -> int:
+            model.make_train_function()
+            return int(self._last_epoch if model.stop_training else loop.saved["epoch"])
+
+        loop.restore(goes_on=lambda: next_epoch() < self._last_epoch)
+        if loop.saved is not None:
+            self._first_epoch = [model._initial_epoch]
+            model._initial_epoch = next_epoch()  # As `BackupAndRestore` does.
 
     def _put_back_first_epoch(self) -> None:
         if self._first_epoch:
@@ -143,13 +129,11 @@ class Fit:
         batch = next(stock, None)
         if batch is None:
             return
-        loop = self._session.enter({**self._roots, "batches": batch[2]})
         must_wait = any(getattr(callback, "async_safe", False) for callback in self._callbacks.callbacks)
-        try:
-            loop.begin()
+        with self._host.drive_loop({**self._roots, "batches": batch[2]}) as loop:
             resumed = self._idle = loop.saved is not None
             if resumed:  # Past the last batch, Keras tells the data that the epoch is over.
-                deque(islice(stock, None if loop.saved_end else loop.saved["batches"] - 1), maxlen=0)
+                deque(islice(stock, None if loop.had_ended else loop.saved["batches"] - 1), maxlen=0)
             loop.restore()
             if resumed:
                 self._model.make_train_function()
@@ -158,11 +142,9 @@ class Fit:
                 yield batch[0], batch[1], loop.roots.get("batches", batch[2])
                 if must_wait:
                     self._callbacks._flush_futures()
-                loop.tick(lambda: {"batches": loop.count})
+                loop.step(lambda: {"batches": loop.count})
                 batch = next(stock, None)
             loop.end({"batches": loop.count})
-        finally:
-            loop.leave()
 
     def on_train_batch_end(self, original: Any, callbacks: Any, batch: int, logs: Any = None) -> None:
         if callbacks is self._callbacks:
@@ -179,7 +161,7 @@ class Fit:
         if callbacks is self._callbacks and self._epochs:
             self._logs["epoch"] = logs
             is_last = self._model.stop_training or epoch + 1 >= self._last_epoch
-            (self._epochs.end if is_last else self._epochs.tick)({"epoch": epoch + 1})
+            (self._epochs.end if is_last else self._epochs.step)({"epoch": epoch + 1})
 
     def on_train_end(self, original: Any, callbacks: Any, logs: Any = None) -> None:
         if callbacks is self._callbacks:
@@ -189,14 +171,13 @@ class Fit:
         original(callbacks, logs)
 
 
-def _scope_of_fit(frame: FrameType | None, model: Any) -> dict[str, Any]:
+def _scope_of_fit(model: Any) -> dict[str, Any]:
     """Return the variables of Keras's `fit`. Its arguments would not do: a subclass may pass on others."""
-    while frame is not None:
+    for frame in frames():
         if frame.f_code.co_name == "fit" and frame.f_globals["__name__"].startswith("keras."):
             scope = dict(frame.f_locals)
             if scope.keys() >= _LOCALS and scope["self"] is model and hasattr(model, "_initial_epoch"):
                 return scope
-        frame = frame.f_back
     raise Moved("this release of Keras runs it in another way; upgrade detrain-rewrite, or use an older release")
 
 

@@ -11,24 +11,16 @@ import signal
 import sys
 from collections.abc import Callable
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rewriter.adapters.torch.models import Module
-from rewriter.engine.unsavable import ITERATOR
-from rewriter.patching.patcher import Moved, require
-from rewriter.state.handler import Inexact
-from rewriter.state.instances import Instance
-from rewriter.state.registry import HANDLE
-
-if TYPE_CHECKING:
-    from rewriter.engine.loops import Loop
-    from rewriter.process import Process
+from rewriter.plugin import IGNORED, Host, Inexact, Instance, LoopDriver, Moved, require
 
 _DRIVEN = "_detrain_driven"
 """Marks a trainer during a `fit` that the script wrapped. An attribute, so that it reaches spawned ranks."""
 
 
-def install(process: Process, package: ModuleType) -> None:
+def install(host: Host, package: ModuleType) -> None:
     def part(name: str) -> Any:
         return importlib.import_module(f"{package.__name__}.{name}")
 
@@ -41,17 +33,17 @@ def install(process: Process, package: ModuleType) -> None:
     if "_data_fetcher" not in loops._FitLoop.__init__.__code__.co_names:
         raise Moved("this release's `_FitLoop` has no `_data_fetcher`; upgrade detrain-rewrite, or use an older one")
     stop = part("utilities.exceptions").SIGTERMException
-    Epochs(process, stop).install(loops._FitLoop)
-    Batches(process, stop).install(loops._TrainingEpochLoop)
+    Epochs(host, stop).install(loops._FitLoop)
+    Batches(host, stop).install(loops._TrainingEpochLoop)
     # These follow what this process has shown or timed, and expect a start for each end.
     for cls in (part("callbacks").ProgressBar, part("profilers").Profiler, signals._SignalConnector):
-        process.handlers.register(cls, HANDLE)
-    process.handlers.register(package.LightningModule, Logging(process))
+        host.register(cls, IGNORED)
+    host.register(package.LightningModule, Logging(host))
     for cls in (package.Trainer, part("callbacks").ModelCheckpoint):
-        process.handlers.register(cls, Clocked())
+        host.register(cls, Clocked())
 
     def notice(original: Callable[..., None], connector: Any, *args: Any) -> None:
-        if process.coordinator and _DRIVEN in vars(connector.trainer):
+        if host.shares_run and _DRIVEN in vars(connector.trainer):
             connector.received_sigterm = True  # The ranks have agreed, and telling them again would cross.
         else:
             original(connector, *args)
@@ -70,8 +62,8 @@ def install(process: Process, package: ModuleType) -> None:
 
         return fit
 
-    process.patcher.wrap(signals._SignalConnector, "_sigterm_notifier_fn", notice)
-    process.trainers.append(driver)
+    host.wrap(signals._SignalConnector, "_sigterm_notifier_fn", notice)
+    host.add_trainer(driver)
 
 
 class Logging(Module):
@@ -87,9 +79,11 @@ class Clocked(Instance):
 
 
 class _Level:
-    def __init__(self, process: Process, stop: type[BaseException]) -> None:
-        self.process, self._stop = process, stop
-        self._open: dict[int, Loop | None] = {}
+    """Drives one of Lightning's two loop classes from its test `done`."""
+
+    def __init__(self, host: Host, stop: type[BaseException]) -> None:
+        self.host, self._stop = host, stop
+        self._open: dict[int, LoopDriver | None] = {}
         """By the id of each of Lightning's loops that is running; None until its first test."""
 
     def install(self, cls: Any) -> None:
@@ -100,36 +94,32 @@ class _Level:
                 return self._turn(theirs, lambda: is_done(theirs))
             return is_done(theirs)
 
-        self.process.patcher.set(cls, "done", property(done))
-        self.process.patcher.wrap(cls, "run", self._run)
+        self.host.patch(cls, "done", property(done))
+        self.host.wrap(cls, "run", self._run)
 
     def _run(self, original: Callable[..., None], theirs: Any, *args: Any, **kwargs: Any) -> None:
-        session = self.process.session
-        if session is None or _DRIVEN not in vars(theirs.trainer):
+        if self.host.run_id is None or _DRIVEN not in vars(theirs.trainer):
             return original(theirs, *args, **kwargs)
         self._open[id(theirs)] = None
         try:
             original(theirs, *args, **kwargs)
-            if (loop := self._open[id(theirs)]) in session.active and loop:  # The data ran out.
+            if (loop := self._open[id(theirs)]) and loop.is_open:  # The data ran out.
                 loop.end()
                 self._heed(theirs.trainer)
         except BaseException:
-            session.left_by_error = True
+            if loop := self._open[id(theirs)]:
+                loop.leave(by_error=True)
             raise
         finally:
-            if loop := self._open.pop(id(theirs)):
-                loop.leave()
+            del self._open[id(theirs)]
 
     def _turn(self, theirs: Any, is_done: Callable[[], bool]) -> bool:
         loop = self._open[id(theirs)]
         if loop is None:
-            loop = self._open[id(theirs)] = self.enter(theirs)
-            loop.begin()
-            ended = loop.saved_end
-            self.restore(loop)
-            done = is_done() or (ended and not self.goes_on(loop))
+            loop = self._open[id(theirs)] = self.enter(theirs.trainer)
+            done = not self.restore(loop, is_done) or is_done()
         else:
-            loop.tick()
+            loop.step()
             self._heed(theirs.trainer)
             done = is_done()
         if done:
@@ -142,48 +132,38 @@ class _Level:
         if trainer.received_sigterm:
             raise self._stop(128 + signal.SIGTERM)
 
-    def enter(self, theirs: Any) -> Loop:
+    def enter(self, trainer: Any) -> LoopDriver:
         raise NotImplementedError
 
-    def restore(self, loop: Loop) -> None:
-        loop.restore()
-
-    def goes_on(self, loop: Loop) -> bool:
-        """Called for a loop that had ended, although Lightning's test says that there is more to do."""
-        return False
+    def restore(self, loop: LoopDriver, is_done: Callable[[], bool]) -> bool:
+        raise NotImplementedError
 
 
 class Epochs(_Level):
-    def enter(self, theirs: Any) -> Loop:
-        assert self.process.session
-        trainer = theirs.trainer
+    def enter(self, trainer: Any) -> LoopDriver:
         if any(type(callback).__name__ == "Timer" for callback in trainer.callbacks):
-            self.process.warn("clock", "a Trainer with `max_time` stops by the clock, and a resume starts that anew")
+            self.host.warn("clock", "a Trainer with `max_time` stops by the clock, and a resume starts that anew")
         if getattr(trainer, "_val_check_time_interval", None) is not None:
-            self.process.warn("clock", "a Trainer with a timed `val_check_interval` validates at steps that vary")
+            self.host.warn("clock", "a Trainer with a timed `val_check_interval` validates at steps that vary")
         if (strategy := type(trainer.strategy).__name__).startswith(("DeepSpeed", "XLA", "SingleDeviceXLA")):
-            self.process.warn("engine", f"{strategy} keeps state that we do not know of, so a resume may not be exact")
+            self.host.warn("engine", f"{strategy} keeps state that we do not know of, so a resume may not be exact")
         extent = f"max_epochs={trainer.max_epochs}, max_steps={trainer.max_steps}"
-        return self.process.session.enter({"trainer": trainer}, extent)
+        return self.host.drive_loop({"trainer": trainer}, extent)
 
-    def goes_on(self, loop: Loop) -> bool:
-        if loop.session.forced:
-            loop.session.reopen(loop)
-        return loop.session.forced
+    def restore(self, loop: LoopDriver, is_done: Callable[[], bool]) -> bool:
+        """A loop that had ended goes on only if the user has forced the resume, say with more epochs."""
+        return loop.restore(goes_on=lambda: not is_done() and loop.forced)
 
 
 class Batches(_Level):
-    def enter(self, theirs: Any) -> Loop:
-        assert self.process.session
-        trainer = theirs.trainer
-        roots = {"trainer": trainer, ITERATOR: trainer.fit_loop._data_fetcher}
+    def enter(self, trainer: Any) -> LoopDriver:
         extent = f"{trainer.num_training_batches} batches, {trainer.accumulate_grad_batches} to an update"
-        return self.process.session.enter(roots, extent)
+        return self.host.drive_loop({"trainer": trainer}, extent, iterator=trainer.fit_loop._data_fetcher)
 
-    def restore(self, loop: Loop) -> None:
+    def restore(self, loop: LoopDriver, is_done: Callable[[], bool]) -> bool:
         def replay(count: int) -> None:
             for done in range(count):
-                if next(loop.roots[ITERATOR], None) is None:
+                if next(loop.iterator, None) is None:
                     raise Inexact(f"its loader now ends after {done} batches")
 
-        loop.restore(replay)
+        return loop.restore(replay)

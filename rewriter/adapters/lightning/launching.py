@@ -6,7 +6,6 @@ import importlib
 from collections.abc import Callable
 from typing import Any
 
-from rewriter.distributed import joining
 from rewriter.plugin import Host, require
 
 
@@ -14,7 +13,7 @@ def install(host: Host, package: str) -> None:
     """No hook is called before the ranks start, or between that and their first collective, so this is private."""
 
     def start_ranks(original: Callable[..., None], launcher: Any) -> None:
-        with joining.inviting(host._process, launcher.num_processes * launcher.num_nodes, launcher.num_nodes):
+        with host.launching_ranks(launcher.num_processes * launcher.num_nodes, launcher.num_nodes):
             original(launcher)
 
     module = importlib.import_module(f"{package}.strategies.launchers.subprocess_script")

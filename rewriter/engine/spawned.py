@@ -11,27 +11,20 @@ import os
 import sys
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rewriter import debug, store
-from rewriter.distributed import joining
-from rewriter.distributed.rank_info import RankInfo
-from rewriter.engine.selection import RunSelector
+from rewriter.engine.session import Session, session_of
 from rewriter.errors import DetrainError
-from rewriter.identity.run import digest
+from rewriter.process import Process
 from rewriter.process.observer import Observer
-from rewriter.script.relaunch import Launch
-
-if TYPE_CHECKING:
-    from rewriter.engine.session import Session
-    from rewriter.process import Process
 
 _TICKET = "_DETRAIN_PARENT"
 _STOP_SECONDS = 60.0
 
 
 class Parent(Observer):
-    """In any process that has a run, since we cannot know what its children will become."""
+    """Hands each child a ticket, since any may become a rank, and at the end finishes or stops the children's runs."""
 
     def __init__(self, process: Process) -> None:
         self._process = process
@@ -45,20 +38,19 @@ class Parent(Observer):
         return {"parent": self._name, "seed": selector.seed, "read": selector.identity.read_so_far()}
 
     def _prepare(self, original: Callable[[str], dict[str, Any]], name: str) -> dict[str, Any]:
-        session = self._process.session
+        session = session_of(self._process)
         return {**original(name), "detrain parent": session and _Ticket(json.dumps(self.ticket(session)))}
 
     def closed(self, finished: bool) -> None:
-        session, multiprocessing = self._process.session, sys.modules.get("multiprocessing")
-        if session is None or self._process.coordinator:
+        session, multiprocessing = session_of(self._process), sys.modules.get("multiprocessing")
+        if session is None or session.has_peers:
             return
         listed = store.list_runs(session.selector.folder) if multiprocessing else []
         runs = [run for run in listed if run.record.get("parent") == self._name]
-        if finished and session.selector.saves and not (runs or session.top.entered):
+        if finished and session.selector.saves and not (runs or session.loops_entered):
             self._process.say("the script reached none of its wrapped loops, so nothing was saved")
-        if multiprocessing and any(
-            run.is_live() for run in runs
-        ):  # We are being stopped, and torch's ranks die with their parent.
+        # If ranks are still running, we are being stopped. Let them save: torch's die with their parent.
+        if multiprocessing and any(run.is_live() for run in runs):
             children, deadline = multiprocessing.active_children(), time.monotonic() + _STOP_SECONDS
             for child in children:
                 child.terminate()
@@ -71,6 +63,8 @@ class Parent(Observer):
 
 
 class _Ticket:
+    """A spawned child unpickles this before it imports the script, and so gets the text into its environment."""
+
     def __init__(self, text: str) -> None:
         self.text = text
 
@@ -82,24 +76,12 @@ def hand_over(text: str) -> None:
     os.environ[_TICKET] = text
 
 
-def opening_for(process: Process, rank_info: RankInfo) -> RunSelector | None:
-    """Meet the child's siblings. None if they do not come, or if its parent was not being saved."""
+def ticket_from_parent(process: Process) -> dict[str, Any] | None:
+    """Return what a child needs of its parent's run to open its own. None if the parent was not being saved."""
     parent = next((each for each in process.observers if isinstance(each, Parent)), None)
-    if parent and process.forked_from:
-        ticket = parent.ticket(process.forked_from)
-    elif _TICKET in os.environ:
-        ticket = json.loads(os.environ.pop(_TICKET))
-    else:
-        return None
-    process.child, process.forked_from, process.coordinator = False, None, None
-    if not joining.join(process, rank_info):
-        return None
-    selector = RunSelector(process, Launch(None))
-    # A child's stream is drawn from its parent's, so it tells this group from the parent's others, in every run.
-    selector.identity.given |= {"launched_by": digest(repr(process.entropy.read()[0])), "parent": ticket["parent"]}
-    selector.identity.adopt(ticket["read"])
-    selector.seed = ticket["seed"]
-    return selector
+    if parent and isinstance(process.forked_from, Session):
+        return parent.ticket(process.forked_from)
+    return json.loads(os.environ.pop(_TICKET)) if _TICKET in os.environ else None
 
 
 def close_at_exit(session: Session) -> None:
@@ -110,14 +92,14 @@ def close_at_exit(session: Session) -> None:
 
 
 def _close(session: Session) -> None:
-    error, signals, coordinator = sys.exc_info()[1], session.signals, session.process.coordinator
+    error, signals, coordinator = sys.exc_info()[1], session.signals, session.selector.coordinator
     clean = error is None or (isinstance(error, SystemExit) and not error.code)
     normal = clean and not (session.left_by_error or signals.stopped or signals.noticed or session.top.pending)
     session.active.clear()
     session.wait()
     if coordinator and coordinator.all_finished(normal):
         _note(session, done=True)
-        session.writer().finish()
+        session.saver.writer().finish()
     session.close(finished=False)
 
 
