@@ -64,7 +64,7 @@ class Loop(Level):
         self.parent: Level = (loops.innermost_saved() if late else None) or self.around
         """The level whose snapshot comes before this loop's in the chain. Only for a late loop is it not `around`."""
         ordinal = -loops.step if late else self.around.entered
-        self.mark = {"ordinal": ordinal, "site": f"{file}:{frame.f_code.co_name}", "extent": extent}
+        self.mark: dict[str, Any] = {"ordinal": ordinal, "site": f"{file}:{frame.f_code.co_name}", "extent": extent}
         super().__init__(Entry(self.mark))
         self.marks = [*self.parent.marks, self.mark]
         self.roots: dict[str, Any] = {}
@@ -101,6 +101,10 @@ class Loop(Level):
     @property
     def will_restore_inner(self) -> bool:
         return bool(self.pending)
+
+    @property
+    def was_left(self) -> bool:
+        return self.entry.exit is not None
 
     @property
     def is_in_step(self) -> bool:

@@ -94,7 +94,7 @@ class Resumer:
         if not pending or pending[0].mark["ordinal"] != mark["ordinal"]:
             return
         saved = pending.pop(0)
-        objection = identity.inputs.later_change(saved.mark.get("read", {}), read)
+        objection: str | None = identity.inputs.later_change(saved.mark.get("read", {}), read)
         if saved.mark["site"] != mark["site"]:
             objection = f"the checkpoint has a loop in {saved.mark['site']} where the script now enters {mark['site']}"
         elif saved.mark["extent"] != mark["extent"]:

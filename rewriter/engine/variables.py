@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from rewriter.script.project import Project
-from rewriter.state.code import Running
+from rewriter.state.builtin.code import LiveFrame
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 _LOOPS = (ast.For, ast.While)
@@ -18,7 +18,7 @@ _LOOPS = (ast.For, ast.While)
 
 def scope_of(project: Project, holder: object) -> tuple[str, ast.AST | None]:
     """Return the file and the syntax tree of a frame's function, or of a module."""
-    if isinstance(holder, Running):
+    if isinstance(holder, LiveFrame):
         code = holder.frame.f_code
         tree = project.tree(code.co_filename)
         for node in ast.walk(tree) if tree else ():
@@ -37,7 +37,7 @@ def scope_of(project: Project, holder: object) -> tuple[str, ast.AST | None]:
 def left_by_sets(project: Project, holder: object, values: dict[str, Any]) -> set[str]:
     """Return the variables that a `for` over a set binds. What it leaves in them is another in each process."""
     loops = _loops_in(scope_of(project, holder)[1])
-    if loops and isinstance(holder, Running):
+    if loops and isinstance(holder, LiveFrame):
         values = holder.frame.f_globals | values
     return {name for source, names in loops if _is_set(source, values) for name in names}
 

@@ -57,6 +57,10 @@ class LoopView(Protocol):
         """The checkpoint has loops inside the present iteration that the script has yet to reach."""
 
     @property
+    def was_left(self) -> bool:
+        """The loop is being saved as left by `break` or `return`."""
+
+    @property
     def mark(self) -> dict[str, Any]:
         """What is stored about this entry with each snapshot (JSON). `Observer.entered` may add a key."""
 

@@ -1,4 +1,4 @@
-"""`start`, the call at the top of an instrumented script. It may start the process again, so it imports little first."""
+"""`start`, the first call of an instrumented script. It may start the process again, so it imports little first."""
 
 from __future__ import annotations
 

@@ -18,4 +18,4 @@ def install_fabric(host: Host, package: str) -> None:
 
 def install_trainer(host: Host, package: str) -> None:
     install_fabric(host, package)
-    host.on_import(package, lambda module: fitting.install(host, module))  # type: ignore[arg-type,unused-ignore]
+    host.on_import(package, lambda module: fitting.install(host, module))

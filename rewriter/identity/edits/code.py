@@ -235,7 +235,7 @@ class Code:
             own = [loop for loop in active if loop.frame is frame]
             first = tuple(loop.line for loop in own if not loop.count and loop is not active[-1])
             # A loop that `break` has left is saved from the line after it, before that line runs.
-            is_left = active and own[-1:] == active[-1:] and own[-1].entry.exit
+            is_left = active and own[-1:] == active[-1:] and own[-1].was_left
             line = own[-1].line if is_left else frame.f_lineno
             calls.append(_Call(self._place(frame.f_code), line or 0, len(own), first))
         return calls
