@@ -19,14 +19,16 @@ from types import FrameType, ModuleType
 from typing import Any, NoReturn
 
 from rewriter import debug, outputs
+from rewriter.cpython.frames import write_locals
 from rewriter.determinism.pools import PerThreadRng, TaskRng, streams_of
 from rewriter.engine import ranks as _ranks
 from rewriter.engine.driver import LoopDriver, enter_loop
 from rewriter.engine.session import session_of
 from rewriter.engine.workers import WorkerState
 from rewriter.messages import Progress
-from rewriter.outputs import backups, plain_file
-from rewriter.outputs.handles import Holder as FileHolder
+from rewriter.outputs import Holder as FileHolder
+from rewriter.outputs import plain_file
+from rewriter.outputs.writers import Writer
 from rewriter.patching.features import REMEDY, Feature, Moved, installing
 from rewriter.patching.patcher import Patcher, require, require_call
 from rewriter.process import Process, current
@@ -34,9 +36,11 @@ from rewriter.process.entropy import derive
 from rewriter.process.observer import LoopView, Observer
 from rewriter.process.scanning import when_source_has
 from rewriter.script.stack import above, frames
-from rewriter.state.buffers import address_of, allocate
-from rewriter.state.code import LiveFrame, imported, is_importable, write_locals
-from rewriter.state.constants import CONSTANT
+from rewriter.state.builtin.code import LiveFrame, imported, is_importable
+from rewriter.state.builtin.external import Connection, Event, Recreated, is_closed
+from rewriter.state.builtin.instances import Instance, attributes, blank, refill
+from rewriter.state.builtin.pickled import CONSTANT, PICKLED, Pickled
+from rewriter.state.copying import address_of, allocate
 from rewriter.state.handler import (
     IGNORED,
     Disposable,
@@ -52,9 +56,6 @@ from rewriter.state.handler import (
     Weight,
     view_memory,
 )
-from rewriter.state.handles import Connection, Event, is_closed
-from rewriter.state.instances import Instance, attributes, blank, refill
-from rewriter.state.opaque import PICKLED, Pickled, Recreated
 from rewriter.state.stable_ids import Pickler, Unpickler
 
 __all__ = [  # noqa: RUF022  # By subject.
@@ -70,7 +71,7 @@ __all__ = [  # noqa: RUF022  # By subject.
     # Pools and workers.
     "TaskRng", "PerThreadRng", "WorkerState",
     # Files.
-    "FileHolder", "copy_file", "plain_file",
+    "Writer", "FileHolder", "copy_file", "plain_file",
 ]  # fmt: skip
 
 Chooser = Callable[[Any], "TypeHandler | None"]
@@ -203,7 +204,7 @@ class Host:
         Give `reseed` for an RNG, so that each task of a process pool gets a stream of its own. Seed the RNG before
         this call, which writes the saved state at once if a resumed script imports the library inside its loop.
         """
-        self._process.add_global_state(name, read, write, reseed and _guarded(reseed))
+        self._process.add_global_state(name, read, _guarded(write), reseed and _guarded(reseed))
 
     def add_global_object(self, name: str, obj: object) -> None:
         """Save an object that the library keeps globally, as if a variable of the script held it."""
@@ -441,9 +442,9 @@ def fall_back(reason: str) -> NoReturn:
 def copy_file(source: str, target: str) -> None:
     """Copy a file for a `FileHolder`. A target that exists keeps its inode, and is on the disk afterwards."""
     if os.path.exists(target):
-        backups.copy_into(source, target, None)
+        outputs.copy_into(source, target, None)
     else:
-        backups.copy(source, target, durable=False)
+        outputs.copy_file(source, target, durable=False)
 
 
 def _is_chooser(handler: object) -> bool:

@@ -1,1 +1,8 @@
-"""All knowledge of a library. Each adapter is named for its library, and wakes when the script imports that."""
+"""All knowledge of other libraries: one module or folder for each, named as the library is imported.
+
+An adapter has `install(host)`, which is called once the script has imported its library. It imports only
+`rewriter.plugin` and other adapters. docs/plugins.md says how to write one, and `_probing.py` what else it may offer.
+"""
+
+WITH_WRITERS = ("cv2", "dbm", "h5py", "lightgbm", "pyarrow", "safetensors", "sqlite3", "tensorflow", "torch", "xgboost")
+"""The adapters that list, as `WRITERS`, the calls by which their library writes files from C."""

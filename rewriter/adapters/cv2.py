@@ -15,13 +15,15 @@ from typing import Any
 
 import cv2
 
-from rewriter.plugin import Host, PerThreadRng, debug, derive
+from rewriter.plugin import Host, PerThreadRng, Writer, debug, derive
 
 _UNSEEDED = 0xFFFFFFFF
 _PROOFS = (0x5EED1234, 0x1234F00D)
 _MOST_SLOTS = 256
 _WORD = struct.calcsize("P")
 _DRAWING = ("randn", "randu", "randShuffle", "kmeans")
+
+WRITERS = {"cv2": [Writer("imwrite", 0, "filename")]}
 
 
 def install(host: Host) -> None:

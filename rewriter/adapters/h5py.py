@@ -11,7 +11,9 @@ from typing import Any
 
 import h5py
 
-from rewriter.plugin import Host, copy_file
+from rewriter.plugin import Host, Writer, copy_file
+
+WRITERS = {"h5py": [Writer("File.__init__", 1, "name", how="update", held=True, empties="w")]}
 
 
 class Archive:

@@ -6,9 +6,11 @@ from typing import Any
 
 import lightgbm  # type: ignore[import-not-found,unused-ignore]
 
-from rewriter.plugin import Host, Parts, TypeHandler
+from rewriter.plugin import Host, Parts, TypeHandler, Writer
 
 _COLUMNS = ("label", "weight", "init_score", "group")
+
+WRITERS = {"lightgbm": [Writer("Booster.save_model", 1, "filename")]}
 
 
 def install(host: Host) -> None:

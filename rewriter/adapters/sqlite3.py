@@ -10,9 +10,24 @@ import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
-from rewriter.adapters.probes.writers import SQLITE_COMPANIONS, database_file
-from rewriter.plugin import PICKLED, External, Host, debug
+from rewriter.plugin import PICKLED, External, Host, Writer, debug
+
+_COMPANIONS = ("-journal", "-wal", "-shm")
+
+
+def _database_file(name: Any) -> Any:
+    """Return the file that SQLite would write for this name, or None."""
+    text = os.fsdecode(name) if isinstance(name, (str, bytes, os.PathLike)) else ""
+    if text.startswith("file:"):
+        text, _, options = unquote(text).removeprefix("file:").removeprefix("//").partition("?")
+        text = "" if any(word in options for word in ("mode=ro", "mode=memory", "immutable=1")) else text
+    return None if text in ("", ":memory:") else text
+
+
+_CONNECT = Writer("connect", 0, "database", ("", *_COMPANIONS), "update", held=True, path_of=_database_file)
+WRITERS = {"sqlite3": [_CONNECT, _CONNECT._replace(function="dbapi2.connect")]}
 
 
 class Database:
@@ -97,13 +112,13 @@ def install(host: Host) -> None:
             host.release_files()
 
     def connect(original: Callable[..., Any], database: Any, *args: Any, **kwargs: Any) -> Any:
-        if (path := database_file(database)) is None:
+        if (path := _database_file(database)) is None:
             return original(database, *args, **kwargs)
         if len(args) < 5:
             kwargs.setdefault("factory", Connection)
         connection = original(database, *args, **kwargs)
         if type(connection) is not sqlite3.Connection:
-            host.hold_file(path, Database(connection, path), SQLITE_COMPANIONS)
+            host.hold_file(path, Database(connection, path), _COMPANIONS)
             on_disk.add(connection)
         return connection
 

@@ -14,13 +14,15 @@ from typing import Any
 import numpy as np
 import xgboost  # type: ignore[import-not-found,unused-ignore]
 
-from rewriter.plugin import Host, Parts, TypeHandler
+from rewriter.plugin import Host, Parts, TypeHandler, Writer
 
 _COLUMNS = ("label", "weight", "base_margin", "label_lower_bound", "label_upper_bound")
 _SAMPLING = re.compile(
     r'"(subsample|colsample_by\w+)": ?"(?!1")|"(rate_drop|one_drop)": ?"(?!0")|"feature_selector": ?"(shuffle|random)"'
 )
 _RESEEDING = re.compile(r'"seed_per_iteration": ?"1"')
+
+WRITERS = {"xgboost": [Writer("Booster.save_model", 1, "fname")]}
 
 
 def install(host: Host) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import xxhash
 
 from rewriter import debug
-from rewriter.adapters.probes.arrays import as_array
+from rewriter.diagnose.arrays import as_array
 
 SIMPLE = (type(None), bool, int, float, complex, str, bytes, range)
 _DEEPEST = 4

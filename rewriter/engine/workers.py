@@ -15,8 +15,8 @@ from rewriter import debug
 from rewriter.determinism import seeding
 from rewriter.engine import unsavable
 from rewriter.process import Current, Process
-from rewriter.state import code
 from rewriter.state.baseline import Baseline
+from rewriter.state.builtin import code
 from rewriter.state.handler import Disposable, Inexact, Parts, Recipe
 from rewriter.state.restore import Restoration
 from rewriter.state.snapshot import capture

@@ -6,7 +6,7 @@ The other half, which undoes them, is `diagnose/scratch.py`.
 import os
 from pathlib import Path
 
-from rewriter.adapters.probes import writers
+from rewriter.outputs import writers
 from rewriter.outputs.hooks import Hooks
 from rewriter.outputs.journal import Journal, journal_folder
 from rewriter.outputs.scope import Scope

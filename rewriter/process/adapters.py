@@ -5,6 +5,7 @@ This is the one place where lower layers reach adapters, which they know only by
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import os
@@ -14,12 +15,14 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from rewriter import debug
-from rewriter.patching.patcher import Patcher
+from rewriter import debug, messages
+from rewriter.patching.features import Moved
 from rewriter.process import Process
 from rewriter.script.project import read_bytes
 
 GROUP = "detrain.adapters"
+
+OnImport = Callable[[str, Callable[[ModuleType], None]], None]
 
 _PACKAGE = "rewriter.adapters"
 _FOLDER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "adapters")
@@ -45,17 +48,15 @@ class Adapter(NamedTuple):
         return f"{self.distribution} {self.version}".strip()
 
     def load_install(self) -> Any:
-        """Import the adapter and return its `install`. One of ours that has only probes gives None."""
+        """Import the adapter and return its `install`."""
         module = importlib.import_module(self.module)
         found = functools.reduce(getattr, filter(None, self.attribute.split(".")), module)
-        if not self.distribution:
-            return getattr(found, "install", None)
         return found.install if isinstance(found, ModuleType) else found
 
 
 def built_in() -> list[Adapter]:
     names = (entry.removesuffix(".py") for entry in sorted(os.listdir(_FOLDER)))
-    libraries = (name for name in names if name.isidentifier() and not name.startswith("_") and name != "probes")
+    libraries = (name for name in names if name.isidentifier() and not name.startswith("_"))
     return [Adapter(_WOKEN_BY.get(library, library), f"{_PACKAGE}.{library}") for library in libraries]
 
 
@@ -109,15 +110,16 @@ def install(process: Process) -> None:
     for adapter in (*built_in(), *plugins()):
         by_library.setdefault(adapter.library, []).append(adapter)
     for library, candidates in by_library.items():
-        when_ready(process.patcher, library, candidates, functools.partial(_install_first, process, candidates))
+        when_ready(
+            process.patcher.on_import, library, candidates, functools.partial(_install_first, process, candidates)
+        )
     offered = {_REMEMBERED + adapter.library for adapter in plugins()}
-    for name, label in process.remembered.items():
-        if name.startswith(_REMEMBERED) and name not in offered:
-            text = f"this run was saved with {label}, a {name}, which is no longer installed"
-            process.warn("adapter", f"{text}, so the resume may not be exact")
+    for name in [name for name in process.remembered if name.startswith(_REMEMBERED) and name not in offered]:
+        text = f"this run was saved with {process.remembered.pop(name)}, a {name} that is no longer installed"
+        process.warn("adapter", f"{text}, so the resume may not be exact")
 
 
-def when_ready(patcher: Patcher, library: str, candidates: list[Adapter], callback: Callable[[], None]) -> None:
+def when_ready(on_import: OnImport, library: str, candidates: list[Adapter], callback: Callable[[], None]) -> None:
     """Call back once the library has been imported.
 
     If it is an adapter's own module that imports it, as when a resume looks up a recipe, wait for that to end too.
@@ -137,8 +139,8 @@ def when_ready(patcher: Patcher, library: str, candidates: list[Adapter], callba
                 callback()
 
     for name in list(unloaded):
-        patcher.on_import(name, functools.partial(on_module, name))
-    patcher.on_import(library, on_library)
+        on_import(name, functools.partial(on_module, name))
+    on_import(library, on_library)
 
 
 def _install_first(process: Process, candidates: list[Adapter]) -> None:
@@ -151,14 +153,34 @@ def _install_first(process: Process, candidates: list[Adapter]) -> None:
             process.warn("adapter", f"{text}; uninstall the one that you do not want")
             continue
         chosen = adapter
-        with process._feature(adapter.library, "", plugin=adapter.label):
-            if (install := adapter.load_install()) is None and not adapter.distribution:
+        with process._feature(adapter.library, "", plugin=adapter.label), _refusing_exit():
+            if not adapter.distribution and not hasattr(importlib.import_module(adapter.module), "install"):
                 chosen = None
                 continue
             debug.log(f"{adapter.library} was imported, so {adapter.module} is installed")
-            install(importlib.import_module("rewriter.plugin").Host(process))
+            adapter.load_install()(importlib.import_module("rewriter.plugin").Host(process))
             if adapter.distribution:
                 process.remember(_REMEMBERED + adapter.library, adapter.label)
+
+
+@contextlib.contextmanager
+def _refusing_exit() -> Iterator[None]:
+    """A plug-in that calls `sys.exit` is broken like any other. Our own stop, under DETRAIN_STRICT, goes through."""
+    try:
+        yield
+    except SystemExit as error:
+        if isinstance(error, messages.Stop):
+            raise
+        raise Moved(f"it called `sys.exit({error.code!r})`") from error
+
+
+def has_adapter(library: str) -> bool:
+    """Tell whether an imported library has a plug-in, or an adapter of ours that is more than probes and writers."""
+    return any(
+        adapter.distribution or hasattr(importlib.import_module(adapter.module), "install")
+        for adapter in (*plugins(), *built_in())
+        if adapter.library == library
+    )
 
 
 def probes(library: str) -> ModuleType:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import importlib
 import os
 import sys
 from typing import Any
 
 import rewriter
 from rewriter import debug
+from rewriter.process.adapters import probes
 
 # The only variables whose values are ever recorded. Any other might be a secret.
 VARIABLES = (
@@ -48,7 +48,7 @@ def describe() -> dict[str, Any]:
     accelerators: list[str] = []
     for name in _WITH_DEVICES:
         if hasattr(sys.modules.get(name), "__version__"):
-            accelerators += importlib.import_module(f"rewriter.adapters.probes.facts.{name}").devices_in_use()
+            accelerators += probes(name).devices_in_use()
     return {
         "versions": versions(),
         "detrain_rewrite": rewriter.__version__,

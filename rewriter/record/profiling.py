@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import importlib
 import sys
 from dataclasses import dataclass, fields
 from types import ModuleType
 from typing import Any
 
 from rewriter.errors import DetrainError
+from rewriter.process.adapters import probes
 from rewriter.process.observer import LoopView, Observer
 from rewriter.record.recorder import Recorder
 
@@ -88,8 +88,7 @@ class Profiling(Observer):
             if self._profiler is None:
                 folder = self._recorder.folder / "logs"
                 folder.mkdir(exist_ok=True)
-                probe = importlib.import_module(f"rewriter.adapters.probes.profilers.{framework}")
-                self._profiler = probe.Profiler(folder, self._process.rank)
+                self._profiler = probes(framework).Profiler(folder, self._process.rank)
             if phase == "warmup":
                 self._profiler.warm_up()
             else:

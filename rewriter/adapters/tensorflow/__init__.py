@@ -8,7 +8,26 @@ from __future__ import annotations
 
 import tensorflow as tf
 
-from rewriter.plugin import Host, Unreadable
+from rewriter.plugin import Host, Unreadable, Writer
+
+_BUNDLE = (".index", ".data-*", "-*.index", "-*.data-*")
+WRITERS = {
+    "tensorflow": [
+        Writer("train.Checkpoint.save", 1, "file_prefix", _BUNDLE, "keep"),
+        Writer("saved_model.save", 1, "export_dir", ("/variables/variables.*",)),
+        Writer("summary.create_file_writer", 0, "logdir", ("/events.out.tfevents.*.{pid}.*",), "keep", held=False),
+        Writer("io.write_file", 0, "filename"),
+        Writer("io.TFRecordWriter.__init__", 1, "path", held=True),
+    ],
+    "tensorflow.python.checkpoint.checkpoint": [Writer("TrackableSaver.save", 1, "file_prefix", _BUNDLE[:2])],
+    # TensorFlow's file functions, with `tf.io.gfile` and its checkpoint bookkeeping above them, all end here.
+    "tensorflow.python.lib.io._pywrap_file_io": [
+        Writer("WritableFile", 0, how="update", held=True),
+        *(Writer(name, 0, how="remove") for name in ("DeleteFile", "DeleteRecursively", "RenameFile")),
+        *(Writer(name, 1) for name in ("CopyFile", "RenameFile")),
+        *(Writer(name, 0, how="keep") for name in ("CreateDir", "RecursivelyCreateDir")),
+    ],
+}
 
 
 def install(host: Host) -> None:

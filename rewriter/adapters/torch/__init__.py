@@ -4,7 +4,16 @@ from __future__ import annotations
 
 import torch
 
-from rewriter.plugin import Host
+from rewriter.plugin import Host, Writer
+
+WRITERS = {
+    "torch": [
+        Writer("serialization.save", 1, "f", alias="save"),
+        Writer("jit.save", 1, "f"),
+        Writer("jit.ScriptModule.save", 1, "f"),
+        Writer("profiler.profile.export_chrome_trace", 1, "path"),
+    ]
+}
 
 
 def install(host: Host) -> None:

@@ -12,6 +12,7 @@ from rewriter import __version__
 from rewriter.diagnose.doctor.frameworks import FRAMEWORKS, examine_framework
 from rewriter.diagnose.doctor.storage import examine_folder
 from rewriter.errors import DetrainError
+from rewriter.process import adapters
 from rewriter.record.machine import VARIABLES, usable_cores
 from rewriter.workspace.project import checkpoint_folder
 from rewriter.workspace.settings import load_settings
@@ -25,10 +26,11 @@ def examine(root: Path, *, limit: float, names: tuple[str, ...] = tuple(FRAMEWOR
     with ThreadPoolExecutor(max(1, min(3, usable_cores()))) as pool:
         try:
             frameworks = list(pool.map(lambda name: examine_framework(name, limit, cancelled), names))
+            plugins = list(pool.map(lambda each: _examine_plugin(each, limit, cancelled), adapters.plugins()))
         finally:
             cancelled.set()
     folder = examine_folder(checkpoint_folder(root))
-    problems = [{"subject": one["name"], **problem} for one in frameworks for problem in one.pop("problems")]
+    problems = [{"subject": one["name"], **problem} for one in frameworks + plugins for problem in one.pop("problems")]
     problems += [{"subject": "CKPT_DIR", **problem} for problem in folder.pop("problems")]
     problems += [{"subject": "settings", "problem": text, "remedy": remedy} for text, remedy in _of_settings(root)]
     return {
@@ -39,9 +41,15 @@ def examine(root: Path, *, limit: float, names: tuple[str, ...] = tuple(FRAMEWOR
         "cores": usable_cores(),
         "environment": {name: os.environ[name] for name in VARIABLES if name in os.environ},
         "frameworks": frameworks,
+        "plugins": plugins,
         "checkpoint_folder": folder,
         "problems": problems,
     }
+
+
+def _examine_plugin(plugin: adapters.Adapter, limit: float, cancelled: Event) -> dict[str, Any]:
+    found = examine_framework(plugin.library, limit, cancelled)
+    return {"name": plugin.label, **{key: found[key] for key in ("module", "status", "version", "adapter", "problems")}}
 
 
 def _of_settings(root: Path) -> list[tuple[str, str]]:

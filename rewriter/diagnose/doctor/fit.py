@@ -1,13 +1,13 @@
-"""Whether our adapter fits the installed release, found by installing it as a run would."""
+"""Whether an adapter fits the installed release, found by installing it as a run would."""
 
-import importlib.util
 from pathlib import Path
 
 from rewriter.determinism import seeding
-from rewriter.process import Process
+from rewriter.process import Process, adapters
 from rewriter.workspace.settings import Settings
 
 _UPGRADE = "upgrade detrain-rewrite, or install a release of the framework that it supports"
+_MEND = "upgrade or uninstall the plug-in"
 
 
 class _Listening(Process):
@@ -25,7 +25,7 @@ class _Listening(Process):
 
 def adapter_fit(module: str) -> tuple[str, list[tuple[str, str]]]:
     """Return a word for the table, and the problems with their remedies. The framework is left patched."""
-    if importlib.util.find_spec(f"rewriter.adapters.{module}") is None:
+    if not adapters.has_adapter(module):
         problem = "we have no adapter for it, so its generators are not seeded and its state may not be saved"
         return "none", [(problem, "seed it in the script, and check the result with `detrain-rewrite verify`")]
     process = _Listening()
@@ -33,5 +33,6 @@ def adapter_fit(module: str) -> tuple[str, list[tuple[str, str]]]:
         seeding.install(process, 0)
     except Exception as error:
         process.complaints.append(f"our adapter for {module} raised {error!r}")
-    complaints = [text for text in process.complaints if f"for {module}" in text]
-    return "does not fit" if complaints else "fits", [(text, _UPGRADE) for text in complaints]
+    complaints = [text for text in process.complaints if f"for {module}" in text or f"fit {module}" in text]
+    remedy = _MEND if any(each.library == module for each in adapters.plugins()) else _UPGRADE
+    return "does not fit" if complaints else "fits", [(text, remedy) for text in complaints]

@@ -21,7 +21,7 @@ FRAMEWORKS = {
 
 
 def examine_framework(module: str, limit: float, cancelled: Event) -> dict[str, Any]:
-    name, distribution = FRAMEWORKS[module]
+    name, distribution = FRAMEWORKS.get(module, (module, module))  # Or a library that has a plug-in.
     row: dict[str, Any] = {"name": name, "module": module, "status": "ok", "version": None, "adapter": None}
     row |= {"devices": [], "built_with": {}, "threads": {}, "determinism": {}, "problems": []}
     with tempfile.TemporaryDirectory(prefix="detrain-doctor-") as scratch:

@@ -7,6 +7,8 @@ import os
 from collections.abc import Callable
 
 from rewriter.diagnose.doctor.fit import adapter_fit
+from rewriter.diagnose.doctor.frameworks import FRAMEWORKS
+from rewriter.process.adapters import probes
 
 _SECTIONS = {
     "built_with": "asking what it was built with",
@@ -22,7 +24,7 @@ def main(module: str, answers: str) -> None:
         def tell(**answer: object) -> None:
             print(json.dumps(answer, default=str), file=file, flush=True)
 
-        spec = importlib.util.find_spec(module)
+        spec = importlib.util.find_spec(module.partition(".")[0])
         if spec is None or spec.origin is None:  # A bare folder of that name is what `pip uninstall` often leaves.
             tell(status="absent")
         else:
@@ -38,7 +40,7 @@ def _examine(module: str, tell: Callable[..., None]) -> None:
     except Exception as error:
         tell(status="broken", error=_one_line(error))
         return
-    facts = importlib.import_module(f"rewriter.adapters.probes.facts.{module}")
+    facts = probes(module) if module in FRAMEWORKS else None
     for section, doing in (*_SECTIONS.items(), ("problems", "looking for problems")):
         tell(doing=doing)
         try:
@@ -50,7 +52,7 @@ def _examine(module: str, tell: Callable[..., None]) -> None:
         except Exception as error:
             remedy = f"check that {module} works by itself; if it does, upgrade detrain-rewrite"
             tell(problems=[{"problem": f"it failed while {doing}: {_one_line(error)}", "remedy": remedy}])
-    tell(doing="taking our adapter")
+    tell(doing="taking its adapter")
     verdict, problems = adapter_fit(module)
     tell(adapter=verdict, problems=[{"problem": problem, "remedy": remedy} for problem, remedy in problems])
 

@@ -13,7 +13,7 @@ from types import FrameType
 from typing import Any
 
 from rewriter import debug
-from rewriter.adapters.probes.ops import Operation
+from rewriter.adapters._probing import Operation
 from rewriter.diagnose.tracing.results import Call, Invocation, Results
 from rewriter.diagnose.values import describe, digest
 from rewriter.script import stack

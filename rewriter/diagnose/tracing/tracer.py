@@ -16,8 +16,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from rewriter import debug
-from rewriter.adapters.probes import calls as call_probes
-from rewriter.adapters.probes import ops as op_probes
+from rewriter.adapters._probing import WITH_CALLS, WITH_OPERATIONS
 from rewriter.diagnose.tracing import marks, perfetto, targets
 from rewriter.diagnose.tracing.detector import LoopDetector, StepLimitReached
 from rewriter.diagnose.tracing.marking import ALIAS, mark
@@ -28,6 +27,7 @@ from rewriter.diagnose.tracing.summary import summarize
 from rewriter.errors import DetrainError
 from rewriter.launch.target import Target
 from rewriter.patching.patcher import Patcher
+from rewriter.process.adapters import probes
 from rewriter.script import stack
 from rewriter.script.project import Project
 from rewriter.workspace.project import find_root
@@ -173,7 +173,7 @@ class Tracer:
         self._patcher.wrap(SourceFileLoader, "exec_module", self._exec_module)
         if marks_sources:
             self._patcher.wrap(SourceFileLoader, "get_code", self._get_code)
-        for library in call_probes.LIBRARIES:
+        for library in WITH_CALLS:
             if library in sys.modules:
                 self._probe(library)
         self.look_for_names()
@@ -216,17 +216,16 @@ class Tracer:
             if is_library:
                 self._importing.remove(name)
         if self._is_open:
-            if name in call_probes.LIBRARIES:
+            if name in WITH_CALLS:
                 self._probe(name)
             self.look_for_names()
 
     def _probe(self, library: str) -> None:
         with self._recording.unseen():
             if self._defaults:
-                importlib.import_module(f"{call_probes.__name__}.{library}").install(self)
-            if self._ops and library in op_probes.LIBRARIES:
-                probe = importlib.import_module(f"{op_probes.__name__}.{library}")
-                self.undo.enter_context(probe.watch(self._recording.operation))
+                probes(library).watch_calls(self)
+            if self._ops and library in WITH_OPERATIONS:
+                self.undo.enter_context(probes(library).watch_operations(self._recording.operation))
 
     def look_for_names(self) -> None:
         """Patch what has come to exist. A library that is still being imported is left in peace until it is whole."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import contextlib
 import functools
-import importlib
 import inspect
 import os
 import sys
@@ -16,10 +15,11 @@ from types import FrameType
 from typing import Any
 
 import rewriter
-from rewriter.adapters.probes import ops
-from rewriter.adapters.probes.arrays import as_array
+from rewriter.adapters._probing import WITH_OPERATIONS, Operation
 from rewriter.diagnose import values
+from rewriter.diagnose.arrays import as_array
 from rewriter.process import Process
+from rewriter.process.adapters import probes
 from rewriter.script import stack
 
 OpRecord = tuple[str, str, int, str, str, bool]
@@ -43,7 +43,7 @@ class OpLog:
         self._is_paused = False
         self._pid = os.getpid()
         self._watches = contextlib.ExitStack()
-        for library in ops.LIBRARIES:
+        for library in WITH_OPERATIONS:
             process.on_import(library, functools.partial(self._watch, library))
         process.patcher.on_undo(self._watches.close)
         process.patcher.on_undo(functools.partial(_set_trace, sys.gettrace()))
@@ -70,7 +70,7 @@ class OpLog:
             self._is_paused = before
 
     def _watch(self, library: str, _: object) -> None:
-        self._watches.enter_context(importlib.import_module(f"{ops.__name__}.{library}").watch(self._on_operation))
+        self._watches.enter_context(probes(library).watch_operations(self._on_operation))
 
     def _is_off(self) -> bool:
         session = self._process.session
@@ -79,7 +79,7 @@ class OpLog:
             return True
         return self._is_paused or os.getpid() != self._pid or threading.current_thread() is not threading.main_thread()
 
-    def _on_operation(self, operation: ops.Operation) -> None:
+    def _on_operation(self, operation: Operation) -> None:
         if self._is_off() or not operation.computes:
             return
         for frame in stack.frames():

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 import xxhash
 
 from rewriter import debug
-from rewriter.adapters.probes.arrays import as_array
 from rewriter.diagnose import values
+from rewriter.diagnose.arrays import as_array
 from rewriter.state import fingerprints
 from rewriter.state.handler import External, Memory, TypeHandler, Unsavable
 

@@ -1,4 +1,4 @@
-"""MXNet's account of itself."""
+"""MXNet has probes and no `install`: what `doctor` reports of it."""
 
 import os
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""JAX's account of itself."""
+"""JAX has probes and no `install`: what `doctor` reports of it, and how its arrays are read."""
 
 import importlib
 import os
@@ -6,6 +6,9 @@ from collections.abc import Iterator
 
 import jax
 
+from rewriter.adapters.numpy.probes import as_array as as_array
+
+ARRAY_CLASSES = ("Array", "ArrayImpl")
 _DETERMINISTIC = ("--xla_gpu_deterministic_ops=true", "--xla_gpu_exclude_nondeterministic_ops=true")
 
 

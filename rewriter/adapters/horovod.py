@@ -1,10 +1,10 @@
-"""Horovod's account of itself, from the functions behind `horovodrun --check-build`."""
+"""Horovod has probes and no `install`: `doctor` asks the functions behind `horovodrun --check-build`."""
 
 import functools
 import importlib
 from collections.abc import Iterator
 
-from rewriter import debug
+from rewriter.plugin import debug
 
 _EXTENSIONS = {"TensorFlow extension": "tensorflow", "PyTorch extension": "torch", "MXNet extension": "mxnet"}
 # CCL took the place of MLSL in 0.19, so no release knows both.

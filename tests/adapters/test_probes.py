@@ -9,7 +9,7 @@ from rewriter.diagnose.values import describe, digest
 
 def test_the_probes_that_every_process_may_load_import_no_framework():
     code = (
-        "import sys; from rewriter.adapters.probes import arrays, calls, facts, ops, profilers, writers\n"
+        "import sys; from rewriter.diagnose import arrays; import rewriter.plugin\n"
         "from rewriter.diagnose import Tracer\n"
         "print(sorted({'torch', 'tensorflow', 'keras', 'numpy', 'libcst', 'rich'} & set(sys.modules)))"
     )
