@@ -90,6 +90,26 @@ def test_a_resume_finds_the_recipes_of_a_library_that_was_imported_inside_the_lo
     assert_resumes(tmp_path, script, [2, 4], how="term", flags=flags, PYTHONPATH=path_with(LIBRARY, installed))
 
 
+def test_the_guides_trainer_saves_a_librarys_own_loop(tmp_path):
+    page = (ROOT / "docs" / "plugins.md").read_text(encoding="utf-8")
+    adapter = re.search(r"## Drive a library's own loop.*?```python\n(.*?)```", page, re.DOTALL)[1]
+    site = offer(tmp_path / "site", "driver", f"import library\n{adapter}", library="library")
+    library = """
+        import random, report
+        class Model:
+            weight = 0.0
+            def run_epoch(self, epoch):
+                self.weight += random.random()
+                report.step(epoch, self.weight)
+            def fit(self, epochs):
+                for epoch in range(epochs):
+                    self.run_epoch(epoch)
+    """
+    (site / "library.py").write_text(textwrap.dedent(library))
+    script = "import library, report\nmodel = library.Model()\nmodel.fit(epochs=6)\nreport.result(model.weight)\n"
+    assert_resumes(tmp_path, script, [3], how="term", flags=("--loop", "train.py:3"), PYTHONPATH=path_with(site))
+
+
 def test_a_plug_in_waits_for_its_library_and_seeds_spawned_children(tmp_path, installed):
     script = """
         import multiprocessing, sys, report
@@ -254,6 +274,7 @@ def test_every_public_name_is_in_the_reference():
     page = (ROOT / "docs" / "plugins.md").read_text(encoding="utf-8")
     named = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", page.partition("\n## Reference")[2]))))
     classes = [plugin.Host, plugin.Iteration, plugin.TypeHandler, plugin.Memory, plugin.TaskRng, plugin.WorkerState]
+    classes.append(plugin.LoopDriver)
     members = {name for cls in (*classes, plugin.FileHolder) for name in vars(cls) if not name.startswith("_")}
     events = set(inspect.signature(plugin.Host.observe).parameters) - {"self"}
     assert {*plugin.__all__, *members, *events, *plugin.Writer._fields} - named == set()
