@@ -5,13 +5,17 @@ SIZES ?= 400 4000
 DEVICE ?= cuda
 PYTHONS ?= 3.10 3.11 3.12 3.13 3.14
 
-.PHONY: demo test test-versions test-pythons test-gpu quick lint bench soak fuzz compiled clean
+.PHONY: demo test test-libraries test-versions test-pythons test-gpu quick lint bench soak fuzz compiled clean
 
 demo: .venv-demo/ready  ## Instrument a script, kill it, resume it and restore it
 	.venv-demo/bin/python examples/demo.py
 
-test: compiled  ## Every test
+test: compiled  ## Every test that CI runs
 	$(BIN)/pytest -q -n 2 --dist worksteal --durations 15
+
+test-libraries: .venv-libraries/ready  ## Kill and resume the optional libraries, in an environment of their own
+	.venv-libraries/bin/python -m compileall -q rewriter
+	.venv-libraries/bin/pytest -q -n 2 --dist worksteal tests/libraries
 
 test-versions: compiled  ## The adapters' tests on other releases, and with each private name moved. ONLY=torch-2.4
 	$(BIN)/python tests/versions.py $(ONLY)
@@ -51,7 +55,7 @@ compiled: .venv/ready
 	$(BIN)/python -m compileall -q rewriter
 
 clean:
-	rm -rf .venv .venv-demo .venv-versions .venv-pythons build dist *.egg-info
+	rm -rf .venv .venv-demo .venv-libraries .venv-versions .venv-pythons build dist *.egg-info
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -66,4 +70,9 @@ clean:
 .venv-demo/ready: pyproject.toml
 	$(PYTHON) -m venv .venv-demo
 	.venv-demo/bin/pip install -q -e . torch==2.13.0
+	touch $@
+
+.venv-libraries/ready: pyproject.toml
+	$(PYTHON) -m venv .venv-libraries
+	.venv-libraries/bin/pip install -q -e ".[dev,libraries]"
 	touch $@
