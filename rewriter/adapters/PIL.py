@@ -8,10 +8,10 @@ from rewriter.plugin import Disposable, Host, Pickled, Recipe, imported
 
 
 def install(host: Host) -> None:
-    host.on_import("PIL.Image", lambda module: host.register(module.Image, Image()))
+    host.on_import("PIL.Image", lambda module: host.register(module.Image, ImageHandler()))
 
 
-class Image(Pickled):
+class ImageHandler(Pickled):
     """One that was opened and not yet decoded still has tiles. Pickling would decode it, so it goes by its file."""
 
     def fixed(self, obj: Any) -> object:

@@ -52,7 +52,7 @@ def install(host: Host) -> None:
         host.wrap(cv2, name, draw)
 
 
-class Rng:
+class ThreadRng:
     """The calling thread's. A POSIX thread key leads to a vector of slots, one of which points to it."""
 
     def __init__(self, table_of: Callable[[int], int], key: int, slot: int) -> None:
@@ -81,7 +81,7 @@ class Rng:
         state.value = value
 
 
-def _find() -> Rng | None:
+def _find() -> ThreadRng | None:
     """Return the RNG, with the state that it had, or None if it is not where we look."""
     if os.name != "posix":
         return None
@@ -106,7 +106,7 @@ def _find() -> Rng | None:
         cv2.setRNGSeed(0)  # It takes 0 to mean the state that it starts with.
         return None
     (place,) = places
-    rng = Rng(table_of, *place)
+    rng = ThreadRng(table_of, *place)
     rng.set(before.get(place, _UNSEEDED))
     return rng
 

@@ -1,4 +1,4 @@
-"""An HDF5 file that stays open across steps is flushed for each link, and opened again when it has been restored."""
+"""An HDF5 file that stays open across steps is flushed for each snapshot, and opened again after a restore."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ WRITERS = {"h5py": [Writer("File.__init__", 1, "name", how="update", held=True, 
 
 
 class Archive:
+    """The `FileHolder` for an open HDF5 file."""
+
     def __init__(self, file: Any) -> None:
         self._file, self._path = weakref.ref(file), os.path.realpath(file.filename)
         self._stamp = self._look()

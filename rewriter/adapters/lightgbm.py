@@ -14,10 +14,10 @@ WRITERS = {"lightgbm": [Writer("Booster.save_model", 1, "filename")]}
 
 
 def install(host: Host) -> None:
-    host.register(lightgbm.Dataset, Dataset())
+    host.register(lightgbm.Dataset, DatasetHandler())
 
 
-class Dataset(TypeHandler):
+class DatasetHandler(TypeHandler):
     phase = 4  # After the columns, which the library copies.
 
     def read(self, obj: Any) -> Parts:

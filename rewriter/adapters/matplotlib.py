@@ -55,7 +55,7 @@ def install(host: Host) -> None:
     def on_pyplot(_: types.ModuleType) -> None:
         # pyplot has no public way to list its figures without making each the current one, or to adopt a figure.
         require(_figures(), "figs", "_set_new_active_manager")
-        host.register(Pyplot, Open(host))
+        host.register(Pyplot, OpenHandler(host))
         host.add_global_object("@pyplot", PYPLOT)
 
     for package in _PACKAGES:
@@ -192,6 +192,10 @@ def copy(source: _Reader, before: Any, data: bytes, *outside: Any) -> Any:
 
 
 class Copied(TypeHandler):
+    """Any object of matplotlib's. It is saved at each snapshot, as a pickle that may refer to those before it."""
+
+    runs_user_code = True  # Pickling does, for the script's own subclass of an artist.
+
     def __init__(self, host: Host) -> None:
         self._host = host
         self._open: tuple[_Stream, _Writer] | None = None
@@ -243,7 +247,7 @@ def pyplot() -> Pyplot:
     return PYPLOT
 
 
-class Open(TypeHandler):
+class OpenHandler(TypeHandler):
     """The figures by their numbers, the current one last. Many scripts leave one open in each epoch, for good."""
 
     def __init__(self, host: Host) -> None:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 import struct
 
-from mlx.core import random
-
 from rewriter.plugin import Host, derive
 
 
-def install(host: Host) -> None:
+def install_core(host: Host) -> None:
+    """`mlx` itself is a namespace package, whose import runs nothing that we could follow."""
+    from mlx.core import random
+
     owner = os.getpid()
 
     def read() -> bytes | None:

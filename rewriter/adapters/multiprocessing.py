@@ -67,7 +67,7 @@ def install(host: Host) -> None:
         host.wrap(module.BaseProxy, "_callmethod", _call)
         host.register(module.BaseProxy, lambda proxy: here(handlers.get(_type_of(proxy), served))(proxy))
         host.wrap(module.Server, "serve_forever", _serve)
-        host.register(module.SyncManager, Manager())
+        host.register(module.SyncManager, ManagerHandler())
 
     host.on_import("multiprocessing.connection", on_connection)
     host.on_import("multiprocessing.queues", on_queues)
@@ -267,6 +267,8 @@ def new_proxy(manager: Any, name: str, code: str = "i") -> Any:
 class Shared(TypeHandler):
     """A manager's dictionary, list, value or namespace. It is written through the proxy, so workers see it too."""
 
+    runs_user_code = True  # Its contents are unpickled and pickled.
+
     def read(self, obj: Any) -> Parts:
         return {"@": _pack(obj)[0]}
 
@@ -285,7 +287,7 @@ class Shared(TypeHandler):
 class Served(Connection):
     """An object of a class that the script has registered with a manager. It can be read there, but not written."""
 
-    incidental = False
+    incidental, runs_user_code = False, True
 
     def fixed(self, obj: Any) -> object:
         return _pack(obj)[0]
@@ -295,7 +297,7 @@ class Served(Connection):
         raise Unsavable("it lives in a manager's process, where it cannot be written")
 
 
-class Manager(Connection):
+class ManagerHandler(Connection):
     def recipe(self, obj: Any) -> Recipe:
         if not _is_served(obj):
             raise Disposable

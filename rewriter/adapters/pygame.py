@@ -10,10 +10,10 @@ from rewriter.plugin import Disposable, Host, Parts, Recipe, TypeHandler
 
 
 def install(host: Host) -> None:
-    host.register(pygame.Surface, Surface())
+    host.register(pygame.Surface, SurfaceHandler())
 
 
-class Surface(TypeHandler):
+class SurfaceHandler(TypeHandler):
     def read(self, obj: Any) -> Parts:
         try:
             if (parent := obj.get_parent()) is not None:

@@ -31,6 +31,8 @@ WRITERS = {"sqlite3": [_CONNECT, _CONNECT._replace(function="dbapi2.connect")]}
 
 
 class Database:
+    """The `FileHolder` for a connection."""
+
     def __init__(self, connection: sqlite3.Connection, path: str) -> None:
         self._connection, self._path = weakref.ref(connection), os.path.realpath(path)
         self._stamp = self._look()
@@ -89,7 +91,7 @@ class Database:
         return stamp
 
 
-class Cursor(External):
+class CursorHandler(External):
     """One that has only written has no rows to step through, and so no position."""
 
     def unreadable(self, obj: Any) -> str | None:
@@ -123,7 +125,7 @@ def install(host: Host) -> None:
         return connection
 
     on_disk: weakref.WeakSet[sqlite3.Connection] = weakref.WeakSet()
-    handle, cursor = External(), Cursor()
+    handle, cursor = External(), CursorHandler()
     if host.tracks_outputs:
         # A database in memory is state that we cannot save, and must be named as such.
         host.register(sqlite3.Connection, lambda each: handle if each in on_disk else PICKLED)

@@ -22,7 +22,7 @@ from rewriter.state.restore import Restoration
 from rewriter.state.snapshot import capture
 from rewriter.store import Tensor
 from rewriter.workspace.project import find_root
-from rewriter.workspace.settings import Settings
+from rewriter.workspace.settings import Settings, load_settings
 
 _SPELLED_OUT = 2000
 """A worker keeps the dataset as it was when the worker started, which the main process may have changed since."""
@@ -91,7 +91,8 @@ class WorkerState:
 def _bare_process() -> Process:
     """A spawned worker does not run the script's header if a launcher imported the script."""
     script = os.path.abspath(sys.argv[0])
-    process = Current.process = Process(Settings(), find_root(Path(script)), script)
+    root = find_root(Path(script))
+    process = Current.process = Process(Settings(cpython=load_settings(root).cpython), root, script)
     process.child = True
     seeding.install(process, 0)  # The library seeds the global RNGs of its workers itself.
     return process

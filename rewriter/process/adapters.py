@@ -26,8 +26,6 @@ OnImport = Callable[[str, Callable[[ModuleType], None]], None]
 
 _PACKAGE = "rewriter.adapters"
 _FOLDER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "adapters")
-_WOKEN_BY = {"mlx": "mlx.core"}
-"""Importing a namespace package runs nothing that we could follow."""
 _REMEMBERED = "plug-in for "
 
 
@@ -35,7 +33,7 @@ class Adapter(NamedTuple):
     """Where an adapter is. Nothing has been imported to find that out."""
 
     library: str
-    """The module whose import wakes it."""
+    """The module after whose import it is installed."""
     module: str
     attribute: str = ""
     """Its `install`, where the entry point names a function."""
@@ -47,6 +45,10 @@ class Adapter(NamedTuple):
     def label(self) -> str:
         return f"{self.distribution} {self.version}".strip()
 
+    def installs(self) -> bool:
+        """Some of ours have only probes or writers. Ask this only once the library has been imported."""
+        return bool(self.distribution or self.attribute) or hasattr(importlib.import_module(self.module), "install")
+
     def load_install(self) -> Any:
         """Import the adapter and return its `install`."""
         module = importlib.import_module(self.module)
@@ -55,9 +57,11 @@ class Adapter(NamedTuple):
 
 
 def built_in() -> list[Adapter]:
+    """Return the adapters in this package."""
     names = (entry.removesuffix(".py") for entry in sorted(os.listdir(_FOLDER)))
     libraries = (name for name in names if name.isidentifier() and not name.startswith("_"))
-    return [Adapter(_WOKEN_BY.get(library, library), f"{_PACKAGE}.{library}") for library in libraries]
+    places = {library: library for library in libraries} | importlib.import_module(_PACKAGE).OTHER_NAMES
+    return [Adapter(library, *f"{_PACKAGE}.{place}".split(":")) for library, place in places.items()]
 
 
 def plugins() -> list[Adapter]:
@@ -154,7 +158,7 @@ def _install_first(process: Process, candidates: list[Adapter]) -> None:
             continue
         chosen = adapter
         with process._feature(adapter.library, "", plugin=adapter.label), _refusing_exit():
-            if not adapter.distribution and not hasattr(importlib.import_module(adapter.module), "install"):
+            if not adapter.installs():
                 chosen = None
                 continue
             debug.log(f"{adapter.library} was imported, so {adapter.module} is installed")
@@ -176,11 +180,7 @@ def _refusing_exit() -> Iterator[None]:
 
 def has_adapter(library: str) -> bool:
     """Tell whether an imported library has a plug-in, or an adapter of ours that is more than probes and writers."""
-    return any(
-        adapter.distribution or hasattr(importlib.import_module(adapter.module), "install")
-        for adapter in (*plugins(), *built_in())
-        if adapter.library == library
-    )
+    return any(adapter.installs() for adapter in (*plugins(), *built_in()) if adapter.library == library)
 
 
 def probes(library: str) -> ModuleType:

@@ -10,7 +10,7 @@ from rewriter.plugin import Host, Moved
 def install(host: Host) -> None:
     if int(keras.__version__.partition(".")[0]) < 3:
         raise Moved("Keras 3 is needed")
-    host.install_features(__name__, ambient="saving the global seed generator")
+    host.install_features(__name__, global_state="saving the global seed generator")
     holders = (keras.Layer, keras.optimizers.Optimizer)
     with host.feature("saving layers, optimizers and callbacks", sole_saver_of=holders):
         from rewriter.adapters.keras import objects

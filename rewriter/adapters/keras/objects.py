@@ -1,4 +1,4 @@
-"""The kinds of layers, optimizers and callbacks.
+"""Type handlers for layers, optimizers and callbacks.
 
 They are saved attribute by attribute, like any instance. So a layer that was built inside the loop, or a whole model,
 comes back without running `build` and with no need of a config. What Keras keys by `id` is worked out again.
@@ -43,11 +43,11 @@ def install(host: Host) -> None:
     ):
         raise Moved(f"this release's optimizers list their variables in another way; {REMEDY}")
     register = host.register
-    register(keras.Layer, Layer())
-    register(keras.Model, Model(host))
-    register(tracking.Tracker, Tracker())
-    register(base_optimizer.BaseOptimizer, Optimizer())
-    register(epoch_iterator.EpochIterator, Epochs())
+    register(keras.Layer, LayerHandler())
+    register(keras.Model, ModelHandler(host))
+    register(tracking.Tracker, TrackerHandler())
+    register(base_optimizer.BaseOptimizer, OptimizerHandler())
+    register(epoch_iterator.EpochIterator, EpochsHandler())
     register(keras.callbacks.CallbackList, Ignoring("_executor", "_futures", "_in_begin_end_block_count"))
     register(keras.callbacks.ProgbarLogger, Ignoring("progbar"))
     register(keras.callbacks.TensorBoard, Ignoring("_writers", "_prev_summary_state"))
@@ -82,7 +82,7 @@ _EMPTY: dict[str, Any] = {
 }
 
 
-class Layer(Ignoring):
+class LayerHandler(Ignoring):
     def __init__(self, *names: str) -> None:
         super().__init__("_loss_ids", "_call_signature", *names)
 
@@ -92,7 +92,7 @@ class Layer(Ignoring):
             vars(obj)["_call_signature"] = inspect.signature(type(obj).call.__get__(obj))
 
 
-class Model(Layer):
+class ModelHandler(LayerHandler):
     def __init__(self, host: Host) -> None:
         super().__init__("_eval_epoch_iterator", "_nodes", *_STEP_FUNCTIONS)
         self._host = host
@@ -118,7 +118,7 @@ class Model(Layer):
         return found
 
 
-class Tracker(Instance):
+class TrackerHandler(Instance):
     phase = _LATE
     ignored = frozenset({"stored_ids"})
 
@@ -132,7 +132,7 @@ class Tracker(Instance):
         obj.stored_ids = {name: set(map(id, values)) for name, (_, values) in obj.config.items()}
 
 
-class Optimizer(Instance):
+class OptimizerHandler(Instance):
     phase = 1
     ignored = frozenset({"_trainable_variables_indices"})
 
@@ -169,7 +169,7 @@ class CsvLogger(Ignoring):
             obj.writer = csv.DictWriter(obj.csv_file, ["epoch", *obj.keys], delimiter=obj.sep)
 
 
-class Epochs(TypeHandler):
+class EpochsHandler(TypeHandler):
     """How `fit` goes through its data from one epoch to the next."""
 
     def read(self, obj: Any) -> Parts:

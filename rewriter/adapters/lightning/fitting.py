@@ -13,7 +13,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from rewriter.adapters.torch.models import Module
+from rewriter.adapters.torch.models import ModuleHandler
 from rewriter.plugin import IGNORED, Host, Inexact, Instance, LoopDriver, Moved, require
 
 _DRIVEN = "_detrain_driven"
@@ -66,11 +66,11 @@ def install(host: Host, package: ModuleType) -> None:
     host.add_trainer(driver)
 
 
-class Logging(Module):
+class Logging(ModuleHandler):
     @property
     def ignored(self) -> frozenset[str]:  # type: ignore[override]
         """A cache by `id` means nothing in another process. Lightning fills it when it is missing."""
-        return Module.ignored | {"_metric_attributes"}
+        return ModuleHandler.ignored | {"_metric_attributes"}
 
 
 class Clocked(Instance):

@@ -1,4 +1,4 @@
-"""NumPy: its arrays, and its generators."""
+"""NumPy: its arrays, and its RNGs."""
 
 from __future__ import annotations
 
@@ -18,6 +18,5 @@ def _install_random(host: Host) -> None:
     host.install_features(
         __name__,
         generators="seeding and saving its generators",
-        unseeded="seeding the generators that are made with no seed",
         pools="giving each task in a pool a generator of its own",
     )

@@ -73,6 +73,8 @@ class _Array(TypeHandler):
 
 
 class Owner(_Array, Memory):
+    """An array whose bytes belong to no other array."""
+
     def size(self, obj: Any) -> int:
         return int(obj.nbytes)
 

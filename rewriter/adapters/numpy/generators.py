@@ -1,4 +1,4 @@
-"""Seed NumPy's generators, and read and write their states."""
+"""Seed NumPy's RNGs, also those that are made with no seed, and read and write their states."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rewriter.plugin import Host, Parts, Recipe, TypeHandler
+from rewriter.plugin import Host, Parts, Recipe, TypeHandler, require
 
 
 def install(host: Host) -> None:
@@ -20,8 +20,14 @@ def install(host: Host) -> None:
         lambda seed: shared.seed(seed % 2**32),
     )
     host.register(np.random.RandomState, Legacy())
-    host.register(np.random.Generator, Generator())
+    host.register(np.random.Generator, GeneratorHandler())
     host.register(np.random.BitGenerator, Bits())
+    with host.feature("seeding the generators that are made with no seed"):
+        from numpy.random import bit_generator
+
+        # Every unseeded RNG, old style or new, gets its entropy from this one private name.
+        require(bit_generator, "randbits")
+        host.patch(bit_generator, "randbits", lambda bits: host.entropy() % 2**bits)
 
 
 class Legacy(TypeHandler):
@@ -37,7 +43,7 @@ class Legacy(TypeHandler):
         return pickle.loads, (pickle.dumps(obj),)
 
 
-class Generator(TypeHandler):
+class GeneratorHandler(TypeHandler):
     frozen = True
 
     def read(self, obj: Any) -> Parts:

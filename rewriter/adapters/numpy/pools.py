@@ -1,4 +1,4 @@
-"""A pool's task gets a generator of its own behind `np.random`'s functions."""
+"""A pool's task gets an RNG of its own behind `np.random`'s functions."""
 
 from __future__ import annotations
 

@@ -64,9 +64,9 @@ def install(host: Host) -> None:
 
 def _install_randomness(host: Host) -> None:
     with host.feature("saving the random streams") as counting:
-        from rewriter.adapters.tensorflow.streams import Streams
+        from rewriter.adapters.tensorflow.streams import SeedStreams
 
-        streams = Streams(host)
+        streams = SeedStreams(host)
         streams.install()
     with host.feature("saving the state of random ops") as drawing:
         from rewriter.adapters.tensorflow.random_ops import RandomOps

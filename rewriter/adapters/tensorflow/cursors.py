@@ -16,16 +16,19 @@ from tensorflow.python.ops import gen_dataset_ops, gen_optional_ops
 from rewriter.adapters.tensorflow.passes import Cursor, cursor_of, is_on_host, open_pass, tallied
 from rewriter.adapters.tensorflow.pipelines import Pipelines, stage_of
 from rewriter.adapters.tensorflow.stages import OPS, Stage, Trait
-from rewriter.adapters.tensorflow.streams import Streams
+from rewriter.adapters.tensorflow.streams import SeedStreams
 from rewriter.plugin import Host, require
 
 _IGNORE_EXTERNAL_STATE = 1
 
 
 class Cursors:
-    """Iterators are made and read through a few generated ops, whichever class or strategy holds them."""
+    """Gives each iterator a `Cursor`.
 
-    def __init__(self, host: Host, streams: Streams, pipelines: Pipelines) -> None:
+    Iterators are made and read through a few generated ops, whichever class or strategy holds them.
+    """
+
+    def __init__(self, host: Host, streams: SeedStreams, pipelines: Pipelines) -> None:
         self._host, self._streams, self._pipelines = host, streams, pipelines
         self._forced: tuple[int, ...] | None = None
         self._reading: Cursor | None = None

@@ -1,4 +1,4 @@
-"""The kinds of datasets and their iterators. An iterator is restored by making its pass again and reading up to it."""
+"""Type handlers for datasets and iterators. An iterator is restored by making its pass again, up to its place."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from rewriter.adapters.tensorflow.graphs import Operators, Traced, TracedHandler
 from rewriter.adapters.tensorflow.passes import Cursor, cursor_of
 from rewriter.adapters.tensorflow.pipelines import Pipelines, stage_of, tagged
 from rewriter.adapters.tensorflow.stages import Placeholder, Private, Stage, Trait
-from rewriter.adapters.tensorflow.streams import Streams
+from rewriter.adapters.tensorflow.streams import SeedStreams
 from rewriter.plugin import (
     Host,
     Inexact,
@@ -36,7 +36,7 @@ from rewriter.plugin import (
 _Spread = multi_device_iterator_ops.OwnedMultiDeviceIterator
 
 
-def install(host: Host, streams: Streams) -> None:
+def install(host: Host, streams: SeedStreams) -> None:
     pipelines = Pipelines(host, streams)
     cursors = Cursors(host, streams, pipelines)
     pipelines.install()
@@ -48,9 +48,9 @@ def install(host: Host, streams: Streams) -> None:
     operators().__class__ = Operators
     host.on_undo(lambda: setattr(operators(), "__class__", stock))
     host.register(Operators, Recreated(lambda _: (operators, ())))
-    host.register(dataset_ops.DatasetV2, Dataset())
+    host.register(dataset_ops.DatasetV2, DatasetHandler())
     host.register(dataset_ops.DatasetV2._GeneratorState, GeneratorSource())
-    host.register(iterator_ops.OwnedIterator, Iterator(host, cursors))
+    host.register(iterator_ops.OwnedIterator, IteratorHandler(host, cursors))
     host.register(_Spread, SpreadIterator(host, cursors))
 
     def for_one_pass(value: Any) -> Any:
@@ -87,7 +87,7 @@ class StageHandler(Instance):
             self._pipelines.random.add(obj)
 
 
-class Dataset(TypeHandler):
+class DatasetHandler(TypeHandler):
     phase = 2
 
     def read(self, obj: Any) -> Parts:
@@ -108,7 +108,7 @@ class Dataset(TypeHandler):
 
 @functools.cache
 def _named(name: str) -> type:
-    """Later links know an object by the name of its class."""
+    """Later snapshots know an object by the name of its class."""
     return type(name, (dataset_ops._VariantDataset,), {})
 
 
@@ -128,7 +128,7 @@ class GeneratorSource(TypeHandler):
         return type(obj), (obj._generator,)
 
 
-class Iterator(TypeHandler):
+class IteratorHandler(TypeHandler):
     phase = 2
     _HANDLE = "_iterator_resource"
 
@@ -178,7 +178,7 @@ class Iterator(TypeHandler):
         return blank_iterator, (type(obj), pickle.dumps((obj.element_spec, self._settings(obj))))
 
     def before_restore(self, obj: Any, changed: Parts) -> bool:
-        # Python code in the pipeline must find the script's objects as it first did, not as the link leaves them.
+        # Python code in the pipeline must find the script's objects as it first did, not as they were saved.
         cursor = self._cursor(obj)
         if cursor is None or not cursor.stage.traits & Trait.PYTHON or "taken" not in changed:
             return False
@@ -227,7 +227,7 @@ class Iterator(TypeHandler):
             table[key] = parts.get(f"@source {number}", table[key])
 
 
-class SpreadIterator(Iterator):
+class SpreadIterator(IteratorHandler):
     """What a strategy reads from: one pipeline, dealt out to an iterator on each device."""
 
     _HANDLE = "_multi_device_iterator_resource"

@@ -38,6 +38,8 @@ def _switch(wanted: bool) -> None:
 
 
 class Determinism:
+    """Turns op determinism on, and off again around each op that refuses to run under it."""
+
     def __init__(self, host: Host, feature: Feature) -> None:
         self._host, self._feature = host, feature
         self._exempt: set[str] = set()

@@ -1,4 +1,4 @@
-"""TensorFlow's summaries wait in a queue. The steps before a link are never done again, so theirs must be written."""
+"""TensorFlow's summaries wait in a queue. The steps before a snapshot are not done again, so theirs are flushed."""
 
 from __future__ import annotations
 

@@ -8,11 +8,11 @@ import tensorflow as tf
 from tensorflow.python.framework import ops
 from tensorflow.python.ops import stateful_random_ops
 
-from rewriter.adapters.tensorflow.streams import Streams
+from rewriter.adapters.tensorflow.streams import SeedStreams
 from rewriter.plugin import Host, require
 
 
-def install(host: Host, streams: Streams) -> None:
+def install(host: Host, streams: SeedStreams) -> None:
     """Under op determinism both raise. The global one is made on demand, since making it starts the runtime."""
     require(stateful_random_ops, "global_generator")
 

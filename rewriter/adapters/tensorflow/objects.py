@@ -1,4 +1,4 @@
-"""The kinds of modules, functions, checkpoints, tables, strategies and sessions."""
+"""Type handlers for modules, functions, checkpoints, tables, strategies and sessions."""
 
 from __future__ import annotations
 
@@ -48,20 +48,20 @@ def install(host: Host) -> None:
     for cls in handles:
         register(cls, IGNORED)
     host.register_external("tensorflow.python.util.module_wrapper", "tensorflow.python.util.lazy_loader")
-    register(tf.Module, Module())
+    register(tf.Module, ModuleHandler())
     register(tf.TypeSpec, Spec())
-    register(polymorphic_function.Function, Function())
+    register(polymorphic_function.Function, FunctionHandler())
     register(concrete_function.ConcreteFunction, TypeHandler())
-    register(tf.train.Checkpoint, Checkpoint())
-    register(data_structures._DictWrapper, Wrapper())
-    register(data_structures._TupleWrapper, Wrapper())
+    register(tf.train.Checkpoint, CheckpointHandler())
+    register(data_structures._DictWrapper, WrapperHandler())
+    register(data_structures._TupleWrapper, WrapperHandler())
     register(layer_utils.AttributeSentinel, Recreated(lambda obj: (type(obj), (obj.always_propagate,))))
     register(tf.lookup.StaticHashTable, StaticTable())
     register(tf.lookup.experimental.MutableHashTable, MutableTable())
     register(tf.lookup.experimental.DenseHashTable, MutableTable())
     register(tf.queue.QueueBase, Unreadable("the contents of a TensorFlow queue cannot be read"))
     for cls in (tf.compat.v1.Session, tf.compat.v1.InteractiveSession):
-        register(cls, Session())
+        register(cls, SessionHandler())
     with host.feature("saving strategies", sole_saver_of=(tf.distribute.Strategy,)):
         from tensorflow.python.distribute import distribute_lib
 
@@ -69,7 +69,7 @@ def install(host: Host) -> None:
         register(distribute_lib.StrategyBase, Strategy())
 
 
-class Module(Instance):
+class ModuleHandler(Instance):
     def weights(self, obj: Any) -> dict[str, Weight] | None:
         found = obj._flatten(predicate=lambda value: isinstance(value, tf.Variable), with_path=True)
         return {".".join(map(str, path)): weight for path, variable in found if (weight := weight_of(variable))}
@@ -81,7 +81,7 @@ class Spec(Instance):
     ignored = frozenset({"_tf_cached_cmp_key", "_tf_cached_cmp_key_hash"})
 
 
-class Function(TypeHandler):
+class FunctionHandler(TypeHandler):
     """Its graphs are a cache. Only what its Python function holds is state."""
 
     def read(self, obj: Any) -> Parts:
@@ -114,7 +114,7 @@ def blank_function(name: str, settings: bytes) -> Any:
     return made
 
 
-class Checkpoint(TypeHandler):
+class CheckpointHandler(TypeHandler):
     """What it tracks and how often it has saved. The rest is caches."""
 
     def read(self, obj: Any) -> Parts:
@@ -132,7 +132,7 @@ class Checkpoint(TypeHandler):
         return type(obj), ()
 
 
-class Wrapper(TypeHandler):
+class WrapperHandler(TypeHandler):
     """The proxy that a module puts around a dictionary or a tuple."""
 
     def read(self, obj: Any) -> Parts:
@@ -206,7 +206,7 @@ def mirrored_strategy(*devices: str) -> Any:
     return tf.distribute.MirroredStrategy(devices)
 
 
-class Session(TypeHandler):
+class SessionHandler(TypeHandler):
     """The variables of a TensorFlow 1 session are saved, so that no work is lost, but its kernels keep the rest."""
 
     def _variables(self, obj: Any) -> dict[str, Any]:

@@ -13,6 +13,8 @@ from rewriter.adapters.tensorflow.stages import OPS, Private, Stage, Trait
 
 
 class Cursor:
+    """The place of one iterator. `turns` says, for each random stage, how many passes came before this one."""
+
     def __init__(self, stage: Stage, turns: tuple[int, ...], structure: dict[str, Any]) -> None:
         self.stage, self.turns, self.structure = stage, turns, structure
         self.counted = 0
@@ -26,7 +28,7 @@ class Cursor:
         self.strayed = False
         """A replay gave other elements."""
         self.generators: dict[str, Any] | None = None
-        """The global generators as the pipeline's Python code sees them, if it has its own."""
+        """The global RNGs as the pipeline's Python code sees them, if it has its own."""
         self.sources: dict[tuple[Any, int], None] = {}
 
     def taken(self) -> int:

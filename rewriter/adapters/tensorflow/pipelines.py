@@ -17,7 +17,7 @@ from tensorflow.python.ops import gen_dataset_ops, gen_experimental_dataset_ops,
 from rewriter.adapters.tensorflow.calls import check_random_ops
 from rewriter.adapters.tensorflow.graphs import Traced
 from rewriter.adapters.tensorflow.stages import AFRESH, MAPS, OPS, Placeholder, Private, Stage, Trait, Turns
-from rewriter.adapters.tensorflow.streams import Streams, can_draw, counter_of, key_of
+from rewriter.adapters.tensorflow.streams import SeedStreams, can_draw, counter_of, key_of
 from rewriter.plugin import Host, require
 
 # The variables of `keras.random.SeedGenerator` and `tf.random.Generator`.
@@ -44,7 +44,9 @@ def tagged(stage: Stage) -> Any:
 
 
 class Pipelines:
-    def __init__(self, host: Host, streams: Streams) -> None:
+    """Wraps the ops that make a dataset, and keeps the counts of passes as global state."""
+
+    def __init__(self, host: Host, streams: SeedStreams) -> None:
         self._host, self._streams = host, streams
         self._made = 0
         self._passes: Counter[int] = Counter()

@@ -1,4 +1,4 @@
-"""Send TensorFlow's stateful random ops to their stateless twins, seeded from `Streams`."""
+"""Send TensorFlow's stateful random ops to their stateless twins, seeded from `SeedStreams`."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from tensorflow.python.ops import gen_stateless_random_ops as stateless
 from tensorflow.python.ops.parallel_for import pfor
 from tensorflow.python.saved_model import save
 
-from rewriter.adapters.tensorflow.streams import MARK, Streams, can_draw, counter_of, key_of
+from rewriter.adapters.tensorflow.streams import MARK, SeedStreams, can_draw, counter_of, key_of
 from rewriter.plugin import Host, require
 
 
@@ -67,7 +67,7 @@ _BOX = "sample_distorted_bounding_box_v2"
 class RandomOps:
     """The public functions are bound under many names, so the generated ops beneath them are the place to step in."""
 
-    def __init__(self, host: Host, streams: Streams) -> None:
+    def __init__(self, host: Host, streams: SeedStreams) -> None:
         self._host, self._streams = host, streams
         self._asked = threading.local()
 

@@ -73,6 +73,8 @@ Turns = Callable[["Stage"], Any]
 
 
 class Stage:
+    """One call of an op that makes a dataset. Among its arguments are the stages before it."""
+
     def __init__(self, op: str, arguments: dict[str, Any], device: str) -> None:
         self.op, self.arguments, self.device = op, arguments, device
         self.traits = Trait(0)

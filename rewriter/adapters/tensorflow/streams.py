@@ -41,7 +41,9 @@ def can_draw() -> bool:
     return bool(ops.executing_eagerly_outside_functions() and not save_context.in_save_context())
 
 
-class Streams:
+class SeedStreams:
+    """All the counters of this process, which are saved as global state."""
+
     def __init__(self, host: Host) -> None:
         self._host, self._pid = host, os.getpid()
         self._seed = 0

@@ -1,4 +1,4 @@
-"""The kinds of variables and tensors."""
+"""Type handlers for variables and tensors."""
 
 from __future__ import annotations
 
@@ -143,11 +143,11 @@ def blank_variable(cls: type, settings: bytes, device: str, strategy: Any, const
     make = tf.Variable if strategy else resource_variable_ops.ResourceVariable
     with strategy.scope() if strategy else contextlib.nullcontext(), tf.device(device):
         made = make(tf.zeros(shape, given["dtype"]), constraint=constraint, **given)
-    made.__class__ = cls  # One that was made inside a graph has a class of its own, by which later links know it.
+    made.__class__ = cls  # One that was made inside a graph has a class of its own, by which snapshots know it.
     return made
 
 
-class Variable(Memory):
+class VariableHandler(Memory):
     def size(self, obj: Any) -> int:
         return math.prod(obj.shape) * obj.dtype.size * len(_distinct(obj))
 
@@ -196,4 +196,10 @@ class LooseVariable(TypeHandler):
         return _recipe(obj)
 
 
-_LITTLE, _LARGE, _OPAQUE, _VARIABLE, _LOOSE = LittleTensor(), LargeTensor(), Opaque(), Variable(), LooseVariable()
+_LITTLE, _LARGE, _OPAQUE, _VARIABLE, _LOOSE = (
+    LittleTensor(),
+    LargeTensor(),
+    Opaque(),
+    VariableHandler(),
+    LooseVariable(),
+)

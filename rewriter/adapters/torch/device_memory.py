@@ -37,7 +37,7 @@ def install(host: Host) -> None:
     host.register(torch.cuda.Event, Recreated(lambda _: (recorded_event, ())))
     with host.feature("the warning of CUDA graphs that cannot be saved"):
         host.wrap(torch.cuda.CUDAGraph, "capture_end", _count_capture)
-        host.register(torch.cuda.CUDAGraph, Graph())
+        host.register(torch.cuda.CUDAGraph, GraphHandler())
 
 
 def synchronize() -> None:
@@ -75,7 +75,7 @@ def _count_capture(original: Callable[..., Any], graph: Any, *args: Any, **kwarg
     return original(graph, *args, **kwargs)
 
 
-class Graph(TypeHandler):
+class GraphHandler(TypeHandler):
     """A graph is kernels and addresses. One that set-up captured stays valid, since tensors are written in place."""
 
     def fixed(self, obj: Any) -> object:

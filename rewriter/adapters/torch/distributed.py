@@ -1,4 +1,4 @@
-"""torch.distributed: find the ranks that no launcher announced, and wake the parts for DDP and FSDP."""
+"""torch.distributed: find the ranks that no launcher announced, and install the parts for DDP and FSDP."""
 
 from __future__ import annotations
 

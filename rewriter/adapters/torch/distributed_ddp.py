@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from rewriter.adapters.torch.models import Module
+from rewriter.adapters.torch.models import ModuleHandler
 from rewriter.plugin import IGNORED, Host, Parts, Recipe, Recreated, Unsavable, require
 
 _MOST_PASSES = 4
@@ -106,7 +106,7 @@ class _Pass(torch.autograd.Function):
         return None, None, None
 
 
-class DdpWrapper(Module):
+class DdpWrapper(ModuleHandler):
     phase = 1  # After the gradients.
     ignored = frozenset(
         {"reducer", "logger", "_has_rebuilt_buckets", "_static_graph_delay_allreduce_enqueued", "_lazy_init_ran"}
@@ -134,7 +134,7 @@ class DdpWrapper(Module):
         return "@learned" in parts and self.read(obj).get("@learned") != parts["@learned"]
 
     def advance(self, obj: Any, parts: Parts) -> None:
-        """Every rank comes here for the same link, so the passes find their peers."""
+        """Every rank comes here for the same snapshot, so the passes find their peers."""
         if obj not in self.histories:  # Made inside the loop, so it needs a reducer, as after unpickling.
             state = {name: part for name, part in parts.items() if not name.startswith(("@", "__"))}
             obj.__setstate__({**state, **dict.fromkeys(self.ignored, False)})

@@ -9,7 +9,7 @@ import importlib
 from collections.abc import Callable
 from typing import Any
 
-from rewriter.adapters.torch.models import Module
+from rewriter.adapters.torch.models import ModuleHandler
 from rewriter.plugin import IGNORED, External, Host, Parts, SaveLater, require
 
 _SWITCHES = ("reduce_grads", "all_reduce_grads", "reshard_after_backward", "gradient_divide_factor")
@@ -42,7 +42,7 @@ def _install(host: Host, package: str) -> None:
 
     # These attributes have other names in each process. What they hold is also reached through the module's hooks.
     require(contract, "STATE_KEY", "REGISTRY_KEY")
-    host.patch(Module, "ignored", Module.ignored | {contract.STATE_KEY, contract.REGISTRY_KEY})
+    host.patch(ModuleHandler, "ignored", ModuleHandler.ignored | {contract.STATE_KEY, contract.REGISTRY_KEY})
 
     def gather(original: Callable[..., None], parameter: Any, *args: Any, **kwargs: Any) -> None:
         original(parameter, *args, **kwargs)
@@ -52,7 +52,7 @@ def _install(host: Host, package: str) -> None:
     require(FSDPParamGroup, "_to_sharded")
     host.wrap(FSDPParam, "init_unsharded_param", gather)
     host.register(FSDPParam, IGNORED)
-    host.register(FSDPParamGroup, Group())
+    host.register(FSDPParamGroup, GroupHandler())
     host.register(FSDPState, State())
 
 
@@ -62,7 +62,7 @@ class State(External):
         return dict(enumerate(groups))
 
 
-class Group(External):
+class GroupHandler(External):
     phase = 5  # After the modules, whose parameters it puts right.
 
     def read(self, obj: Any) -> Parts:

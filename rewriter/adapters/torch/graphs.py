@@ -12,6 +12,8 @@ _MOST_NODES = 50
 
 
 class Graphs:
+    """Learns whether the script carries an autograd graph from one step to the next. Saves then wait for its end."""
+
     def __init__(self, host: Host) -> None:
         self._host = host
         self._carried = False

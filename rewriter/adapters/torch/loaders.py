@@ -62,7 +62,7 @@ def install(host: Host) -> None:
     host.wrap(dataloader._BaseDataLoaderIter, "__init__", begin)
     host.wrap(cls, "__init__", start)
     host.wrap(cls, "_get_data", get_data)
-    handler = Iterator()
+    handler = IteratorHandler()
     host.register(cls, lambda iterator: handler if iterator._detrain.owner == os.getpid() else IGNORED)
     host.register(_Traffic, Traffic())
 
@@ -137,7 +137,7 @@ def traffic(saved: dict[str, Any]) -> _Traffic:
     return made
 
 
-class Iterator(TypeHandler):
+class IteratorHandler(TypeHandler):
     phase = 2
 
     def read(self, obj: Any) -> Parts:

@@ -20,8 +20,8 @@ _TABLES = {"_parameters", "_buffers", "_non_persistent_buffers_set", "_modules"}
 def install(host: Host) -> None:
     host.register_external(*_MACHINERY.split())
     host.register("torch.nn.attention.flex_attention", None)  # A block mask is made of tensors.
-    host.register(torch.nn.Module, Module(host))
-    host.register(torch.optim.Optimizer, Optimizer())
+    host.register(torch.nn.Module, ModuleHandler(host))
+    host.register(torch.optim.Optimizer, OptimizerHandler())
     # TorchScript is being removed from PyTorch.
     for name, handler in {
         "ScriptModule": Scripted(),
@@ -37,7 +37,7 @@ def install(host: Host) -> None:
         host.register(type(operator), Recreated(lambda obj: (imported, ("torch", f"ops.{obj}"))))
 
 
-class Module(Instance):
+class ModuleHandler(Instance):
     def __init__(self, host: Host) -> None:
         self._host = host
 
@@ -77,7 +77,7 @@ class Scripted(TypeHandler):
                 setattr(modules[holder], attribute, part)
 
 
-class Optimizer(Instance):
+class OptimizerHandler(Instance):
     def settings(self, obj: Any) -> str | None:
         groups = vars(obj).get("param_groups", ())
         shown = [{name: value for name, value in group.items() if _is_setting(value)} for group in groups]

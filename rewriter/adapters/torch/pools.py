@@ -1,4 +1,4 @@
-"""A task in a thread pool gets PyTorch generators of its own.
+"""A task in a thread pool gets PyTorch RNGs of its own.
 
 The default generator belongs to the process, but a function mode belongs to one thread. Inside a task ours adds
 `generator=` to each call that draws.

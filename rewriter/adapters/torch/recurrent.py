@@ -34,6 +34,8 @@ def install(host: Host) -> None:
 
 
 class DropoutState:
+    """Notes each device's buffer as the layers pass it to cuDNN, and reads and writes it as global state."""
+
     def __init__(self, host: Host) -> None:
         self._warn = functools.partial(host.warn, "nondeterministic")
         # Only the operator's private schema tells where the buffer is among its arguments.

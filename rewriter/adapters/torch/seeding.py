@@ -22,7 +22,7 @@ def install(host: Host) -> None:
 
     torch.manual_seed(host.seed)
     host.add_global_state("torch", _read, _write, lambda value: torch.manual_seed(value % 2**64))
-    host.register(torch.Generator, Generator())
+    host.register(torch.Generator, GeneratorHandler())
     with host.feature("making `torch.seed` repeatable"):
         host.wrap(torch, "seed", seed)
         host.wrap(torch.random, "seed", seed)
@@ -77,7 +77,7 @@ def _write_hook_id(saved: int) -> None:
     RemovableHandle.next_id = max(RemovableHandle.next_id, saved)
 
 
-class Generator(TypeHandler):
+class GeneratorHandler(TypeHandler):
     def read(self, obj: Any) -> Parts:
         return {"@": to_bytes(obj.get_state())}
 

@@ -48,7 +48,7 @@ def install(host: Host) -> None:
     with host.feature("waiting for accelerators"):
         device_memory.install(host)
     host.register_plain(torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format)
-    dense, wrapper = Dense(graphs.Graphs(host)), Wrapper()
+    dense, wrapper = Dense(graphs.Graphs(host)), WrapperHandler()
 
     def choose(tensor: Any) -> TypeHandler:
         if type(tensor) not in _ORDINARY and hasattr(tensor, "__tensor_flatten__"):
@@ -71,6 +71,8 @@ def _raw(tensor: Any) -> Any:
 
 
 class Dense(TypeHandler):
+    """An ordinary tensor: a storage, a layout, its gradient, its hooks and its attributes."""
+
     weak = True
 
     def __init__(self, watch: graphs.Graphs) -> None:
@@ -167,7 +169,7 @@ def tensor(cls: Any, storage: Any, dtype: torch.dtype, layout: tuple[int, ...], 
     return made if cls is torch.Tensor else made.as_subclass(cls)
 
 
-class Wrapper(TypeHandler):
+class WrapperHandler(TypeHandler):
     """A subclass that only wraps other tensors, as a sharded or a quantized one does."""
 
     def read(self, obj: Any) -> Parts:

@@ -1,4 +1,4 @@
-"""Inside a loader's worker: save and restore its copy of the dataset and its generators, when the main process asks."""
+"""Inside a loader's worker: save and restore its copy of the dataset and its RNGs, when the main process asks."""
 
 from __future__ import annotations
 
@@ -83,6 +83,8 @@ def _stop_by_other_signal(worker: Any) -> None:
 
 
 class _Tasks:
+    """Stands for a worker's queue of tasks. It answers our requests itself, and passes on the rest."""
+
     def __init__(self, arguments: dict[str, Any]) -> None:
         self._arguments = arguments
         self._queue = arguments["index_queue"]

@@ -80,3 +80,37 @@ def test_an_operation_with_no_deterministic_form_runs_with_our_warning_under_any
     assert "`put_` at train.py:" in warning and warning.endswith("[nondeterministic]")
     strict = train(folder, "ignore", DETRAIN_STRICT=1)
     assert strict.status == 2 and "`put_`" in strict.stderr and "Traceback" not in strict.stderr
+
+
+def test_closing_the_run_puts_the_libraries_settings_back(tmp_path):
+    script = """
+        import os, warnings, numpy as np, torch
+        from pathlib import Path
+        from rewriter.determinism import seeding
+        from rewriter.process import Process
+        from rewriter.workspace.settings import Settings
+
+        def settings():
+            return [
+                torch.backends.cudnn.deterministic,
+                torch.backends.cuda.cudnn_sdp_enabled(),
+                torch.are_deterministic_algorithms_enabled(),
+                torch.utils.deterministic.fill_uninitialized_memory,
+                os.environ.get("CUBLAS_WORKSPACE_CONFIG"),
+                type(warnings.filters[0][1]),
+                id(np.empty),
+                id(torch.empty),
+                torch.seed,
+                torch.utils.data._utils.worker._worker_loop,
+            ]
+
+        before = settings()
+        for _ in range(2):
+            process = Process(Settings(), Path.cwd(), os.path.abspath(__file__))
+            seeding.install(process, 1)
+            assert all(old != new for old, new in zip(before, settings())), (before, settings())
+            process.close()
+            assert settings() == before, (before, settings())
+    """
+    run = train(project(tmp_path, script, instrument=False), CUBLAS_WORKSPACE_CONFIG=None)
+    assert (run.status, run.warnings) == (0, []), run.stderr

@@ -11,11 +11,11 @@ def test_parameters_in_the_order_of_a_set(tmp_path):
 
 def test_groups_are_the_same_settings_in_any_order():
     torch = pytest.importorskip("torch")
-    from rewriter.adapters.torch.models import Optimizer
+    from rewriter.adapters.torch.models import OptimizerHandler
 
     def settings(*rates):
         groups = [{"params": [torch.zeros(1)], "lr": rate} for rate in rates]
-        return Optimizer().settings(torch.optim.SGD(groups, lr=1))
+        return OptimizerHandler().settings(torch.optim.SGD(groups, lr=1))
 
     now = settings(3, 1, 2)
     assert [now] == [str(settings(2, 3, 1))] != [str(settings(2, 3, 4))]
@@ -24,11 +24,11 @@ def test_groups_are_the_same_settings_in_any_order():
 
 def test_a_rate_belongs_to_the_weights_of_its_group():
     torch = pytest.importorskip("torch")
-    from rewriter.adapters.torch.models import Optimizer
+    from rewriter.adapters.torch.models import OptimizerHandler
 
     def settings(*groups):
         groups = [{"params": list(map(torch.zeros, sizes)), "lr": rate} for sizes, rate in groups]
-        return str(Optimizer().settings(torch.optim.SGD(groups, lr=1)))
+        return str(OptimizerHandler().settings(torch.optim.SGD(groups, lr=1)))
 
     first = settings(([4, 5], 1), ([2], 2), ([3], 3))
     assert first == settings(([5, 4], 1), ([3], 3), ([2], 2)) != settings(([4, 5], 2), ([2], 1), ([3], 3))

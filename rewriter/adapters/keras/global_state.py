@@ -1,4 +1,4 @@
-"""What Keras keeps for the whole thread: the generator for calls with no seed, and the counts behind `dense_3`."""
+"""What Keras keeps for the whole thread: the RNG for calls with no seed, and the counts behind `dense_3`."""
 
 from __future__ import annotations
 
