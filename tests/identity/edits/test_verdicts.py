@@ -36,9 +36,7 @@ def resumes(tmp_path, monkeypatch):
             level = session.active[-1] if session.active else session.top
             level.entered += 1
             frame = sys._getframe(1)
-            own = SimpleNamespace(
-                frame=frame, line=frame.f_lineno, count=0, entered=0, entry=SimpleNamespace(exit=None)
-            )
+            own = SimpleNamespace(frame=frame, line=frame.f_lineno, count=0, entered=0, was_left=False)
             session.active.append(own)
             for item in items:
                 yield item
@@ -55,6 +53,7 @@ def resumes(tmp_path, monkeypatch):
             return Code(process, credentials.SlowHashes())
 
         session, identity, patcher = SimpleNamespace(top=SimpleNamespace(entered=0), active=[]), {}, Patcher()
+        session.is_first_pass = lambda: all(level.entered == 1 for level in (session.top, *session.active[:-1]))
         monkeypatch.chdir(tmp_path)
         monkeypatch.syspath_prepend(tmp_path)
         monkeypatch.setattr(sys, "dont_write_bytecode", True)
