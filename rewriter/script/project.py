@@ -11,6 +11,7 @@ from types import FrameType, ModuleType
 
 from rewriter import debug
 from rewriter.script.calls import ALIAS
+from rewriter.script.relocation import Relocation
 
 _OURS = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _INSTALLED = {"site-packages", "dist-packages"}
@@ -23,6 +24,8 @@ class Project:
         self.root, self.script = root, script
         self.sources: dict[str, bytes] = {}
         """By file name. A file may be edited while the run goes on, so it is read when Python reads it."""
+        self.relocation = Relocation()
+        """How absolute paths have moved since the checkpoint that is being resumed."""
         self._folders = tuple({os.path.join(form(root), "") for form in (os.path.abspath, os.path.realpath)})
         self._prefix = os.path.join(root, "")
         self._library = os.path.join(os.path.dirname(os.__file__), "")
