@@ -59,8 +59,9 @@ def route(
         if method is not None:
             stand_ins[id(vars(module)[name])] = by_module[module][name]
     for module, descriptors in by_module.items():
-        routed_class = type("module", (type(module),), {**descriptors, "__reduce__": _reduce_module})
-        patcher.set(module, "__class__", routed_class)
+        # Unless the class has a `__getattr__`, Python 3.14 reads a module's dictionary past its descriptors.
+        methods = {"__reduce__": _reduce_module, "__getattr__": ModuleType.__getattribute__}
+        patcher.set(module, "__class__", type("module", (type(module),), descriptors | methods))
     return stand_ins
 
 
