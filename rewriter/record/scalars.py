@@ -11,7 +11,7 @@ from rewriter.process.observer import LoopView, Observer
 from rewriter.record import eventfile
 from rewriter.record.board import EventLog, number_in
 from rewriter.record.recorder import Recorder
-from rewriter.state.code import Frame, Running
+from rewriter.state.builtin.code import Frame, LiveFrame
 
 _TENSOR_LIBRARIES = ("numpy", "torch", "tensorflow", "keras", "jax", "jaxlib")
 _FRAME = Frame()
@@ -64,7 +64,7 @@ class Scalars(Observer):
         found: dict[str, float] = {}
         for loop in reversed(innermost.session.active):
             names = self._assigned_in(loop)
-            scope = _FRAME.read(Running(loop.frame)) if names else {}
+            scope = _FRAME.read(LiveFrame(loop.frame)) if names else {}
             for name in names:
                 tag = f"loop/{name}"
                 if tag not in found and (number := _as_number(scope.get(name))) is not None:
