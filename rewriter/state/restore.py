@@ -25,6 +25,7 @@ from rewriter.store import Tensor
 
 _LOST = object()
 _UNMADE = object()
+_NEWER = "the checkpoint holds state from a newer release; upgrade detrain-rewrite"
 
 
 class Restoration:
@@ -33,10 +34,12 @@ class Restoration:
     def __init__(self, baseline: Baseline, objects: bytes, tensors: list[Tensor]) -> None:
         try:
             saved = stable_ids.loads(objects)
+        except stable_ids.UnknownId:
+            raise stop(_NEWER) from None
         except Exception as error:
             raise Inexact(f"its objects cannot be loaded: {error!r}") from error
         if saved["version"] > VERSION:
-            raise stop("the checkpoint holds state from a newer release; upgrade detrain-rewrite")
+            raise stop(_NEWER)
         self.baseline, self._context = baseline, baseline.context
         self._records: list[Record] = saved["records"]
         self._version: int = saved["version"]
@@ -122,6 +125,7 @@ class Restoration:
             raise Inexact(f"writing it back raised {told(error)}") from error
 
     def _before_restore(self) -> bool:
+        """Call the handlers' hook of that name, and tell whether any ran the script's code."""
         ran = False
         with contextlib.redirect_stdout(None):
             for number, node in self._nodes.items():
@@ -136,6 +140,7 @@ class Restoration:
         return ran
 
     def _find_nodes(self) -> dict[int, Node]:
+        """Follow each record's path in this process's baseline. Raise if a changed object is not there."""
         nodes: dict[int, Node] = {}
         missing = [number for number, record in enumerate(self._records) if "at" in record]
         while True:  # A key may be the `id` of an object that is found later.
@@ -203,6 +208,7 @@ class Restoration:
     def _advance(
         self, writes: list[tuple[int, Any, TypeHandler, Parts]], move_iterator: Callable[[], None] | None
     ) -> None:
+        """Run the code that moves what cannot simply be written: the loop's iterator, then each handler's `advance`."""
         if move_iterator:
             move_iterator()
         # Inner things first: a generator may draw from one that it holds. The walk found those later.
@@ -265,6 +271,7 @@ class Restoration:
         return handler.borrow(view_memory((lending.address(owner) or 0) + offset, size, owner), *arguments)
 
     def _fill(self, record: Record, node: Node | None, obj: Any, handler: Memory) -> list[tuple[int, int, int]]:
+        """Write an object's bytes, or return the piece for `move` to copy."""
         data = self._tensors[record["tensor"]] if "tensor" in record else memoryview(record.get("bytes", b""))
         if not data:
             return []
@@ -283,6 +290,7 @@ class Restoration:
         return []
 
     def _parts(self, record: Record, node: Node | None, obj: Any, handler: TypeHandler) -> Parts | None:
+        """Return all the parts that an object is to have, or None to leave it as it is."""
         if "copy" in record:
             return handler.read(record["copy"])
         if "all" not in record and "set" not in record:

@@ -132,10 +132,14 @@ FIRST_VERSION = 3
 OUR_CLASS = "object"
 
 
+class UnknownId(LookupError):
+    """A later release wrote the checkpoint."""
+
+
 def find(id_: str) -> Any:
     """Return the function or class that an id stands for."""
     if id_ not in PLACES:
-        raise LookupError(f"this release of detrain-rewrite does not know `{id_}`; upgrade it")
+        raise UnknownId(id_)
     return pkgutil.resolve_name(PLACES[id_])
 
 

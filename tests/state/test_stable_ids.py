@@ -10,11 +10,12 @@ import pytest
 from harness import ROOT
 from worlds import bare_process, carried, difference, our_paths
 
+from rewriter.messages import Stop
 from rewriter.state import stable_ids
 from rewriter.state.baseline import Baseline
 from rewriter.state.builtin import containers, external, instances
 from rewriter.state.builtin.code import imported
-from rewriter.state.handler import Inexact, TypeHandler
+from rewriter.state.handler import TypeHandler
 from rewriter.state.restore import restore
 from rewriter.state.snapshot import capture
 
@@ -74,11 +75,13 @@ def test_a_recipe_is_found_after_it_has_moved(monkeypatch):
     assert (list(world["recent"]), world["recent"].maxlen) == ([1], 3)
 
 
-def test_an_id_from_a_later_release_is_named(monkeypatch):
+def test_an_id_from_a_later_release_stops_the_resume(monkeypatch, capsys):
     saved = difference(bare_process(), {}, lambda world: world.update(recent=collections.deque()))
     monkeypatch.delitem(stable_ids.PLACES, "python.blank_deque")
-    with pytest.raises(Inexact, match=r"does not know `python\.blank_deque`; upgrade"):
+    monkeypatch.setattr(Stop, "was_raised", False)
+    with pytest.raises(Stop):
         restore(Baseline(bare_process().state, {}), saved.objects, saved.tensors)
+    assert "newer release" in capsys.readouterr().err
 
 
 class Opaque(float):
