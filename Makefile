@@ -64,7 +64,7 @@ clean:
 
 .venv-pythons/%/ready: pyproject.toml
 	python$* -m venv $(@D)
-	$(@D)/bin/pip install -q -e . hypothesis pillow pytest pytest-xdist safetensors tqdm
+	$(@D)/bin/pip install -q -e . hypothesis pillow pytest pytest-xdist ruff safetensors tqdm
 	touch $@
 
 .venv-demo/ready: pyproject.toml

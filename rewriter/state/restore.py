@@ -16,7 +16,7 @@ from rewriter.state import matching, stable_ids
 from rewriter.state.baseline import CHANGING, Baseline, Node, step_to
 from rewriter.state.builtin.code import empty_cell
 from rewriter.state.builtin.containers import SET_TABLE
-from rewriter.state.builtin.iterators import unstarted
+from rewriter.state.builtin.iterators import CYCLE_INDEX, unstarted
 from rewriter.state.copying import address_of, move
 from rewriter.state.diff import DiffBuilder, Record, is_change
 from rewriter.state.handler import Inexact, Memory, Parts, TypeHandler, view_memory
@@ -58,15 +58,15 @@ class Restoration:
         self._skipped: Collection[int] = ()
 
     def _refuse_other_setting(self) -> None:
-        """Generators, cells and sets have other parts with `rewriter.cpython` than without. The rest is the same."""
+        """Iterators, cells and sets may have other parts with `rewriter.cpython` than without. The rest is the same."""
         for record in self._records:
             if (
-                ("at" in record and record["at"][2] in ("generator", "cell"))
+                ("at" in record and record["at"][2] in ("generator", "cell", "cycle"))
                 or any(maker is unstarted or maker is empty_cell for maker in record.get("make", ())[:1])
-                or SET_TABLE in record.get("set", record.get("all", ()))
+                or any(key in record.get("set", record.get("all", ())) for key in (SET_TABLE, CYCLE_INDEX))
             ):
                 raise stop(
-                    "the checkpoint holds a generator, a closure or a set that can only be restored as it was saved; "
+                    "the checkpoint holds an iterator, a closure or a set that can only be restored as it was saved; "
                     f"resume with DETRAIN_CPYTHON={int(not switch.is_on())} on the same Python, "
                     "or start again with DETRAIN_RESUME=never"
                 )

@@ -12,10 +12,11 @@ import warnings
 from collections import deque
 from typing import Any
 
-from rewriter.cpython import frames, jumps, switch
+from rewriter.cpython import cycles, frames, jumps, switch
 from rewriter.state.builtin.code import home_of, imported, pack, unpack
 from rewriter.state.handler import Inexact, Parts, Recipe, TypeHandler, Unsavable
 
+CYCLE_INDEX = "@cycle"
 _MOST_ITEMS_TO_ADVANCE = 1_000_000
 _COUNT = re.compile(r"count\((-?\d+)(?:, (-?\d+))?\)")
 _HIDDEN = f"a generator's position cannot be read {switch.UNAVAILABLE}"
@@ -97,6 +98,23 @@ class Rebuilt(TypeHandler):
 
     def recipe(self, obj: Any) -> Recipe:
         return _reduce(obj)[:2]
+
+
+class Cycle(TypeHandler):
+    """`itertools.cycle` where it has no pickle."""
+
+    phase = 2
+    frozen = True
+
+    def read(self, obj: Any) -> Parts:
+        return dict(zip((0, "seen", CYCLE_INDEX), cycles.read(obj), strict=True))
+
+    def write(self, obj: Any, parts: Parts) -> None:
+        cycles.write(obj, parts["seen"], parts[CYCLE_INDEX])
+
+    def recipe(self, obj: Any) -> Recipe:
+        source = cycles.read(obj)[0]
+        return itertools.cycle, (() if source is None else source,)
 
 
 class TeeBuffer(TypeHandler):
@@ -278,4 +296,4 @@ def handler_for(cls: type) -> TypeHandler | None:
         return RangeIterator()
     if cls.__name__ in ("list_iterator", "tuple_iterator", "iterator", "list_reverseiterator", "reversed"):
         return SequenceIterator()
-    return Rebuilt()
+    return Cycle() if cls is itertools.cycle and cycles.available() else Rebuilt()

@@ -87,7 +87,7 @@ def test_an_iterator_goes_on_from_its_place(name, made, taken):
             world["holder"][0] = MAKERS[name](world["rows"])
         take(world["holder"][0], taken)
 
-    if sys.version_info >= (3, 14) and name in ("cycle", "chain and islice", "tee"):  # They hide their positions.
+    if sys.version_info >= (3, 14) and name in ("chain and islice", "tee"):  # They hide their positions.
         assert difference(bare_process(), set_up(), change).problems
         return
     first, second = carried(bare_process(), set_up, change)
