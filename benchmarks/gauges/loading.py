@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from benchmarks.gauges import watch, workload
-from rewriter.state.buffers import address_of, move
+from rewriter.state.copying import address_of, move
 from rewriter.store import LoopSnapshot, list_runs
 
 _RAW, _PICKLED = Path.cwd().parent / "raw", Path.cwd().parent / "state.pt"

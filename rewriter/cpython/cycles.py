@@ -14,15 +14,19 @@ _WORD = ctypes.sizeof(ctypes.c_void_p)
 
 
 def read(cycle: Any) -> tuple[Any, list[Any], int]:
-    """Return the source (None once it has ended), the cycle's own list of what that gave, and the index in the list."""
+    """Return the source, the cycle's own list of what that gave, and the index in the list.
+
+    Until the source has ended the index is -1. From then on the source is None.
+    """
     *source, seen = (each for each in gc.get_referents(cycle) if each is not type(cycle))
     return source[0] if source else None, seen, _index(cycle).value
 
 
 def write(cycle: Any, seen: list[Any], index: int) -> None:
-    if not 0 <= index < max(len(seen), 1):  # The interpreter does not check it.
+    source, own, _ = read(cycle)
+    if not (0 if source is None else -1) <= index < max(len(seen), 1):  # The interpreter does not check it.
         raise ValueError("a cycle's index lies outside its items")
-    read(cycle)[1][:] = seen
+    own[:] = seen
     _index(cycle).value = index
 
 
@@ -35,7 +39,7 @@ def _self_test() -> bool:
         return False
     cycle = itertools.cycle(source := iter("abc"))
     next(cycle)
-    during = read(cycle) == (source, ["a"], 0)
+    during = read(cycle) == (source, ["a"], -1)
     list(itertools.islice(cycle, 4))
     if not during or read(cycle) != (None, ["a", "b", "c"], 2):
         return False

@@ -10,7 +10,7 @@ from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from rewriter.state.buffers import Lent
+from rewriter.state.copying import Lent
 from rewriter.store import Checkpoint, LoopSnapshot
 
 NO_JUMP = {"jump": None}

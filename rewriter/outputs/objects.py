@@ -15,8 +15,8 @@ from rewriter.outputs.handles import point, raw_of
 from rewriter.outputs.hooks import Hooks
 from rewriter.outputs.position import position_of
 from rewriter.process import Process, current
-from rewriter.state.handler import Handle, Inexact, Leftover, Parts, Recipe, TypeHandler, Unsavable
-from rewriter.state.instances import INSTANCE
+from rewriter.state.builtin.instances import INSTANCE
+from rewriter.state.handler import Disposable, External, Inexact, Parts, Recipe, TypeHandler, Unsavable
 
 _DIALECT = (
     "delimiter",
@@ -28,7 +28,7 @@ _DIALECT = (
     "skipinitialspace",
     "strict",
 )
-_HANDLE = Handle()
+_HANDLE = External()
 
 
 class RegularFile(TypeHandler):
@@ -68,7 +68,7 @@ class RegularFile(TypeHandler):
 
     def recipe(self, obj: Any) -> Recipe:
         if obj.closed:
-            raise Leftover
+            raise Disposable
         path = self._path_of(obj)
         if path is None:
             raise Unsavable("it is an open file that has no name")
@@ -161,7 +161,7 @@ class Compressed(TypeHandler):
 
     def recipe(self, obj: Any) -> Recipe:
         if obj.closed:
-            raise Leftover
+            raise Disposable
         packed = obj.buffer if isinstance(obj, io.TextIOWrapper) else obj
         name = getattr(packed, "name", None)
         if obj.writable() or not isinstance(name, str) or not os.path.isfile(name):
@@ -214,7 +214,7 @@ class CsvFile(TypeHandler):
         if file is None:
             raise Unsavable("we cannot tell which file this csv object uses")
         if getattr(file, "closed", False):
-            raise Leftover
+            raise Disposable
         return table, (hasattr(obj, "writerow"), file, *(getattr(obj.dialect, name) for name in _DIALECT))
 
 

@@ -20,8 +20,7 @@ from rewriter.process.entropy import Entropy
 from rewriter.process.observer import Observer, RunView
 from rewriter.script.project import Project
 from rewriter.state.context import GlobalState, StateContext
-from rewriter.state.handler import Parts, TypeHandler
-from rewriter.state.registry import HANDLE
+from rewriter.state.handler import IGNORED, Parts, TypeHandler
 from rewriter.workspace.settings import Settings
 
 Driver = Callable[[Any], "Callable[..., Any] | None"]
@@ -51,7 +50,7 @@ class Process:
         self.handlers = self.state.handlers
         self.add_global_state = self.state.add_global_state
         self.read_global_state, self.write_global_state = self.state.read_global_state, self.state.write_global_state
-        self.handlers.register(Feature, HANDLE)  # The closure of each patched function leads to one.
+        self.handlers.register(Feature, IGNORED)  # The closure of each patched function leads to one.
         self.handlers.register_plain(StandIn)
         self.library_objects: dict[str, Any] = {}
         """Objects that a library keeps globally, by name. They are saved like the script's variables."""
@@ -70,10 +69,6 @@ class Process:
     @property
     def global_state(self) -> dict[str, GlobalState]:
         return self.state.global_state
-
-    @global_state.setter
-    def global_state(self, kept: dict[str, GlobalState]) -> None:
-        self.state.global_state = kept
 
     def on_close(self, callback: Callable[[], object]) -> None:
         """Have `close` call back, to undo what the patcher does not know of: a thread, a lock, a module's state."""

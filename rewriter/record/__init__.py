@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from rewriter.process import Process, current
 from rewriter.record.recorder import Recorder
-from rewriter.state.opaque import Remade
+from rewriter.state.builtin.external import Recreated
 from rewriter.workspace.project import checkpoint_folder, find_root, prepare_checkpoint_folder
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ def tensorboard_writer() -> Board:
     from rewriter.record.board import Board
 
     if process := current():
-        process.handlers.register(Board, Remade(lambda _: (tensorboard_writer, ())))
+        process.handlers.register(Board, Recreated(lambda _: (tensorboard_writer, ())))
     return Board(_events)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from rewriter.process import current
-from rewriter.state.opaque import ByFunctions
+from rewriter.state.builtin.pickled import ByFunctions
 
 T = TypeVar("T")
 

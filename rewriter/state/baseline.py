@@ -133,7 +133,6 @@ class Baseline:
     """The objects that `roots` lead to, as they are now. `outer` is an earlier baseline whose work may be reused."""
 
     def __init__(self, context: StateContext, roots: dict[str, Any], outer: Baseline | None = None) -> None:
-        context = getattr(context, "state", context)  # TEMPORARY
         self.context, self.roots = context, roots
         self.nodes: dict[int, Node] = {}
         self.memories: list[Node] = []

@@ -69,18 +69,6 @@ class TypeHandler:
     runs_user_code = False
     """`read` or `recipe` calls the user's code, which may change or free an array. No bytes are copied meanwhile."""
 
-    def __init_subclass__(cls) -> None:  # TEMPORARY
-        for old, new in (
-            ("lead", "before_restore"),
-            ("needs_winding", "needs_advance"),
-            ("wind", "advance"),
-            ("shown", "visible_span"),
-            ("shown_digest", "visible_digest"),
-            ("drains", "one_way"),
-        ):
-            if old in vars(cls):
-                setattr(cls, new, vars(cls)[old])
-
     def read(self, obj: Any) -> Parts:
         """Return the object's parts by string or integer keys, without disturbing it. The values are walked in turn.
 
@@ -268,11 +256,3 @@ class Memory(TypeHandler):
     def borrow(self, lender: memoryview, *args: Any) -> Any:
         """Make an object over another's bytes. `args` are those of the recipe."""
         raise NotImplementedError
-
-
-Handle = External  # TEMPORARY
-Hidden = Unreadable  # TEMPORARY
-Leftover = Disposable  # TEMPORARY
-NotNow = SaveLater  # TEMPORARY
-Untouched = Ignored  # TEMPORARY
-window = view_memory  # TEMPORARY

@@ -239,6 +239,3 @@ class HandlerRegistry:
             return None
         is_method = owner is not None and not isinstance(owner, types.ModuleType) and hasattr(owner, function.__name__)
         return self._builtin if is_method else pickled.CONSTANT
-
-
-HANDLE = IGNORED  # TEMPORARY

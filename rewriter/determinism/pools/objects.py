@@ -14,7 +14,7 @@ from rewriter import debug
 from rewriter.determinism.pools.submitting import INFO, ORDER
 from rewriter.determinism.pools.tasks import PoolInfo
 from rewriter.determinism.pools.waiting import Results, is_done
-from rewriter.state.handler import Inexact, Leftover, Parts, Recipe, TypeHandler, Unsavable
+from rewriter.state.handler import Disposable, Inexact, Parts, Recipe, TypeHandler, Unsavable
 
 _CONTEXTS = ("context", "mp_context")
 
@@ -35,7 +35,7 @@ class PoolHandler(TypeHandler):
     def recipe(self, obj: Any) -> Recipe:
         info: PoolInfo | None = getattr(obj, INFO, None)
         if info is None or info.closed:
-            raise Leftover
+            raise Disposable
         arguments = {name: value for name, value in info.arguments.items() if value is not None}
         for name in arguments.keys() & _CONTEXTS:
             arguments[name] = arguments[name].get_start_method()
@@ -56,7 +56,7 @@ class FutureHandler(TypeHandler):
 
     def recipe(self, obj: Any) -> Recipe:
         if not hasattr(obj, ORDER):
-            raise Leftover
+            raise Disposable
         if not is_done(obj):
             raise Unsavable("its task is still running")
         outcome: tuple[Any, Exception | None]

@@ -60,7 +60,7 @@ def test_an_unchanged_array_is_left_out_and_checked(process):
     assert [(tensor.name, tensor.dtype, tensor.shape) for tensor in saved.tensors] == [("small", "F64", (100, 2))]
     other = {"data": np.ones(100_000), "small": np.zeros((100, 2)), "made": []}
     with pytest.raises(Inexact, match="`data` is not what it was"):
-        restore(Baseline(process, other), saved.objects, saved.tensors)
+        restore(Baseline(process.state, other), saved.objects, saved.tensors)
 
 
 def test_a_mapped_file_is_opened_again_and_never_stored(process, tmp_path):

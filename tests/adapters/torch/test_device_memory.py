@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 from worlds import bare_process, carried, difference
 
-from rewriter.state.handler import NotNow
+from rewriter.state.handler import SaveLater
 
 pytestmark = pytest.mark.slow
 OVERWRITTEN = "Error: accessing tensor output of CUDAGraphs that has been overwritten by a subsequent run."
@@ -103,7 +103,7 @@ def test_a_copy_that_is_under_way_is_waited_for(torch, process, cuda):
 
 
 def test_a_save_waits_for_the_end_of_a_capture(torch, process, cuda):
-    with pytest.raises(NotNow):
+    with pytest.raises(SaveLater):
         difference(process, {}, lambda world: setattr(cuda, "capturing", True))
 
 

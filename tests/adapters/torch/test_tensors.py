@@ -203,9 +203,9 @@ def test_a_tensor_is_compared_by_the_elements_that_it_shows(torch, process, show
         return {"floor": show(whole)}
 
     saved = difference(process, set_up(hidden=1.0, shown=5.0), lambda world: None)
-    restore(Baseline(process, set_up(hidden=2.0, shown=5.0)), saved.objects, saved.tensors)
+    restore(Baseline(process.state, set_up(hidden=2.0, shown=5.0)), saved.objects, saved.tensors)
     with pytest.raises(Inexact, match="`floor` is not what it was"):
-        restore(Baseline(process, set_up(hidden=1.0, shown=6.0)), saved.objects, saved.tensors)
+        restore(Baseline(process.state, set_up(hidden=1.0, shown=6.0)), saved.objects, saved.tensors)
 
 
 @pytest.mark.parametrize("through", ["operator", "function", "checkpoint"])

@@ -1,5 +1,0 @@
-# TEMPORARY
-# ruff: noqa
-from rewriter.state.builtin.external import *
-
-Flag, Link = Event, Connection

@@ -1,6 +1,0 @@
-# TEMPORARY
-# ruff: noqa
-from rewriter.state.builtin.external import *
-from rewriter.state.builtin.pickled import *
-
-Remade = Recreated
