@@ -28,6 +28,8 @@ _OF_THE_LAUNCH = re.compile(
     r"|(CUDA|HIP|ROCR|NVIDIA)_VISIBLE_DEVICES|(OMP|MKL|OPENBLAS)_NUM_THREADS"
     r"|CKPT_DIR|ENABLE_TRACE|TMPDIR|(OLD)?PWD|SHLVL|_"
 )
+OF_THE_ACCOUNT = frozenset({"HOME", "USER", "USERNAME", "LOGNAME", "SHELL", "PATH", "VIRTUAL_ENV", "CONDA_PREFIX"})
+"""What differs from one machine's login to another's."""
 # These are a launcher's only beside another variable. `RANK` alone may be an adapter's, and `JOB_ID` a sweep's index.
 _BESIDE = {"RANK": "WORLD_SIZE", "JOB_ID": "SGE_ROOT"}
 _BESIDE |= {f"{scope}_RANK": "WORLD_SIZE" for scope in ("LOCAL", "GROUP", "NODE", "ROLE", "GLOBAL", "WORLD")}
@@ -52,7 +54,12 @@ def comparable(name: str, environment: Mapping[str, str]) -> str | None:
         )
         return repr(sorted(pair for pair in found if pair[1] is not None))
     value = environment.get(name)
-    if value is None or _OF_THE_LAUNCH.fullmatch(name) or _BESIDE.get(name, "") in environment:
+    if (
+        value is None
+        or name in OF_THE_ACCOUNT
+        or _OF_THE_LAUNCH.fullmatch(name)
+        or _BESIDE.get(name, "") in environment
+    ):
         return None
     if _SHAPED.fullmatch(f"{name}={value}") or credentials.is_credential(name, value):
         return None

@@ -59,6 +59,8 @@ class Inputs:
         self._later: Files = {}
         self._chosen: set[str] = set()
         """Those that are neither caches nor downloads, so that it matters whether they are there at all."""
+        self._made: set[str] = set()
+        """Those of them that set-up made, unseen, before it read them. It makes them again on a new machine."""
         self._asked: set[str] = set()
         """What the project's code looked for in set-up and did not find."""
         self._absent: set[str] | None = None
@@ -90,14 +92,17 @@ class Inputs:
     def end_set_up(self) -> None:
         self._ended = time.time()
         self._chosen = {name for name in self._chosen - self._written if os.path.exists(self._path(name))}
+        self._made = {name for name in self._chosen if self._is_made_by_set_up(name, {"set_ups": []})}
         self._absent = {name for name in self._asked if not os.path.lexists(self._path(name))}
 
     def details(self, before: dict[str, Any]) -> dict[str, Any]:
         """Return the record's part, given what earlier starts of the run recorded."""
         set_ups = [span for span in before.get("set_ups", []) if span[0] != self._began]
+        made = sorted(self._made.union(before.get("made", ())))
         return {
             "files": before.get("files", {}) | self._stored(self._files),
             "chosen": sorted(self._chosen),
+            "made": made,
             "asked": sorted(self._asked.union(before.get("asked", ())))[: 2 * _MOST_FILES],
             "absent": before.get("absent", []) if self._absent is None else sorted(self._absent),
             "set_ups": [*set_ups[: _MOST_SET_UPS - 1], [self._began, self._ended or self._began]],
@@ -121,7 +126,8 @@ class Inputs:
         for name, value in before.get("files", {}).items():
             now = self._fingerprint(name)
             # A file outside the project may come again under another name, as from a job's scratch folder.
-            matters = now is not None or (name in before.get("chosen", ()) and not os.path.isabs(name))
+            is_needed = name in before.get("chosen", ()) and name not in before.get("made", ())
+            matters = now is not None or (is_needed and not os.path.isabs(name))
             if matters and not self._matches(value, now) and not is_restorable(self._path(name)):
                 return Change("file", f"{name} changed" if now else f"{name} is gone")
         for name in before.get("absent", ()):

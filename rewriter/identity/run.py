@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import json
+import re
 import shlex
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import xxhash
@@ -14,11 +15,14 @@ from rewriter.identity import environment
 from rewriter.identity.change import Change
 from rewriter.identity.edits import Code
 from rewriter.identity.inputs import Inputs
+from rewriter.outputs.arrival import present_places
 from rewriter.process import Process
 from rewriter.script.relaunch import Launch
+from rewriter.script.relocation import Places, Relocation, places
 
 _ARRAY_INDEX = ("SLURM_ARRAY_TASK_ID", "JOB_COMPLETION_INDEX", "PBS_ARRAY_INDEX", "PBS_ARRAYID", "LSB_JOBINDEX",
                 "SGE_TASK_ID", "AWS_BATCH_JOB_ARRAY_INDEX")  # fmt: skip
+_MOST_PLACES = 50
 
 
 def digest(data: bytes | str | None) -> str | None:
@@ -83,6 +87,7 @@ class Identity:
             "code": self._code.files(before),
             "environment": variables,
             "folder": self._project.relative(self._launch.folder),
+            "places": self._places(before),
             **self.inputs.details(before),
         }
 
@@ -90,7 +95,27 @@ class Identity:
         """Return the identity of a run that is about to save, given that of the checkpoint that it went on from."""
         executed = self._code.executed(resumed, forced)
         details = self.details({} if forced or resumed is None else resumed)
-        return details | {"code": self._code.files(resumed or {}), "executed": executed}
+        return details | {
+            "code": self._code.files(resumed or {}),
+            "executed": executed,
+            "places": self._places(resumed or {}),
+        }
+
+    def _places(self, before: dict[str, Any]) -> list[Places]:
+        """Return where the first start was, the latest ones, and this one. Saved state may hold paths from each."""
+        session = self._process.session
+        now = [present_places(self._process, session.run)] if session else []
+        known = before.get("places", [])
+        later = [each for each in (*known[1:], *now) if each not in known[:1]]
+        return [*known[:1], *[each for index, each in enumerate(later, 1) if each not in later[index:]][-_MOST_PLACES:]]
+
+    def _spellings(self, words: list[str], record: dict[str, Any]) -> Iterator[list[str]]:
+        """Yield arguments or values as they are, and then with their paths as they were on each earlier machine."""
+        yield words
+        moved = Relocation(recorded(record).get("places", ()), places(self._process.root))
+        for split in moved.backward([re.split("([=:, ])", word) for word in words]):
+            if (earlier := list(map("".join, split))) != words:
+                yield earlier
 
     def edited(self, record: dict[str, Any]) -> list[str]:
         """Name the modules whose code differs from the record's, harmlessly or not."""
@@ -100,12 +125,14 @@ class Identity:
         value = environment.comparable(name, self._launch.environment)
         return digest(value) if value is None or name == "PYTHONHASHSEED" else self.hashes.of(value)
 
-    def _is_unchanged(self, name: str, stored: str | None) -> bool:
+    def _is_unchanged(self, name: str, stored: str | None, record: dict[str, Any]) -> bool:
         value = environment.comparable(name, self._launch.environment)
-        if name in self._process.settings.ignore:
+        if name in self._process.settings.ignore or name in environment.OF_THE_ACCOUNT:
             return True
         if stored and stored.startswith(self.hashes.PREFIX):
-            return value is not None and self.hashes.matches(stored, value)
+            return value is not None and any(
+                self.hashes.matches(stored, *each) for each in self._spellings([value], record)
+            )
         return stored in (digest(value), digest(self._launch.environment.get(name)))  # Older records hash it whole.
 
     def other_command(self, record: dict[str, Any]) -> Change | None:
@@ -120,9 +147,10 @@ class Identity:
         return None
 
     def _has_same_arguments(self, record: dict[str, Any]) -> bool:
+        spellings = self._spellings(self._arguments, record)
         if hashed := record.get("args_hash"):
-            return self.hashes.matches(hashed, json.dumps(self._arguments))
-        return credentials.to_compare(record.get("args", []), self._launch.environment) == self._arguments
+            return any(self.hashes.matches(hashed, json.dumps(each)) for each in spellings)
+        return credentials.to_compare(record.get("args", []), self._launch.environment) in spellings
 
     def change(self, record: dict[str, Any]) -> Change | None:
         """Say how a run of the same command differs, as far as can be told before set-up."""
@@ -138,7 +166,7 @@ class Identity:
 
     def changed_variable(self, record: dict[str, Any]) -> str | None:
         variables = {} if self.given["name"] else recorded(record).get("environment", {})
-        return next((name for name, value in variables.items() if not self._is_unchanged(name, value)), None)
+        return next((name for name, value in variables.items() if not self._is_unchanged(name, value, record)), None)
 
     def rotated_secret(self, record: dict[str, Any]) -> str | None:
         """Name the variable that changed, if it may be a credential that we did not know for one."""

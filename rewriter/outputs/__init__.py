@@ -9,6 +9,9 @@ At each snapshot of a loop
 At a resume
     `start` takes the files back to what the first set-up found. Then, as each snapshot is restored, `OutputFiles`
     takes them to its mark. Both times `plans` says what each path should hold and `rollback` makes it so.
+On another machine
+    `copies` has stored the files and the journal with each checkpoint. `arrival` fits that journal to the new disk,
+    and `rollback` fetches from the copies what it cannot find there.
 
 `verify` and `trace` use the same parts with a scratch journal. These words mean the same throughout:
 
@@ -32,7 +35,7 @@ from collections.abc import Callable, Collection
 from types import ModuleType
 from typing import Any
 
-from rewriter.outputs import objects, writers
+from rewriter.outputs import arrival, objects, writers
 from rewriter.outputs.backups import copy as copy_file
 from rewriter.outputs.backups import copy_into
 from rewriter.outputs.handles import Holder
@@ -59,6 +62,7 @@ __all__ = [
 def install(process: Process) -> None:
     """Make open files part of the saved state and, unless that is switched off, follow what the script writes."""
     files, patcher = _output_files(process), process.patcher
+    process.observers.append(arrival.Relocator(process))
     opened = objects.register(process, files.hooks if files else None)
     if files:
         files.hooks.install(patcher, process.on_import)
@@ -94,9 +98,6 @@ def before_each_snapshot(process: Process, flush: Callable[[], None]) -> None:
     """Have a library write out what it has queued, before the files are recorded or restored."""
     if files := _output_files(process):
         files.flushers.append(flush)
-
-
-before_each_link = before_each_snapshot
 
 
 def is_following(process: Process) -> bool:

@@ -99,6 +99,13 @@ def journal_folder(run: Path, rank: int) -> Path:
     return run / JOURNAL / f"rank{rank}"
 
 
+def write_log(folder: Path, lines: list[list[Any]]) -> int:
+    """Replace a journal's log, durably. Return its size."""
+    disk.replace(folder / LOG, data := b"".join(map(_line, lines)))
+    disk.sync_folder(folder)
+    return len(data)
+
+
 class Journal:
     """Paths inside the project are written relative to it, so that a copy of it never touches the original's files.
 
@@ -205,12 +212,8 @@ class Journal:
             os.close(self._descriptor)
             self._descriptor = None
 
-    def _rewrite(self) -> None:
-        """Write the tables afresh. This also drops the half line that a full disk or a power cut may have left."""
-        self.is_stale = True
-        self.close()
-        disk.make_folder(self.folder)
-        self.notes.update(root=self.root, inode=self.folder.stat().st_ino)
+    def lines(self) -> list[list[Any]]:
+        """Return the shortest log that says what the tables do."""
         lines: list[list[Any]] = [["format", FORMAT, self.last_mark]]
         lines += (["record", self.shorten(path), record] for path, record in self.records.items())
         lines += (["found", self.shorten(path), [content]] for path, content in self.found.items())
@@ -219,13 +222,19 @@ class Journal:
         lines += (["note", *item] for item in self.notes.items())
         for number, (parent, time, changes) in self.marks.items():
             lines.append(["mark", number, [parent, time, {self.shorten(p): each for p, each in changes.items()}]])
-        data = b"".join(map(_line, lines))
+        return lines
+
+    def _rewrite(self) -> None:
+        """Write the tables afresh. This also drops the half line that a full disk or a power cut may have left."""
+        self.is_stale = True
+        self.close()
+        disk.make_folder(self.folder)
+        self.notes.update(root=self.root, inode=self.folder.stat().st_ino)
         if self.found:
             disk.write(self.folder / AWAY, b"")
-        disk.replace(self.folder / LOG, data)
-        disk.sync_folder(self.folder)
+        size = write_log(self.folder, self.lines())
         self._descriptor = os.open(self.folder / LOG, os.O_WRONLY | os.O_APPEND | disk.BINARY)
-        self._size = self._compact_size = len(data)
+        self._size = self._compact_size = size
         self.is_stale = False
 
     def _load(self) -> None:

@@ -58,3 +58,34 @@ def of_kept(tracker: Tracker) -> str:
 def of_no_training(again: bool) -> str:
     then = "running it again with them in place" if again else "if it used them, run it with DETRAIN_RESUME=never"
     return f"the script ended without training, while the interrupted run's files were rolled back; {then}"
+
+
+def of_limit(paths: list[str], total: int, limit: int) -> str:
+    return (
+        f"the script's files have come to {_size(total)}, and a checkpoint holds {_size(limit)} of them, so a new "
+        f"machine would lack {some(paths, _MOST_NAMES)}; raise DETRAIN_MAX_OUTPUTS, or write them to a lasting disk"
+    )
+
+
+def of_copy_failure(failures: dict[str, OSError], folder: Path) -> str:
+    files, cause = some(list(failures), _MOST_NAMES), _cause(next(iter(failures.values())))
+    return f"cannot copy {files} to {short(folder)} ({cause}), so a new machine would lack that; each save tries again"
+
+
+def of_differing(paths: list[str], tracker: Tracker) -> str:
+    files = some([tracker.journal.shorten(path) for path in paths], _MOST_NAMES)
+    return f"this machine has its own {files}; the run's takes its place, and it is kept in {short(tracker.backups.folder)}"
+
+
+def of_old_place(path: str) -> str:
+    return (
+        f"the script still writes {path}, in a folder that has moved since the checkpoint, so that file is not brought "
+        "back; derive its path from `__file__`, the working folder or the home"
+    )
+
+
+def _size(count: int) -> str:
+    unit, name = next(
+        (each for each in ((10**9, "GB"), (10**6, "MB"), (10**3, "kB")) if count >= each[0]), (1, "bytes")
+    )
+    return f"{count / unit:.3g} {name}"

@@ -44,9 +44,9 @@ def is_of_this_project(journal: Journal) -> bool:
     return journal.notes.get("root") == journal.root or os.path.realpath(journal.folder).startswith(journal.root)
 
 
-def is_trusted(folder: Path) -> bool:
-    """Tell whether only this user can have written a journal, which names files that we move."""
-    status = status_of(str(folder / LOG))
+def is_trusted(file: Path) -> bool:
+    """Tell whether only this user can have written a journal or an index, which names files that we move."""
+    status = status_of(str(file))
     return not (status and hasattr(os, "getuid")) or (status.st_uid == os.getuid() and not status.st_mode & 0o002)
 
 

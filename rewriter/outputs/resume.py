@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 import os
 import sys
 import time
@@ -10,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rewriter import debug, messages
-from rewriter.outputs import migration, names, notices, others, set_aside, start
+from rewriter.outputs import arrival, copies, migration, names, notices, others, set_aside, start
 from rewriter.outputs.contents import UNKNOWN
 from rewriter.outputs.discovery import COMMON, DECLARED, TICK
 from rewriter.outputs.hooks import Hooks, resolve
@@ -41,6 +42,7 @@ class OutputFiles(Observer):
         self.after_restore: Callable[[], None] = lambda: None
         self._failure: Exception | None = None
         self._resumed_from: Checkpoint | None = None
+        self._copier: copies.Copier | None = None
         self._inherited: Tracker | None = None
         self._marks: dict[str, int] = {}
         """The mark of each snapshot, by its id."""
@@ -65,7 +67,12 @@ class OutputFiles(Observer):
         for folder in {run.folder, users_home(run)}:
             hooks.scope.exclude_run(os.path.realpath(folder))
         with hooks.own_work():
-            hooks.follow(start.open_tracker(process, run))
+            indexes = start.arrive_on_rank(process, run, checkpoint)
+            hooks.follow(tracker := start.open_tracker(process, run))
+            tracker.fetch, limit = copies.fetcher(indexes.values(), tracker), copies.size_limit(process)
+            arrival.note_machine(tracker.journal, process, run)
+            warn = functools.partial(process.warn, "outputs")
+            self._copier = copies.Copier(hooks, limit, warn, indexes.get(process.rank)) if limit else None
         hooks.attempt(self._begin)
 
     def _begin(self, tracker: Tracker) -> None:
@@ -140,6 +147,11 @@ class OutputFiles(Observer):
         hooks.read_in_set_up = dict(hooks.reads)
         self._flush()
         hooks.attempt(end)
+        moved = self.process.project.relocation
+        for path in [path for path in (hooks.tracker.touched if hooks.tracker else ()) if moved.forward(path) != path][
+            -1:
+        ]:
+            self.process.warn("outputs", notices.of_old_place(path))
         if not self._resumed_from:
             self._end_resume()
 
@@ -307,6 +319,10 @@ class OutputFiles(Observer):
                 self.process.warn("outputs", text)
         self._report()
 
+    def saving(self, number: int) -> Callable[[], None] | None:
+        tracker = self.hooks.tracker
+        return self._copier.job(number, self._chain()) if self._copier and tracker and tracker.journal.marks else None
+
     def saved(self, number: int, step: int, pause_seconds: float) -> None:
         def note(tracker: Tracker) -> None:
             self._note_chain(tracker, number)
@@ -396,6 +412,8 @@ class OutputFiles(Observer):
                 if record.origin and record.last and record.origin.name == record.last.name:
                     tracker.backups.drop(record.origin.name)
             tracker.backups.tidy()
+            if self._copier:
+                self._copier.prune()
 
         session, tracker = self._session, self.hooks.tracker
         if tracker is None:

@@ -111,6 +111,13 @@ class Rollback:
             content, record, status = self._plan[path], tracker.records[path], status_of(path)
             is_raw = status is not None and inode(status) in held
             if content and content.is_file and not self._is_at_hand(path, content, finder):
+                if tracker.fetch and record.last and not self._journal.found.get(path):
+                    # It was not copied to this machine, so what set-up has made of it is the best that there is.
+                    if not (
+                        record.cached or is_raw or content == record.origin or same(content, record.last, times=False)
+                    ):
+                        self.troubles[path] = "missing"
+                    continue
                 if content != record.origin and not is_raw:  # A map's contents are in the checkpoint as an array.
                     self.troubles[path] = "missing"
                 content = UNKNOWN
@@ -146,6 +153,8 @@ class Rollback:
         if not content.is_file or not content.size or same(content, self._tracker.records[path].last):
             return content != UNKNOWN
         source = finder.find(path, content)
+        if source is None and self._goes_on and self._tracker.fetch:
+            source = self._tracker.fetch(path, content)
         if source in self._tracker.records and (last := self._tracker.records[source].last):
             self._tracker.needed.add(last.name)
         return source is not None

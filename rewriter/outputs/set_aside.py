@@ -13,7 +13,7 @@ from rewriter.errors import DetrainError
 from rewriter.outputs import backups, names
 from rewriter.outputs.backups import ASIDE, Backups
 from rewriter.outputs.contents import look, same
-from rewriter.outputs.journal import AWAY, OWED, PASSING, REDONE, Journal
+from rewriter.outputs.journal import AWAY, LOG, OWED, PASSING, REDONE, Journal
 from rewriter.outputs.others import is_of_this_project, is_trusted, journal_folders
 from rewriter.outputs.rollback import put_back
 from rewriter.outputs.tracker import Tracker, explains
@@ -39,7 +39,7 @@ def opened(run: Path, root: Path, *, trust: bool = False) -> Iterator[list[Track
     try:
         ranks = {0, *locks.ranks_seen(run)}
         taken = [rank for rank in ranks if not locks.is_held(run, rank) and locks.acquire(run, rank)]
-        if len(taken) == len(ranks) and (trust or all(map(is_trusted, folders))):
+        if len(taken) == len(ranks) and (trust or all(is_trusted(folder / LOG) for folder in folders)):
             with debug.suppress(DetrainError):
                 trackers = [Tracker(Journal(folder, root)) for folder in folders]
         yield [tracker for tracker in trackers if is_of_this_project(tracker.journal)]

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from rewriter import debug, messages
 from rewriter.errors import DetrainError
-from rewriter.outputs import notices, set_aside
+from rewriter.outputs import arrival, copies, notices, set_aside
 from rewriter.outputs.backups import ASIDE, LARGE, Backups
 from rewriter.outputs.contents import UNKNOWN
 from rewriter.outputs.discovery import TICK, Discovery
@@ -73,6 +73,10 @@ def roll_back(process: Process, run: Run, checkpoint: Checkpoint | None, asked: 
     try:
         if checkpoint and checkpoint.run.folder != run.folder and checkpoint.run.folder.parent == run.folder.parent:
             _inherit(checkpoint.run.folder, run.folder, process)
+        indexes = arrival.indexes_of(process, run, checkpoint)
+        for rank, index in indexes.items():
+            if checkpoint and index.host == indexes.get(0, index).host:  # The other ranks may be on other disks again.
+                arrival.arrive(process, run, checkpoint, rank, index, is_first=True)
         trackers = [open_tracker(process, run, int(folder.name[4:])) for folder in journal_folders(run.folder)]
         set_aside.end_resume(trackers)
         trackers = [tracker for tracker in trackers if tracker.records or tracker.journal.folders]
@@ -82,7 +86,7 @@ def roll_back(process: Process, run: Run, checkpoint: Checkpoint | None, asked: 
         scope = Scope(process.project, str(process.root))
         scope.exclude_run(os.path.realpath(run.folder))
         for tracker in trackers:
-            tracker.in_set_up = False
+            tracker.in_set_up, tracker.fetch = False, copies.fetcher(indexes.values(), tracker)
             Discovery(tracker, scope).scan(only_by_children=True)
         now, rollbacks = time.time_ns(), []
         for tracker in trackers:
@@ -104,11 +108,22 @@ def roll_back(process: Process, run: Run, checkpoint: Checkpoint | None, asked: 
             tracker.journal.close()
 
 
+def arrive_on_rank(process: Process, run: Run, checkpoint: Checkpoint | None) -> dict[int, copies.Index]:
+    """Return the checkpoint's indexes. A rank that rank 0 has not prepared for this machine does that for itself."""
+    try:
+        indexes = arrival.indexes_of(process, run, checkpoint)
+        if checkpoint and (index := indexes.get(process.rank)) and index.host != indexes.get(0, index).host:
+            arrival.arrive(process, run, checkpoint, process.rank, index, is_first=False)
+    except OSError as error:
+        raise messages.stop(notices.of_danger(error, "the script's files", run.folder)) from None
+    return indexes
+
+
 def open_tracker(process: Process, run: Run, rank: int | None = None) -> Tracker:
     """Open a rank's journal, or begin afresh if it cannot be used. Its backups stay in either case."""
     folder = journal_folder(run.folder, process.rank if rank is None else rank)
     try:
-        if not (process.settings.trust or is_trusted(folder)):
+        if not (process.settings.trust or is_trusted(folder / LOG)):
             raise DetrainError(f"{folder / LOG} is another user's, or anyone may write it")
         return Tracker(Journal(folder, process.root))
     except NewerJournal:
@@ -129,7 +144,7 @@ def _inherit(source: Path, run: Path, process: Process) -> None:
     """Give a run that branches off another a copy of its journals. Large backups are used where they lie."""
     for folder in journal_folders(source):
         target = journal_folder(run, int(folder.name[4:]))
-        if target.exists() or not (folder / LOG).exists() or not (process.settings.trust or is_trusted(folder)):
+        if target.exists() or not (folder / LOG).exists() or not (process.settings.trust or is_trusted(folder / LOG)):
             continue
         partial = run / f"journal.{disk.token()}.tmp" / target.name
         disk.make_folder(partial / ASIDE)

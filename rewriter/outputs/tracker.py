@@ -10,7 +10,7 @@ import os
 import time
 import zlib
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 from rewriter import debug
@@ -88,6 +88,8 @@ class Tracker:
         """The names of the contents that must get a backup before they are destroyed."""
         self.companions: dict[str, str] = {}
         """Files that go with one that a holder has open, such as a database's own log."""
+        self.fetch: Callable[[str, Content], str | None] | None = None
+        """Brings a content from the checkpoint's copies into the backups, and returns its place."""
         self._in_flight: Counter[str] = Counter()
         self._displaced: set[str] = set()
         self._marked = set(self.records)

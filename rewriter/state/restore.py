@@ -12,7 +12,7 @@ from rewriter import debug
 from rewriter.cpython import switch
 from rewriter.errors import DetrainError
 from rewriter.messages import stop, told
-from rewriter.state import matching, stable_ids
+from rewriter.state import fingerprints, matching, stable_ids
 from rewriter.state.baseline import CHANGING, Baseline, Node, step_to
 from rewriter.state.builtin.code import empty_cell
 from rewriter.state.builtin.containers import SET_TABLE
@@ -41,6 +41,7 @@ class Restoration:
         if saved["version"] > VERSION:
             raise stop(_NEWER)
         self.baseline, self._context = baseline, baseline.context
+        saved = self._context.project.relocation.forward(saved)
         self._records: list[Record] = saved["records"]
         self._version: int = saved["version"]
         self._global_state: dict[str, Any] = saved["ambient"]
@@ -80,10 +81,17 @@ class Restoration:
                 if isinstance(node.handler, Memory):
                     node.digest = node.handler.digest(node.get())
                     self._context.digests.set(node.get(), node.digest)
-                if digest != (node.fingerprint.digest if node.fingerprint else node.digest):
+                if digest != (node.fingerprint.digest if node.fingerprint else node.digest) and not self._has_moved(
+                    node, digest
+                ):
                     found[node] = self._records[number].get("shown")
         visible = self.baseline.visible_digests(node for node, digest in found.items() if digest)
         return [node for node, digest in found.items() if not digest or digest != visible.get(node)]
+
+    def _has_moved(self, node: Node, digest: str) -> bool:
+        """Tell whether a large container differs only in that its paths lead to this machine's folders."""
+        earlier = self._context.project.relocation.backward(node.get()) if node.fingerprint else ()
+        return digest in map(fingerprints.digest_of, earlier)
 
     def overridden(self) -> Iterator[str]:
         """Name the values that set-up now gives otherwise than it first did, and that the snapshot replaces."""
