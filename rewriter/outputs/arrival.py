@@ -74,6 +74,17 @@ class Relocator(Observer):
         self._process.project.relocation = relocation(self._process, run, checkpoint) if checkpoint else Relocation()
 
 
+def left_behind(process: Process, checkpoint: Checkpoint, written: list[str]) -> str | None:
+    """Return a file that set-up has written in a folder whose files we bring back to another place."""
+    moved, root = process.project.relocation, os.path.realpath(process.root)
+    roots = {each["real root"] for each in (checkpoint.run.record.get("identity") or {}).get(_PLACES, ())}
+    for path in reversed(written):
+        is_in_old_root = not is_under(path, root) and any(is_under(path, each) for each in roots)
+        if is_in_old_root or moved.forward(path) != path:
+            return path
+    return None
+
+
 def note_machine(journal: Journal, process: Process, run: Run) -> None:
     """Have a journal that does not yet say where it was written say so, if it is ever written."""
     for name, value in _machine(process, run).items():

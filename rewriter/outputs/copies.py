@@ -171,11 +171,9 @@ class Copier:
         self._unclosed: dict[int, str] = {}
 
     def job(self, number: int, marks: Collection[int]) -> Callable[[], None]:
-        """Choose the files of a checkpoint that has these marks, and return the work of storing them."""
-        with self._hooks.own_work():
-            wanted = self._wanted(marks)
+        """Choose the files of a checkpoint that has these marks, and return the work of storing them. Hold the lock."""
         chosen, left_out, room = [], [], self._limit
-        for path, content in sorted(wanted, key=lambda each: (each[1].size, -each[1].modified)):
+        for path, content in sorted(self._wanted(marks), key=lambda each: (each[1].size, -each[1].modified)):
             room -= content.size
             chosen.append((path, content)) if room >= 0 else left_out.append(self._tracker.journal.shorten(path))
         if left_out:
@@ -235,7 +233,7 @@ class Copier:
             with self._hooks.own_work():
                 source = self._locate(path, content)
                 if source is None:
-                    continue
+                    break
                 descriptor = os.open(source, os.O_RDONLY | disk.BINARY)
             try:
                 pieces = self._split(descriptor, content, earlier)

@@ -74,7 +74,8 @@ def of_copy_failure(failures: dict[str, OSError], folder: Path) -> str:
 
 def of_differing(paths: list[str], tracker: Tracker) -> str:
     files = some([tracker.journal.shorten(path) for path in paths], _MOST_NAMES)
-    return f"this machine has its own {files}; the run's takes its place, and it is kept in {short(tracker.backups.folder)}"
+    aside = short(tracker.backups.folder)
+    return f"this machine has its own {files}; the run's takes its place, and it is kept in {aside}"
 
 
 def of_old_place(path: str) -> str:

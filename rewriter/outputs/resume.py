@@ -147,10 +147,8 @@ class OutputFiles(Observer):
         hooks.read_in_set_up = dict(hooks.reads)
         self._flush()
         hooks.attempt(end)
-        moved = self.process.project.relocation
-        for path in [path for path in (hooks.tracker.touched if hooks.tracker else ()) if moved.forward(path) != path][
-            -1:
-        ]:
+        touched = hooks.tracker.touched if hooks.tracker else {}
+        if self._resumed_from and (path := arrival.left_behind(self.process, self._resumed_from, list(touched))):
             self.process.warn("outputs", notices.of_old_place(path))
         if not self._resumed_from:
             self._end_resume()
@@ -320,8 +318,11 @@ class OutputFiles(Observer):
         self._report()
 
     def saving(self, number: int) -> Callable[[], None] | None:
-        tracker = self.hooks.tracker
-        return self._copier.job(number, self._chain()) if self._copier and tracker and tracker.journal.marks else None
+        """Return the work of copying the files that this checkpoint needs."""
+        copier, marks = self._copier, self._chain()
+        return self.hooks.attempt(
+            lambda tracker: copier.job(number, marks) if copier and tracker.journal.marks else None
+        )
 
     def saved(self, number: int, step: int, pause_seconds: float) -> None:
         def note(tracker: Tracker) -> None:

@@ -63,7 +63,11 @@ def assert_goes_on(run, whole):
 def test_the_machine_is_lost_again_and_again(machines, whole, journal):
     machines.train("first", stop_at=whole.steps[6])
     machines.lose("first", journal=journal)
-    assert machines.train("second", every=100, stop_at=whole.steps[7]).resumed  # It never saves.
+    if journal:
+        assert machines.train("second", every=100, stop_at=whole.steps[7]).resumed  # It never saves.
+    else:
+        (machines.folder("second").parent / "home" / "die").touch()
+        assert machines.train("second").status == 1  # In set-up, while its journal is away.
     machines.lose("second", journal=journal)
     assert machines.train("third", stop_at=whole.steps[10]).resumed
     machines.lose("third", journal=journal)
@@ -120,6 +124,25 @@ def test_files_over_the_limit_are_named_on_both_machines(machines, whole):
     assert run.resumed and "last.bin held at the checkpoint is gone" in run.stderr
     (log,) = machines.folder("next").glob("out/*/log.txt")
     assert len(log.read_text().splitlines()) == 9
+
+
+def test_a_script_that_spells_out_the_old_root_is_told_so(tmp_path):
+    script = f"""
+        import os, random, report
+        os.makedirs("{tmp_path}/first/out", exist_ok=True)
+        log, w = open("{tmp_path}/first/out/log.txt", "w"), 0.0
+        for step in range(4):
+            gradient = random.random()
+            w -= 0.1 * gradient
+            print(w, file=log)
+            report.step(w)
+        """
+    options = {"every": 1, "CKPT_DIR": tmp_path / "volume"}
+    steps = train(project(tmp_path / "first", script), **options).steps
+    train(tmp_path / "first", stop_at=steps[2], how="term", **options)
+    shutil.rmtree(tmp_path / "first")
+    run = train(project(tmp_path / "next", script), **options)
+    assert run.resumed and "still writes" in run.warnings[0] and "first/out/log.txt" in run.warnings[0]
 
 
 class Saver:
