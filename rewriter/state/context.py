@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rewriter import debug
-from rewriter.patching.features import Feature, installing, is_misfit
+from rewriter.patching.features import Feature, installing
 from rewriter.script.project import Project
 from rewriter.state.registry import HandlerRegistry
 
@@ -68,7 +68,7 @@ class StateContext:
             try:
                 states[name] = global_state.read()
             except Exception as error:
-                if global_state.feature is None or not is_misfit(error):
+                if global_state.feature is None or not global_state.feature.is_misfit(error):
                     raise
                 global_state.feature.turn_off(error)
         return states

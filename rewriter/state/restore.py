@@ -64,7 +64,7 @@ class Restoration:
             if (
                 ("at" in record and record["at"][2] in ("generator", "cell", "cycle"))
                 or any(maker is unstarted or maker is empty_cell for maker in record.get("make", ())[:1])
-                or any(key in record.get("set", record.get("all", ())) for key in (SET_TABLE, CYCLE_INDEX))
+                or any(key in record.get(parts, ()) for parts in ("set", "all") for key in (SET_TABLE, CYCLE_INDEX))
             ):
                 raise stop(
                     "the checkpoint holds an iterator, a closure or a set that can only be restored as it was saved; "

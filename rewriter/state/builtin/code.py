@@ -251,6 +251,7 @@ def project_module(name: str, file: str | None) -> Any:
         spec = importlib.util.spec_from_file_location(name, file)
         if not (spec and spec.loader and f"{name}.".startswith(f"{error.name}.")):
             raise
+        debug.swallowed()
         debug.log(f"`{name}` is not on the path, so it is imported from {file}")
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)

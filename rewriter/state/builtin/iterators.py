@@ -12,6 +12,7 @@ import warnings
 from collections import deque
 from typing import Any
 
+from rewriter import debug
 from rewriter.cpython import cycles, frames, jumps, switch
 from rewriter.state.builtin.code import home_of, imported, pack, unpack
 from rewriter.state.handler import Inexact, Parts, Recipe, TypeHandler, Unsavable
@@ -30,6 +31,7 @@ def _reduce(iterator: Any) -> tuple[Any, tuple[Any, ...], Any]:
         except Exception as error:
             # From 3.14 itertools has no pickles, but a count still prints its position.
             if type(iterator) is itertools.count and (numbers := _COUNT.fullmatch(repr(iterator))):
+                debug.swallowed()
                 return itertools.count, (int(numbers[1]), int(numbers[2] or 1)), None
             raise Unsavable(f"the position of a {type(iterator).__name__} cannot be read") from error
     return reduced[0], reduced[1], reduced[2] if len(reduced) > 2 else None
