@@ -34,7 +34,7 @@ def run():
 (owners, before), finders, imported = everything(), list(sys.meta_path), randint
 assert run() == run()
 after = everything()[1]
-changed = [f"{owners[owner]}.{name}" for (owner, name), value in before.items() if after.get((owner, name)) is not value]
+changed = [(owners[key[0]], key[1]) for key, value in before.items() if after.get(key) is not value]
 assert not changed, changed
 assert type(random) is type(sys) and randint is imported and sys.meta_path == finders
 assert random.Random().random() != random.Random().random()
