@@ -9,23 +9,21 @@ _OURS, _PEER, _INK = "#1f6feb", "#afb8c1", "#24292f"
 
 
 def draw(figures: list[Figure]) -> str:
-    shapes = [_text(12, 20, "Cost as a multiple of the baseline; shorter is better. The dashed line is the target.")]
+    shapes = [_text(12, 20, "Cost as a multiple of the baseline; shorter is better.")]
     y = 34
     for figure in figures:
         if figure.target is None:
             continue
         bars = {"detrain-rewrite": figure.ratio, **figure.peer_ratios}
-        scale = _BARS / max(*bars.values(), figure.target)
+        scale = _BARS / max(bars.values())
         shapes.append(_text(12, y + 16, f"{figure.what}, against {figure.against}", 'font-weight="600"'))
-        top = y = y + _LINE + 4
+        y += _LINE + 4
         for index, (name, ratio) in enumerate(bars.items()):
             length, colour = max(1.0, ratio * scale), _PEER if index else _OURS
             shapes.append(_text(_LABELS - 8, y + 12, name, 'text-anchor="end"'))
             shapes.append(f'<rect x="{_LABELS}" y="{y}" width="{length:.1f}" height="15" fill="{colour}"/>')
             shapes.append(_text(_WIDTH - 12, y + 12, times(ratio), 'text-anchor="end"'))
             y += _LINE
-        x = _LABELS + figure.target * scale
-        shapes.append(f'<path d="M{x:.1f} {top - 3}V{y - 2}" stroke="{_INK}" stroke-dasharray="3 2"/>')
         y += 6
     return "\n".join(
         [

@@ -27,6 +27,7 @@ def told(error: BaseException) -> str:
 
 
 def some(names: list[str], most: int) -> str:
+    """List the first few names, and count the rest."""
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")
 
 
@@ -38,6 +39,7 @@ class Stop(SystemExit):
 
 
 def stop(error: DetrainError | str) -> Stop:
+    """Report an error, and return the exception to raise."""
     say(f"error: {error}")
     Stop.was_raised = True
     return Stop(2)

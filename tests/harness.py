@@ -11,6 +11,8 @@ import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 
+from worlds import our_paths
+
 from rewriter.cli.main import main
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -124,6 +126,8 @@ def assert_resumes(tmp_path, script, kills, *, every=1, how="kill", redo=None, s
         runs.append(run)
         assert (run.status == 0) == (kill is None), run.stderr
         assert warns or not run.warnings, run.warnings
+        stored = (file.read_bytes() for file in (folder / ".detrain").rglob("*.safetensors"))
+        assert not set().union(*map(our_paths, stored)), "a checkpoint names our code; add a row to stable_ids.py"
         strange = [index for index, digest in enumerate(run.steps, 1) if digest not in whole.steps]
         assert not strange, f"after step {reached}, the run differs at its step {strange[0]}\n{run.stderr}"
         places = [whole.steps.index(digest) for digest in run.steps]

@@ -1,9 +1,8 @@
-"""All that is process-wide, in one object."""
+"""`Process`: what we keep for one run, from its opening to its closing. It knows nothing of loops or checkpoints."""
 
 from __future__ import annotations
 
 import functools
-import importlib
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
@@ -37,6 +36,8 @@ class Refused(TypeHandler):
 
 
 class Process:
+    """The settings, the patches, the type handlers and the observers. Each part adds its own in its `install`."""
+
     def __init__(self, settings: Settings, root: Path, script: str) -> None:
         self.settings, self.root = settings, root
         self.project = Project(root, script)
@@ -61,6 +62,7 @@ class Process:
         self.remembered: dict[str, Any] = {}
         self.session: RunView | None = None
         self.forked_from: RunView | None = None
+        """In a forked child, its copy of the parent's session."""
         self.child = False
         """This process was started by the script's, through fork or multiprocessing."""
         self._warned: set[str] = set()
@@ -112,12 +114,6 @@ class Process:
         plugin = plugin or (outer.plugin if outer else "")
         return self._feature(outer.library if outer else "a library", purpose, sole_saver_of, plugin)
 
-    def install_features(self, package: str, **purposes: str) -> None:
-        """Import each named module of an adapter's package, and call its `install`, as a feature of its own."""
-        for module, purpose in purposes.items():
-            with self.feature(purpose):
-                importlib.import_module(f"{package}.{module}").install(self)
-
     def _feature(
         self, library: str, purpose: str, refused: tuple[type, ...] = (), plugin: str = ""
     ) -> AbstractContextManager[Feature]:
@@ -136,6 +132,7 @@ class Process:
         messages.say(text if self.ranks == 1 else f"rank {self.rank}: {text}")
 
     def warn(self, name: str, text: str) -> None:
+        """Warn once for each text. `name` is the word by which a user silences it; under DETRAIN_STRICT it stops."""
         if text in self._warned or name in self.settings.silence:
             return
         self._warned.add(text)
@@ -150,6 +147,7 @@ class Current:
     process: Process | None = None
     disabled = False
     told: ClassVar[set[object]] = set()
+    """The code of the loops that have said that no run is open."""
 
 
 def current() -> Process | None:
