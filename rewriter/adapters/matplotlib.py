@@ -11,6 +11,7 @@ import pickle
 import re
 import types
 import warnings
+from contextvars import ContextVar
 from typing import Any
 
 import matplotlib
@@ -37,6 +38,8 @@ _REGISTRIES = ("rcParams", "rcParamsDefault", "colormaps", "color_sequences")
 _GOES_BACK = re.compile(rb"get_fig(nums|labels)|fignum_exists|\bnum\s*=|\bfigure\(\s*(?!\w+\s*=|\))")
 """The calls by which a script can reach an open figure that it does not hold."""
 _LATEST = 3
+_OUTSIDE: ContextVar[tuple[Any, ...]] = ContextVar("outside")
+"""The script's objects that the pickle which is being loaded refers to."""
 
 
 def install(host: Host) -> None:
@@ -89,8 +92,8 @@ def _figures() -> Any:
 
 
 def outside(index: int) -> Any:
-    """Stands in a pickle for one of the script's own objects. `_Reader` puts its own function in its place."""
-    raise NotImplementedError
+    """Stands in a pickle for one of the script's own objects."""
+    return _OUTSIDE.get()[index]
 
 
 def with_canvas(figure: Any, saved: tuple[dict[str, Any], Any]) -> None:
@@ -163,19 +166,17 @@ class _Reader(Unpickler):
 
     def __init__(self) -> None:
         self._file = io.BytesIO()
-        self._outside: tuple[Any, ...] = ()
         super().__init__(types.SimpleNamespace(read=self._file.read, readline=self._file.readline))
 
     def take(self, data: bytes, outside: tuple[Any, ...]) -> Any:
         self._file.seek(0)
         self._file.write(data)
         self._file.seek(0)
-        self._outside = outside
-        return self.load()
-
-    def find_class(self, module: str, name: str) -> Any:
-        found = super().find_class(module, name)
-        return (lambda index: self._outside[index]) if found is outside else found
+        token = _OUTSIDE.set(outside)
+        try:
+            return self.load()
+        finally:
+            _OUTSIDE.reset(token)
 
 
 class _Stream:
