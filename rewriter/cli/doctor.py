@@ -57,6 +57,10 @@ def _show(report: dict[str, Any]) -> None:
         for title, facts in sections.items():
             if facts:
                 show(f"  {title:<13}{', '.join(f'{name}: {_word(value)}' for name, value in facts.items())}")
+    if report["plugins"]:
+        heading, *rows = table(("plug-in", "library", "status", "adapter"), map(_plugin_row, report["plugins"]))
+        show(f"\n{heading}", "bold")
+        show("\n".join(rows))
     folder = report["checkpoint_folder"]
     room = "" if folder["free_bytes"] is None else f", {folder['free_bytes'] / 1e9:.1f} GB free"
     variables = " ".join(f"{name}={value}" for name, value in report["environment"].items())
@@ -72,6 +76,10 @@ def _show(report: dict[str, Any]) -> None:
 def _row(one: dict[str, Any]) -> list[str]:
     built = [_word(one["built_with"][name]) if name in one["built_with"] else "" for name in _COLLECTIVES]
     return [one["name"], one["status"], one["version"] or "", one["adapter"] or "", *built, ", ".join(one["devices"])]
+
+
+def _plugin_row(one: dict[str, Any]) -> list[str]:
+    return [one["name"], one["module"], one["status"], one["adapter"] or ""]
 
 
 def _word(value: object) -> str:

@@ -6,17 +6,20 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rewriter.errors import DetrainError
+from rewriter.workspace.project import SPOOLS
 
 if TYPE_CHECKING:
     from rewriter.store import Run
 
 
 def stored_runs(folder: Path) -> list["Run"]:
-    if not (folder / "runs").is_dir():
+    """Return the runs in a checkpoint folder, and this machine's copies of those that it keeps in buckets."""
+    homes = [home for home in (folder, *sorted((folder / SPOOLS).glob("*"))) if (home / "runs").is_dir()]
+    if not homes:
         return []
     from rewriter.store import list_runs
 
-    return list_runs(folder)
+    return [run for home in homes for run in list_runs(home)]
 
 
 def is_finished(run: "Run") -> bool:

@@ -7,9 +7,9 @@ from pathlib import Path
 from rewriter.cli.console import show, tell
 from rewriter.cli.runs import is_finished, stored_runs
 from rewriter.diagnose.scratch import Scratch, stale_scratches
-from rewriter.outputs import leftovers
+from rewriter.outputs import set_aside as aside
 from rewriter.outputs.journal import JOURNAL, OWED, REDONE
-from rewriter.outputs.leftovers import Leftover
+from rewriter.outputs.set_aside import SetAside
 from rewriter.store import Run, locks
 from rewriter.workspace.paths import shown
 from rewriter.workspace.settings import load_settings
@@ -22,8 +22,8 @@ _WHY = {
 }
 
 
-def of_run(run: Run, root: Path) -> list[Leftover]:
-    return leftovers.list_in(run.folder, root, finished=is_finished(run))
+def of_run(run: Run, root: Path) -> list[SetAside]:
+    return aside.list_in(run.folder, root, finished=is_finished(run))
 
 
 def lines(folder: Path, root: Path) -> Iterator[str]:
@@ -45,12 +45,12 @@ def put_back(folder: Path, root: Path) -> bool:
     returned = []
     for run in stored_runs(folder):
         before = [each for each in of_run(run, root) if each.why != "replaced"]
-        if not (before or leftovers.is_away(run.folder)):
+        if not (before or aside.is_away(run.folder)):
             continue
-        with leftovers.opened(run.folder, root, trust=load_settings(root).trust) as trackers:
-            leftovers.end_resume(trackers)
+        with aside.opened(run.folder, root, trust=load_settings(root).trust) as trackers:
+            aside.end_resume(trackers)
             for tracker in trackers:
-                leftovers.give_back(tracker, [OWED, REDONE])
+                aside.give_back(tracker, [OWED, REDONE])
         left = {each.place for each in of_run(run, root)}
         returned += [each.path for each in before if each.place not in left]
         if stuck := [each for each in before if each.place in left]:

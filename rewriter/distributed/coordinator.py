@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Any
 
 from rewriter import messages
@@ -9,7 +10,6 @@ from rewriter.distributed import line
 from rewriter.distributed.rank_info import RankInfo
 from rewriter.distributed.rounds import Participant, Rounds
 from rewriter.process import Process
-from rewriter.workspace.project import checkpoint_folder
 
 _FINISH_SECONDS = 120.0
 
@@ -17,11 +17,11 @@ _FINISH_SECONDS = 120.0
 class Coordinator:
     """Every rank must make the same calls in the same order. Values are JSON."""
 
-    def __init__(self, process: Process, rank_info: RankInfo) -> None:
+    def __init__(self, process: Process, rank_info: RankInfo, home: Path) -> None:
         """Wait for the other ranks. Raises DetrainError if they do not come."""
         self._process = process
         script = process.project.relative(process.project.script)
-        self._line = line.meet(rank_info, checkpoint_folder(process.root), script, trust=process.settings.trust)
+        self._line = line.meet(rank_info, home, script, trust=process.settings.trust)
         process.patcher.at_fork(after_in_child=self._line.forget)
         process.on_close(self._line.close)
         self.first_number = 0

@@ -1,4 +1,4 @@
-"""A rank's connection to the hub. The ranks find it through a file, which also proves that they share CKPT_DIR."""
+"""A rank's connection to the hub. The ranks find it through a notice in CKPT_DIR, so they share that."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from rewriter.distributed.hub import Hub, encode
 from rewriter.distributed.rank_info import RankInfo, is_loopback
 from rewriter.errors import DetrainError
 from rewriter.identity.run import digest
+from rewriter.store import location
 from rewriter.store.locks import host
 from rewriter.workspace.project import prepare_checkpoint_folder
 
@@ -117,9 +118,10 @@ class Line:
 
 def meet(rank_info: RankInfo, folder: Path, script: str, *, trust: bool = False) -> Line:
     """Return once every rank of this launch is here."""
-    notice = folder / f"ranks-{digest(f'{rank_info.launch} {script}')}.json"
+    name, spool = f"ranks-{digest(f'{rank_info.launch} {script}')}.json", location.spool_at(folder)
+    notice = spool.notice(name) if spool else _NoticeFile(folder / name, trust)
     deadline = time.monotonic() + patience()
-    remedy = f"they must all run this script and share {folder} (CKPT_DIR)"
+    remedy = f"they must all run this script and share {location.shown(folder)} (CKPT_DIR)"
     slow = threading.Timer(
         _QUIET_SECONDS, messages.say, [f"rank {rank_info.rank}: waiting for the other ranks; {remedy}"]
     )
@@ -132,9 +134,9 @@ def meet(rank_info: RankInfo, folder: Path, script: str, *, trust: bool = False)
             raise DetrainError(f"cannot write to {folder}; set CKPT_DIR to another folder")
         if rank_info.rank == 0:
             hub = Hub(rank_info)
-            _post(notice, rank_info, hub)
-        while (connection := _call(notice, rank_info, trust)) is None and time.monotonic() < deadline:
-            time.sleep(0.02 if rank_info.local else 0.5)
+            notice.post(_address(rank_info, hub))
+        while (connection := _call(notice.read(), rank_info)) is None and time.monotonic() < deadline:
+            time.sleep((0.1 if spool else 0.02) if rank_info.local else 0.5)
         line = connection and Line(connection, rank_info.ranks, hub)
         # Only rank 0 gives up on the rest, and hangs up, so that all come to the same verdict.
         present = line and line.gather("present", True, max(deadline - time.monotonic(), 0) if hub else None)
@@ -148,28 +150,43 @@ def meet(rank_info: RankInfo, folder: Path, script: str, *, trust: bool = False)
     finally:
         slow.cancel()
         if hub:
-            with debug.suppress(OSError):
-                notice.unlink()
+            notice.remove()
 
 
-def _post(notice: Path, rank_info: RankInfo, hub: Hub) -> None:
+class _NoticeFile:
+    def __init__(self, path: Path, trust: bool) -> None:
+        self._path, self._trust = path, trust
+
+    def post(self, data: bytes) -> None:
+        partial = self._path.with_suffix(f".{os.getpid()}.tmp")
+        with os.fdopen(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+            file.write(data)
+        os.replace(partial, self._path)
+
+    def read(self) -> bytes:
+        with debug.suppress(OSError):
+            os.listdir(self._path.parent)  # NFS remembers that a file was absent until its folder is read again.
+            if self._trust or not hasattr(os, "geteuid") or self._path.stat().st_uid == os.geteuid():
+                return self._path.read_bytes()
+        return b""
+
+    def remove(self) -> None:
+        with debug.suppress(OSError):
+            self._path.unlink()
+
+
+def _address(rank_info: RankInfo, hub: Hub) -> bytes:
     hosts = [each for each in (rank_info.address, host()) if each and not is_loopback(each)]
-    text = json.dumps({"hosts": ["127.0.0.1"] if rank_info.local else hosts, "port": hub.port, "token": hub.token})
-    partial = notice.with_suffix(f".{os.getpid()}.tmp")
-    with os.fdopen(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
-        file.write(text)
-    os.replace(partial, notice)
+    address = {"hosts": ["127.0.0.1"] if rank_info.local else hosts, "port": hub.port, "token": hub.token}
+    return json.dumps(address).encode()
 
 
-def _call(notice: Path, rank_info: RankInfo, trust: bool) -> socket.socket | None:
+def _call(notice: bytes, rank_info: RankInfo) -> socket.socket | None:
     """A notice that a killed launch left leads to nobody, or to somebody who does not know its token."""
     try:
-        os.listdir(notice.parent)  # NFS remembers that a file was absent until its folder is read again.
-        if not trust and hasattr(os, "geteuid") and notice.stat().st_uid != os.geteuid():
-            return None
-        posted = json.loads(notice.read_bytes())
+        posted = json.loads(notice)
         hosts, port, token = posted["hosts"], posted["port"], posted["token"]
-    except (OSError, ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError):
         debug.swallowed()
         return None
     welcome = encode("welcome")

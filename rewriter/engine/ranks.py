@@ -19,6 +19,7 @@ from rewriter.identity.run import digest
 from rewriter.patching.patcher import Patcher
 from rewriter.process import Process
 from rewriter.script.relaunch import Launch
+from rewriter.store import location
 from rewriter.store.locks import host
 
 if TYPE_CHECKING:
@@ -39,12 +40,13 @@ def _join(process: Process, info: RankInfo) -> Coordinator | None:
     from rewriter.distributed.coordinator import Coordinator  # A process that is alone need not load sockets.
     from rewriter.distributed.line import patience
 
-    patience()  # A bad setting is an error, and no failure to meet.
+    patience()  # A bad setting is an error, and no failure to meet. So is a bucket that cannot be used.
+    home = location.open_home(process.root, process.settings)
     debug.log(f"this process is {info}")
     process.rank, process.ranks = info.rank, info.ranks
     rank_info.take(info, process.patcher)
     try:
-        return Coordinator(process, info)
+        return Coordinator(process, info, home)
     except DetrainError as error:
         process.warn("ranks", f"nothing is being saved: {error}")
         return None

@@ -27,7 +27,7 @@ from rewriter.process import Process
 from rewriter.state.copying import Buffers
 from rewriter.state.handler import SaveLater
 from rewriter.state.snapshot import capture
-from rewriter.store import LoopSnapshot, Writer, next_number
+from rewriter.store import LoopSnapshot, Writer, location, next_number
 
 _MOST_POSTPONED = 200
 
@@ -191,7 +191,8 @@ class Saver:
 
     def _reclaim_buffers(self, replaced: Entry) -> None:
         """Take back the memory of the snapshots that are on disk, and of those that a new one is about to replace."""
-        self.wait()
+        if self._writer is not None:
+            self._writer.wait(for_upload=False)
         stored = (each for each in self._loops.top.entry.family() if each.snapshot and each.snapshot.stored)
         for entry in (*replaced.family(), *stored):
             self._buffers.give_back(entry.lent)
@@ -252,9 +253,8 @@ class Saver:
         while self._failures:
             error = self._failures.pop(0)
             cause = error.strerror if isinstance(error, OSError) and error.strerror else error
-            self._process.warn(
-                "save-failed", f"a checkpoint was not written to {self._selector.run.folder}: {cause}; training goes on"
-            )
+            text = f"a checkpoint was not written to {self._selector.run.folder}: {cause}; training goes on"
+            self._process.warn("save-failed", location.shown(text))
 
     def _report_stop(self) -> None:
         if self._process.rank == 0:

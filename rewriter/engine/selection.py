@@ -15,8 +15,8 @@ from rewriter.identity.run import Identity, recorded
 from rewriter.outputs import start as files
 from rewriter.process import Process
 from rewriter.script.relaunch import Launch
-from rewriter.store import Checkpoint, LoopSnapshot, Run, names, retention
-from rewriter.workspace.project import checkpoint_folder, prepare_checkpoint_folder
+from rewriter.store import Checkpoint, LoopSnapshot, Run, location, names, retention
+from rewriter.workspace.project import prepare_checkpoint_folder
 
 if TYPE_CHECKING:
     from rewriter.distributed.coordinator import Coordinator
@@ -35,7 +35,7 @@ class RunSelector:
         self.coordinator = coordinator
         """The other ranks that share the run, if there are any."""
         self.identity = Identity(process, launch)
-        self.folder = checkpoint_folder(process.root)
+        self.folder = location.open_home(process.root, process.settings)
         self.checkpoint: Checkpoint | None = None
         self.snapshots: list[LoopSnapshot] = []
         self.forced = False
@@ -87,17 +87,18 @@ class RunSelector:
         debug.log(f"looking for a run in {self.folder}, with DETRAIN_RESUME={resume}")
         if resume == "never":
             return None
+        location.refresh(self.folder)
         ours = list(filter(self._is_ours, store.list_runs(self.folder, self._on_damage)))
         unfinished = [run for run in ours if run.record.get("state") == "unfinished"]
         if resume in ("auto", "force"):
             runs = [run for run in unfinished if run.folder.name not in self._passed_over]
             return self._pick(runs, force=resume == "force")
         if resume != "last":
-            self._open_path(os.path.abspath(os.path.expanduser(resume)), unfinished)
+            self._open_path(location.locate(resume, self.process.root, self.process.settings), unfinished)
         elif saved := {
             run: time for run in ours if run.record.get("state") != "unusable" and (time := run.progress()[1])
         }:
-            self._open_path(str(max(saved, key=saved.__getitem__).folder), unfinished, named=False)
+            self._open_path(max(saved, key=saved.__getitem__).folder, unfinished, named=False)
         else:
             return self._pick(unfinished, force=False)
         return None
@@ -218,23 +219,23 @@ class RunSelector:
         self.process.remembered.update(run.record.get("remembered", {}))
         return True
 
-    def _open_path(self, path: str, unfinished: list[Run], named: bool = True) -> None:
+    def _open_path(self, local_path: Path, unfinished: list[Run], named: bool = True) -> None:
         """Resume from this checkpoint or run. A job that is restarted with the same path goes on from its newest."""
-        self.forced = True
+        self.forced, path = True, location.shown(local_path)
         earlier = [run for run in unfinished if run.record.get("resumed_from") == path and self._is_as_started(run)]
         for run in earlier if named else ():
             if run.checkpoints() and not self._acquire(run):
                 self._wait_for(run)
             elif run.checkpoints() and self._take(run, run.checkpoints(), trusted=False):
                 return
-        checkpoint = store.open_checkpoint(Path(path))
+        checkpoint = store.open_checkpoint(local_path)
         source = checkpoint.run
         if source.record.get("launched_by") not in (None, self.identity.given.get("launched_by")):
             self.forced = False  # It is for ranks that this script starts through multiprocessing.
             return
         if not self.identity.has_same_ranks(source.record):
             raise DetrainError(f"{path} has {checkpoint.ranks} ranks, not {self.process.ranks}; start as many")
-        if not self._take(source, source.checkpoints() if os.path.isdir(path) else [checkpoint], trusted=named):
+        if not self._take(source, source.checkpoints() if local_path.is_dir() else [checkpoint], trusted=named):
             raise DetrainError(f"{path} cannot be used; name another checkpoint")
         assert self.checkpoint
         # Only the same experiment goes on in place. Any other must not cost the source the checkpoints that it has.
@@ -278,9 +279,11 @@ class RunSelector:
         if checkpoint and checkpoint.run.folder == run.folder:
             with debug.suppress(OSError):  # Here, since no rank can be writing yet.
                 retention.set_aside(run.folder / names.FOLDER, checkpoint.number)
+        path = checkpoint and location.shown(checkpoint.path)
         return {
+            "ticket": run.share(self.process.ranks),
             "run": [run.folder.name, run.record, run.created],
-            "checkpoint": checkpoint and os.path.relpath(checkpoint.path, self.folder),
+            "checkpoint": path and (path if "://" in path else os.path.relpath(path, self.folder)),
             "rejected": checkpoint and checkpoint.run.record.get("rejected", []),
             "number": store.next_number(run),
             "seed": self.seed,
@@ -291,11 +294,12 @@ class RunSelector:
         rank, (name, record, created) = self.process.rank, choice["run"]
         self.run = Run(self.folder / "runs" / name, record, created)
         self.seed, self.forced, self.checkpoint = choice["seed"], choice["forced"], None
-        if not self.run.acquire(rank):
+        if not self.run.acquire(rank, ticket=choice["ticket"]):
             raise DetrainError(f"another process is rank {rank} of {self.run.folder}; stop it, and start again")
 
         def load() -> tuple[Checkpoint, list[LoopSnapshot]]:
-            found = store.open_checkpoint(Path(self.folder, choice["checkpoint"]))
+            path = choice["checkpoint"] if "://" in choice["checkpoint"] else str(self.folder / choice["checkpoint"])
+            found = store.open_checkpoint(location.locate(path, self.process.root, self.process.settings))
             return found, found.load(rank, check_all_ranks=False)  # Rank 0 has checked them all.
 
         if choice["checkpoint"]:
@@ -434,6 +438,8 @@ def _has_our_format(run: Run) -> bool:
 
 
 def _short(path: Path) -> str:
+    if (url := location.shown(path)) != str(path):
+        return url
     with debug.suppress(OSError, ValueError):
         return str(path.relative_to(Path.cwd()))
     return str(path)

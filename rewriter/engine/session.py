@@ -20,7 +20,7 @@ from rewriter.engine.signals import Signals
 from rewriter.process import Process
 from rewriter.process.observer import LoopView, Observer
 from rewriter.script import stack
-from rewriter.store import Checkpoint, Run
+from rewriter.store import Checkpoint, Run, location
 
 
 class Session:
@@ -83,7 +83,10 @@ class Session:
             self.saver.finish()
         for observer in self.process.observers:
             observer.closed(finished)
-        self.saver.report_failures()
+        try:
+            self.saver.report_failures()
+        finally:
+            location.close_all()  # With a bucket, this waits for the last upload.
 
     def _reject_timed_exits(self) -> None:
         """The script left its loop by the clock, and then stopped unfinished, as one does that requeues itself.

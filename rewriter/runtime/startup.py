@@ -14,6 +14,7 @@ from rewriter.errors import DetrainError
 from rewriter.process import Current, Process
 from rewriter.script import stack
 from rewriter.script.relaunch import Launch
+from rewriter.store import location
 
 
 def seed_child(process: Process) -> None:
@@ -35,6 +36,7 @@ def open_run(process: Process, launch: Launch, *, saves: bool = True, main: Fram
         raise DetrainError("a run is open in this process already; close it first")
     debug.configure()
     messages.Stop.was_raised = False
+    process.on_close(location.close_all)
     try:
         _open(process, launch, saves, main)
     except BaseException:

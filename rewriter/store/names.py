@@ -1,4 +1,4 @@
-"""The names of the files in a run's `checkpoints` folder. A file with any other name is not ours."""
+"""The names of the files in a run's folder. In `checkpoints`, a file with any other name is not ours."""
 
 import os
 import re
@@ -8,6 +8,13 @@ from typing import Literal, NamedTuple
 from rewriter import debug
 from rewriter.store import disk
 
+RUNS = "runs"
+RUN = re.compile(r"\d{8}-\d{6}-.+")
+# Without its record no checkpoint of a run can be found, so there are two copies.
+RECORD_NAMES = ("run.json", "run.spare.json")
+JOURNAL = "journal"
+# What the script itself put in the run's folder. `prune` removes these only when they are asked for by name.
+USERS_FOLDERS = ("logs", "models")
 FOLDER = "checkpoints"
 
 Kind = Literal["json", "pending", "aside", "safetensors"]

@@ -4,19 +4,18 @@ import contextlib
 import os
 import re
 import shutil
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from rewriter import debug
 from rewriter.store import disk, locks, names, retention
 from rewriter.store.manifests import Group, Survey, survey
+from rewriter.store.names import JOURNAL
+from rewriter.store.names import USERS_FOLDERS as USERS_FOLDERS
 from rewriter.store.problems import Damaged, Unreadable
 from rewriter.store.run import Checkpoint, Run
 
-JOURNAL = "journal"
-# What the script itself put in the run's folder. These go only when they are asked for by name.
-USERS_FOLDERS = ("logs", "models")
 _RECORDS = ("sources", "events.jsonl", "readings", "checks", "outputs")
 _LEFTOVER = re.compile(r"(run\.json|run\.spare\.json|journal)\.[0-9a-f]{12}\.tmp")
 
@@ -35,6 +34,8 @@ class Pruned:
     users_folders: list[str] = field(default_factory=list)
     whole: bool = False
     left: list[str] = field(default_factory=list)
+    uploads: int = 0
+    """How many abandoned uploads there were in the bucket."""
     skipped: str | None = None
 
 
@@ -45,12 +46,14 @@ def prune(
     folders: Collection[str] = (),
     annexes: Collection[Path] = (),
     spared: Collection[Path] = (),
+    then: Callable[[Path], object] = lambda run_folder: None,
     dry_run: bool = False,
 ) -> Pruned:
     """Keep the newest `keep` checkpoints that are sound, or with 0 remove the run.
 
     `folders` are of USERS_FOLDERS. `annexes` are the journal's folders outside the run's, which go when it does.
     While it holds `spared` files, the journal stays, and only its other backups go.
+    `then` removes what only the checkpoints that went had needed.
     """
     result = Pruned(run)
     run.check_format()
@@ -59,6 +62,8 @@ def prune(
             result.skipped = "it is running"
             return result
         found = survey(run.folder / names.FOLDER)
+        if mirror := run.mirror:
+            result.uploads, result.freed = mirror.clear_abandoned(really=not dry_run)
         try:
             kept = _sound(run, found, keep)
         except Unreadable as error:
@@ -87,10 +92,11 @@ def prune(
             result.whole = not (spared or set(result.left) & set(USERS_FOLDERS))
         if result.whole:
             others += [path.name for path in reversed(run.record_files())]
-        result.freed = sum(disk.size_of(found.folder / entry.name) for entry in doomed)
+        result.freed += sum(disk.size_of(found.folder / entry.name) for entry in doomed)
         result.freed += sum(size_on_disk(run.folder / name) for name in others)
         if not dry_run:
-            retention.remove(found, doomed)
+            run.remove(found, doomed)
+            then(run.folder)
             _remove_others(run, others, whole=result.whole)
     return result
 
@@ -118,7 +124,10 @@ def _sound(run: Run, found: Survey, count: int) -> list[Group]:
         if len(sound) == count:
             break
         try:
-            Checkpoint(run, group).load()
+            if run.mirror is None:
+                Checkpoint(run, group).load()
+            elif not run.mirror.is_intact(group):  # Reading would download it all, and an object is whole or absent.
+                continue
             sound.append(group)
         except Unreadable:  # A read that fails now may not fail later.
             raise

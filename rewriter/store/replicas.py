@@ -26,6 +26,16 @@ def encode_offer(attempt: int, digests: Iterable[str]) -> bytes:
     return sealed.seal({"attempt": attempt, "offer": sorted(digests)})
 
 
+class Peers:
+    """How ranks that share a folder hear of one another. There the pending manifest is all the offer they need."""
+
+    def offer(self, number: int, ranks: int, attempt: int, digests: Iterable[str] | None) -> None:
+        """Rank 0 is about to store these, or with None has failed to."""
+
+    def leader(self, folder: Path, number: int, attempt: int, size: int) -> "Leader":
+        return Leader(folder, number, attempt, size)
+
+
 class Leader:
     """Rank 0's save of one checkpoint, as another rank with `size` bytes to write sees it."""
 
@@ -34,12 +44,13 @@ class Leader:
         self._pending = folder / names.manifest(number, 0, "pending")
         self._committed = folder / names.manifest(number, 0)
         self._attempt = attempt
-        self._size = size
+        self._hashing_seconds = _PATIENCE + size / _SLOWEST_HASH
+        self._writing_seconds = _PATIENCE + size / _SLOWEST_DISK
         self._was_live = locks.is_held(self._run_folder, 0)
 
     def await_offer(self) -> set[str]:
         """Return the digests of what rank 0 stores."""
-        for _ in self._polls(_PATIENCE + self._size / _SLOWEST_HASH if self._was_live else _BLIND_PATIENCE):
+        for _ in self._polls(self._hashing_seconds if self._was_live else _BLIND_PATIENCE):
             if self._committed.exists():
                 return {extent.digest for snapshot in self._committed_snapshots() for extent in snapshot.extents()}
             with debug.suppress(OSError, Damaged):  # Not there yet, or half written.
@@ -50,7 +61,7 @@ class Leader:
 
     def await_snapshots(self) -> list[StoredSnapshot]:
         """Return what rank 0 committed, or nothing if it did not."""
-        for _ in self._polls(_PATIENCE + self._size / _SLOWEST_DISK):
+        for _ in self._polls(self._writing_seconds):
             if not self._pending.exists():
                 break
         return self._committed_snapshots()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import itertools
 import os
 import re
@@ -9,20 +10,20 @@ import stat
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rewriter import debug
 from rewriter.errors import DetrainError
-from rewriter.store import disk, locks, names, sealed
-from rewriter.store.manifests import Group, read_part, survey
+from rewriter.store import disk, location, locks, names, retention, sealed
+from rewriter.store.manifests import Group, Survey, read_part, survey
+from rewriter.store.names import RECORD_NAMES as RECORD_NAMES
+from rewriter.store.names import RUNS
 from rewriter.store.problems import Damaged, NewerFormat, Unreadable, Untrusted, read_failure
 from rewriter.store.reading import MappedFiles, Progress
 from rewriter.store.snapshot import LoopSnapshot, StoredSnapshot, Tensor
 
-RUNS = "runs"
-# Without its record no checkpoint of a run can be found, so there are two copies.
-RECORD_NAMES = ("run.json", "run.spare.json")
-_RUN_NAME = re.compile(r"\d{8}-\d{6}-.+")
+if TYPE_CHECKING:
+    from rewriter.store.bucket.mirror import Mirror
 
 
 class Run:
@@ -39,6 +40,11 @@ class Run:
     def __repr__(self) -> str:
         return f"Run({str(self.folder)!r})"
 
+    @property
+    def mirror(self) -> Mirror | None:
+        """What keeps the folder and the bucket alike, if the run is in one."""
+        return location.mirror_of(self.folder)
+
     def check_format(self) -> None:
         """Raise `NewerFormat` for a later release's run. It is listed, so as to stop only whoever would use it."""
         if self._refusal:
@@ -50,6 +56,18 @@ class Run:
     def update(self, **fields: Any) -> None:
         """Change some fields of the record, atomically and durably. After an OSError the next call writes them."""
         self.check_format()
+        mirror = self.mirror
+        if mirror is None or mirror.is_open or not mirror.folder.was_synced():
+            self._write(fields)
+        elif self.is_live() or not mirror.hold(briefly=True):
+            raise OSError(errno.EBUSY, "another process has the run")
+        else:
+            try:
+                self._write(fields)
+            finally:
+                mirror.close()
+
+    def _write(self, fields: dict[str, Any]) -> None:
         sealed.seal({"record": fields})  # What is not JSON must not get into the record and spoil every later update.
         self._unsaved.update(fields)
         try:
@@ -64,24 +82,58 @@ class Run:
         disk.sync_folder(self.folder)
         self._unsaved.clear()
 
-    def acquire(self, rank: int = 0) -> bool:
-        """Take the rank's place in this run until `release` or the process ends. False if another process has it."""
-        taken = locks.acquire(self.folder, rank)
-        if taken:
-            self._ranks.add(rank)
-        return taken
+    def acquire(self, rank: int = 0, *, ticket: str | None = None) -> bool:
+        """Take the rank's place in this run until `release` or the process ends. False if another process has it.
+
+        A rank other than 0 that means to save gives the `ticket` which rank 0 got from `share`.
+        """
+        mirror = self.mirror
+        if mirror:
+            disk.make_folder(self.folder)
+        if not locks.acquire(self.folder, rank):
+            return False
+        self._ranks.add(rank)
+        if mirror is None or mirror.is_open:
+            return True
+        was = self.record.get("state")
+        try:
+            if ticket:
+                mirror.join(rank, ticket)
+            elif rank == 0 and mirror.hold():
+                self.record.update(open_run(self.folder).record)  # Its holder may have gone on while we waited.
+        except OSError as error:
+            self.release()
+            raise DetrainError(f"cannot write to {self.folder}: {error.strerror}; set DETRAIN_SPOOL") from None
+        if rank == 0 and not (mirror.is_open and self.record.get("state") == was):
+            self.release()
+            return False
+        return True
+
+    def share(self, ranks: int) -> str | None:
+        """Rank 0 calls this when the run is ready for the other ranks. Return their ticket for `acquire`."""
+        mirror = self.mirror
+        return mirror.share(ranks) if mirror else None
 
     def release(self) -> None:
-        while self._ranks:
-            locks.release(self.folder, self._ranks.pop())
+        """In a bucket, this waits for the last upload."""
+        try:
+            if self._ranks and (mirror := self.mirror):
+                mirror.close()
+        finally:
+            while self._ranks:
+                locks.release(self.folder, self._ranks.pop())
 
     def is_live(self) -> bool:
         """Whether any process, this one included, holds any rank."""
+        if (mirror := self.mirror) and mirror.is_live():
+            return True
         return any(locks.is_held(self.folder, rank) for rank in locks.ranks_seen(self.folder))
 
     def checkpoints(self) -> list[Checkpoint]:
         """Return the checkpoints that every rank committed, newest first. Only `load` tells whether one is sound."""
         self.check_format()
+        if mirror := self.mirror:
+            mirror.describe()
         groups = survey(self.folder / names.FOLDER).groups
         return [Checkpoint(self, group) for group in groups if group.complete or group.problem]
 
@@ -98,8 +150,16 @@ class Run:
             return checkpoint.meta.get("step") or 0, checkpoint.time or 0.0
         return 0, 0.0
 
+    def remove(self, found: Survey, doomed: list[names.Entry]) -> None:
+        """Delete files of checkpoints, from the bucket too."""
+        if mirror := self.mirror:
+            mirror.removing(doomed)
+        retention.remove(found, doomed)
+
     def prepare(self) -> None:
         """Make ready for a save, even if the folder could not be written before or was deleted under us."""
+        if mirror := self.mirror:
+            mirror.check()
         if self._unsaved or not os.path.exists(self.folder / RECORD_NAMES[0]):
             self.update()
         if not all(locks.renew(self.folder, rank) for rank in tuple(self._ranks)):
@@ -185,8 +245,13 @@ class Checkpoint:
         """
         own = self.describe(rank)
         everyone = [snapshot for part in self._group.parts.values() for snapshot in part.snapshots]
-        files = MappedFiles(self.path.parent, everyone if check_all_ranks else own)
-        files.check(progress)
+        mirror = self.run.mirror
+        if mirror is None:
+            files = self._check(everyone if check_all_ranks else own, progress)
+        elif mirror.view:
+            files = self._fetch(mirror, everyone if check_all_ranks else own, progress)
+        else:
+            files = self._fetch_own(mirror, rank, check_all_ranks, progress)
         snapshots = []
         for stored in own:
             tensors = [Tensor(name, dtype, shape, files.view(extent)) for name, dtype, shape, extent in stored.tensors]
@@ -194,9 +259,36 @@ class Checkpoint:
             snapshots[-1].stored = stored
         return snapshots
 
+    def _check(self, snapshots: list[StoredSnapshot], progress: Progress | None) -> MappedFiles:
+        files = MappedFiles(self.path.parent, snapshots)
+        files.check(progress)
+        return files
+
+    def _fetch(self, mirror: Mirror, snapshots: list[StoredSnapshot], progress: Progress | None) -> MappedFiles:
+        paths = {self.path.parent / name for snapshot in snapshots for name in snapshot.files}
+        if mirror.fetch(paths):
+            with debug.suppress(Damaged):  # It may be only the spool's copy.
+                return self._check(snapshots, progress)
+            mirror.fetch(paths, again=True)
+        return self._check(snapshots, progress)
+
+    def _fetch_own(self, mirror: Mirror, rank: int, check_all_ranks: bool, progress: Progress | None) -> MappedFiles:
+        """No rank downloads the others' data. One that finds its own damaged withdraws it, for the next start."""
+        if check_all_ranks and self.ranks > 1 and not mirror.is_intact(self._group):
+            raise Damaged(f"{location.shown(self.path)} lacks some of its objects")
+        try:
+            return self._fetch(mirror, self.describe(rank), progress)
+        except Damaged as error:
+            if rank and mirror.is_open and not isinstance(error, Unreadable):
+                mirror.removing(entry for entry in self._group.entries if entry.rank == rank)
+                mirror.flush(insist=True)
+            raise
+
 
 def users_home(run: Run) -> Path:
     """Return the folder that holds the script's logs and models. A branch goes on in those of its source."""
+    if run.mirror:  # Only its holder may write to a run in a bucket.
+        return run.folder
     return run.folder.with_name(run.record.get("home") or run.folder.name)
 
 
@@ -205,7 +297,9 @@ def create_run(ckpt_dir: Path, record: dict[str, Any]) -> Run:
     home = Path(os.path.abspath(ckpt_dir), RUNS)
     disk.make_folder(home)
     for count in itertools.count(1):
-        run = plan_run(ckpt_dir, record, suffix=f"-{count}" if count > 1 else "")
+        # Machines with one name may start in one second, and only a shared folder would tell them so.
+        suffix = None if location.spool_at(home.parent) else f"-{count}" if count > 1 else ""
+        run = plan_run(ckpt_dir, record, suffix=suffix)
         try:
             run.folder.mkdir(disk.FOLDER_MODE)
         except FileExistsError:
@@ -267,7 +361,7 @@ def list_runs(ckpt_dir: Path, on_damaged: Callable[[Damaged], None] | None = Non
         except Damaged as error:
             debug.swallowed()
             # Users have folders named `runs` too, and may well have a `run.json` in them.
-            if on_damaged and _RUN_NAME.fullmatch(name):
+            if on_damaged and names.RUN.fullmatch(name):
                 on_damaged(error)
         except DetrainError:
             debug.swallowed()
@@ -281,7 +375,7 @@ def open_checkpoint(path: Path) -> Checkpoint:
     entry = names.parse(path.name)
     hint = "`detrain-rewrite checkpoints list` shows what there is"
     if not path.exists():
-        raise DetrainError(f"there is no checkpoint at {path}; {hint}")
+        raise DetrainError(f"there is no checkpoint at {location.shown(path)}; {hint}")
     if entry and entry.kind == "json":
         found = [each for each in open_run(path.parent.parent).checkpoints() if each.number == entry.number]
         lack = f"{path} is not a whole checkpoint, since not every rank wrote its part"

@@ -28,7 +28,8 @@ _WORTH_KEEPING = 0.25
 class Save:
     """Fills in `part.snapshots`. It may refer to the data of `earlier` ones, which this process wrote or checked."""
 
-    def __init__(self, folder: Path, part: Part, earlier: Iterable[StoredSnapshot]) -> None:
+    def __init__(self, folder: Path, part: Part, earlier: Iterable[StoredSnapshot], peers: replicas.Peers) -> None:
+        self._peers = peers
         self._folder = folder
         self._part = part
         self._pending = folder / names.manifest(part.number, part.rank, "pending")
@@ -65,6 +66,8 @@ class Save:
         with debug.suppress(OSError):
             for path in (*self._created, self._pending):
                 disk.remove(path)
+        if self._part.rank == 0:
+            self._peers.offer(self._part.number, self._part.ranks, self._part.attempt, None)
 
     def _write_snapshots(self, snapshots: list[LoopSnapshot]) -> list[StoredSnapshot]:
         for earlier in self._earlier.values():
@@ -122,8 +125,9 @@ class Save:
         size = sum(tensor.data.nbytes for _, tensor in large)
         if self._part.rank == 0:
             disk.write(self._pending, replicas.encode_offer(self._part.attempt, digests), durable=False)
+            self._peers.offer(self._part.number, self._part.ranks, self._part.attempt, digests)
         elif size >= _SMALLEST_REPLICA:
-            self._leader = replicas.Leader(self._folder, self._part.number, self._part.attempt, size)
+            self._leader = self._peers.leader(self._folder, self._part.number, self._part.attempt, size)
             self._offered = self._leader.await_offer()
             debug.log(f"rank 0 stores {len(digests & self._offered)} of this rank's {len(digests)} tensors")
 

@@ -6,15 +6,27 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rewriter import debug
 from rewriter.errors import DetrainError
-from rewriter.store import names, retention
+from rewriter.store import location, names, replicas, retention
 from rewriter.store.manifests import Part, Survey, survey
 from rewriter.store.run import Run
 from rewriter.store.saving import Save
 from rewriter.store.snapshot import LoopSnapshot, StoredSnapshot
+
+
+@dataclass
+class _Job:
+    part: Part
+    snapshots: list[LoopSnapshot]
+    first: list[Callable[[], None]]
+    started: float = field(default_factory=time.perf_counter)
+    written: threading.Event = field(default_factory=threading.Event)
+    """The snapshots' memory will not be read again. An upload may yet follow."""
+    done: threading.Event = field(default_factory=threading.Event)
 
 
 class Writer:
@@ -45,19 +57,23 @@ class Writer:
         self._keep, self._max_size = keep, max_size
         self._on_failure, self._on_commit = on_failure, on_commit
         self._process = os.getpid()
-        self._idle = threading.Event()
-        self._idle.set()
+        self._job: _Job | None = None
         self._thread: threading.Thread | None = None
         self._attempt = attempt
         self._last: Part | None = None
         self._manifests: dict[str, Part] = {}
         self._undiscarded: int | None = None
         self._told_of_ranks = False
+        self._mirror, self._peers = run.mirror, replicas.Peers()
+        if self._mirror:
+            from rewriter.store.bucket.peers import BucketPeers
+
+            self._peers = BucketPeers(self._mirror)
 
     @property
     def busy(self) -> bool:
         """Whether `submit` would have to wait."""
-        return os.getpid() == self._process and not self._idle.is_set()
+        return os.getpid() == self._process and self._job is not None and not self._job.done.is_set()
 
     def submit(
         self, number: int, snapshots: list[LoopSnapshot], meta: dict[str, Any], first: Sequence[Callable[[], None]] = ()
@@ -73,26 +89,27 @@ class Writer:
             self._attempt = number
         with self._reporting():
             part = Part(number, self._rank, self._ranks, self._attempt, 0.0, copy.deepcopy(meta), [])
-            job = (part, list(snapshots), list(first), time.perf_counter(), threading.Event())
+            job = _Job(part, list(snapshots), list(first))
             # Not a daemon, so the interpreter waits for it at exit; and gone between saves, so most forks meet none.
-            thread = threading.Thread(target=self._work, args=job, name="detrain-writer", daemon=False)
+            thread = threading.Thread(target=self._work, args=(job,), name="detrain-writer", daemon=False)
             # Once the interpreter has begun to exit, nobody would wait for a thread.
             if threading.main_thread().is_alive():
                 with debug.suppress(RuntimeError):
-                    self._thread, self._idle = thread, job[-1]
+                    self._thread, self._job = thread, job
                     thread.start()
                     return
-            self._work(*job)
+            self._work(job)
 
-    def wait(self) -> None:
-        """Return when no submitted memory will be read again."""
-        thread = self._thread
-        if os.getpid() != self._process or thread is None or thread is threading.current_thread():
+    def wait(self, *, for_upload: bool = True) -> None:
+        """Return when the last save has been committed or has failed; or, sooner, when its memory may be reused."""
+        thread, job = self._thread, self._job
+        if os.getpid() != self._process or thread is None or job is None or thread is threading.current_thread():
             return
         # Not `join`: interrupted by Ctrl-C, it can mark a running thread as ended, and exit would not wait for it.
-        while not self._idle.wait(1):
+        while not (job.done if for_upload else job.written).wait(1):
             if thread.ident is None:  # Ctrl-C came before it was started.
-                self._idle.set()
+                job.written.set()
+                job.done.set()
 
     def finish(self) -> None:
         """Keep only the last checkpoint."""
@@ -100,8 +117,13 @@ class Writer:
             return
         self.wait()
         with self._reporting():
+            if self._mirror:  # To hear of the other ranks' last parts.
+                with debug.suppress(DetrainError):  # `Run.release` tries harder, and reports.
+                    self._mirror.flush()
             found = survey(self._folder, self._manifests)
-            retention.remove(found, retention.surplus(found, found.complete[:1]))
+            self.run.remove(
+                found, retention.surplus(found, [*found.complete[:1], *self._committed(found).complete[:1]])
+            )
 
     def discard_after(self, number: int) -> None:
         """Set aside what follows the checkpoint that is resumed. Each rank calls this before any of them saves."""
@@ -115,33 +137,41 @@ class Writer:
             retention.set_aside(self._folder, self._undiscarded)
             self._undiscarded = None
 
-    def _work(
-        self,
-        part: Part,
-        snapshots: list[LoopSnapshot],
-        first: list[Callable[[], None]],
-        started: float,
-        done: threading.Event,
-    ) -> None:
+    def _work(self, job: _Job) -> None:
+        part = job.part
         try:
             with self._reporting():
-                self.run.prepare()
-                self._discard()
-                for write in first:
-                    write()
-                Save(self._folder, part, self._last.snapshots if self._last else self._inherit(snapshots)).commit(
-                    snapshots
-                )
-                for snapshot, stored in zip(snapshots, part.snapshots, strict=True):
-                    snapshot.stored = stored
-                self._last = self._manifests[names.manifest(part.number, part.rank)] = part
+                self._write(job)
+                if self._mirror:
+                    job.snapshots.clear()
+                    job.written.set()
+                    with self._reporting():
+                        self._mirror.flush()
                 with self._reporting():
-                    self._on_commit(part.number, time.perf_counter() - started)
+                    self._on_commit(part.number, time.perf_counter() - job.started)
                 if self._rank == 0:
                     self._prune(survey(self._folder, self._manifests))
+                if self._mirror:
+                    self._mirror.shrink(survey(self._folder, self._manifests))
         finally:
-            snapshots.clear()
-            done.set()
+            job.snapshots.clear()
+            job.written.set()
+            job.done.set()
+
+    def _write(self, job: _Job) -> None:
+        self.run.prepare()
+        self._discard()
+        for write in job.first:
+            write()
+        earlier = self._last.snapshots if self._last else self._inherit(job.snapshots)
+        Save(self._folder, job.part, earlier, self._peers).commit(job.snapshots)
+        for snapshot, stored in zip(job.snapshots, job.part.snapshots, strict=True):
+            snapshot.stored = stored
+        self._last = self._manifests[names.manifest(job.part.number, job.part.rank)] = job.part
+
+    def _committed(self, found: Survey) -> Survey:
+        """Leave out the checkpoints that the bucket does not have yet."""
+        return replace(found, groups=list(filter(self._mirror.has, found.groups))) if self._mirror else found
 
     def _inherit(self, snapshots: list[LoopSnapshot]) -> list[StoredSnapshot]:
         """Clear what killed writers left, which may be what fills the disk, and return the loaded snapshots.
@@ -159,13 +189,13 @@ class Writer:
     def _prune(self, found: Survey) -> None:
         # Windows refuses to delete a file that is mapped or open. It goes at a later save.
         with debug.suppress(*([PermissionError] if os.name == "nt" else [])):
-            kept = retention.worth_keeping(found, self._keep, self._max_size)
-            retention.remove(found, retention.surplus(found, kept))
+            kept = retention.worth_keeping(self._committed(found), self._keep, self._max_size)
+            self.run.remove(found, retention.surplus(found, [*kept, *found.complete[:1]]))
         if len(retention.waiting(found)) > retention.MOST_WAITING and not self._told_of_ranks:
             self._told_of_ranks = True
             raise DetrainError(
                 f"the last {retention.MOST_WAITING} checkpoints lack the part of some rank; "
-                f"check that all {self._ranks} ranks can write to {self._folder}"
+                f"check that all {self._ranks} ranks can write to {location.shown(self._folder)}"
             )
 
     @contextlib.contextmanager

@@ -9,13 +9,13 @@ from rewriter import debug
 from rewriter.workspace.lock import locked
 from rewriter.workspace.manifest import HASHES_NAME, LIST_NAME, Entry, Manifest
 from rewriter.workspace.paths import is_environment, is_project, real
-from rewriter.workspace.project import DEFAULT_FOLDER, checkpoint_folder, find_root
+from rewriter.workspace.project import DEFAULT_FOLDER, SPOOLS, checkpoint_folder, find_root, named_folder
 
 _MOST_FOLDERS_SEARCHED = 2000
 
 
 def _in_use(folder: Path) -> bool:
-    return any(os.path.exists(folder / name) for name in (LIST_NAME, HASHES_NAME, "runs"))
+    return any(os.path.exists(folder / name) for name in (LIST_NAME, HASHES_NAME, "runs", SPOOLS))
 
 
 def folders_above(path: Path) -> list[Path]:
@@ -23,7 +23,7 @@ def folders_above(path: Path) -> list[Path]:
 
     With no `.git` or `pyproject.toml`, the root is the folder of whichever script was named, so there may be several.
     """
-    if os.environ.get("CKPT_DIR"):
+    if named_folder():
         return [folder for folder in [real(checkpoint_folder(path))] if _in_use(folder)]
     found = []
     for folder in (path, *path.parents):
@@ -39,7 +39,7 @@ def folders_here() -> list[Path]:
     here = real(Path.cwd())
     root = find_root(here)
     above = folders_above(here)
-    if os.environ.get("CKPT_DIR"):
+    if named_folder():
         return above
     above = [folder for folder in above if folder.parent.is_relative_to(root)] if is_project(root) else above[:1]
     return above or _folders_below(root)
@@ -63,7 +63,7 @@ def _folders_below(root: Path) -> list[Path]:
 
 def root_for(folder: Path, near: Path) -> Path:
     """Return the root against which a checkpoint folder's relative lines are read."""
-    return real(find_root(near)) if os.environ.get("CKPT_DIR") else real(folder.parent)
+    return real(find_root(near)) if named_folder() else real(folder.parent)
 
 
 def entries_here(manifest: Manifest, root: Path) -> list[Entry]:

@@ -52,6 +52,8 @@ class Settings:
     trust: bool = False
     wait: int | None = None
     ignore: tuple[str, ...] = ()
+    lease: int = 60
+    spool: str | None = None
     cpython: bool = True
     max_outputs: int | None = None
 
@@ -103,6 +105,12 @@ def _count(value: object) -> int:
     return int(str(value))
 
 
+def _seconds(value: object) -> int:
+    if not _count(value):
+        raise DetrainError(f"{value!r} is too short; give a whole number of seconds, 1 or more")
+    return _count(value)
+
+
 def _text(value: object) -> str:
     if not isinstance(value, str):
         raise DetrainError(f"{value!r} is not text; put it in quotes")
@@ -139,6 +147,8 @@ FIELDS: dict[str, tuple[str, Callable[[object], object]]] = {
     "trust": ("DETRAIN_TRUST", _switch),
     "wait": ("DETRAIN_WAIT", _count),
     "ignore": ("DETRAIN_IGNORE", _names),
+    "lease": ("DETRAIN_LEASE", _seconds),
+    "spool": ("DETRAIN_SPOOL", _text),
     "cpython": ("DETRAIN_CPYTHON", _switch),
     "max_outputs": ("DETRAIN_MAX_OUTPUTS", _size_or_zero),
 }

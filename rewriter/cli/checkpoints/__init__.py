@@ -2,7 +2,7 @@
 
 import argparse
 
-from rewriter.cli.checkpoints import export, listing, prune, show
+from rewriter.cli.checkpoints import choosing, export, listing, prune, show
 
 _ACTIONS = {"list": listing, "show": show, "export": export, "prune": prune}
 
@@ -13,8 +13,8 @@ examples:
   detrain-rewrite checkpoints export model          write model.safetensors
   detrain-rewrite checkpoints prune --dry-run       what could be freed
 
-RUN is a run's folder name or the start of it, its DETRAIN_RUN name, or its path.
-CHECKPOINT is RUN for its newest, RUN:NUMBER, or the path of a checkpoint."""
+RUN is a run's folder name or the start of it, its DETRAIN_RUN name, or its path or URL.
+CHECKPOINT is RUN for its newest, RUN:NUMBER, or the path or URL of a checkpoint."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,4 +28,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    return int(_ACTIONS[args.action].main(args))
+    with choosing.opened(*getattr(args, "runs", ()), getattr(args, "checkpoint", None)):
+        return int(_ACTIONS[args.action].main(args))

@@ -7,18 +7,34 @@ from pathlib import Path
 
 from rewriter.cli.console import tell
 from rewriter.errors import DetrainError
-from rewriter.store import Checkpoint, Damaged, NewerFormat, Run, list_runs, open_checkpoint, open_run
-from rewriter.workspace.project import checkpoint_folder, find_root
+from rewriter.store import Checkpoint, Damaged, NewerFormat, Run, list_runs, location, open_checkpoint, open_run
+from rewriter.workspace.project import find_root
 
+_homes: list[Path] = []
 _HINT = "`detrain-rewrite checkpoints list` shows what there is"
 
 
+@contextlib.contextmanager
+def opened(*typed: str | None) -> Iterator[None]:
+    """Surround a command. A run or checkpoint that is named by its URL stands in for `CKPT_DIR`."""
+    root = find_root(Path.cwd())
+    url = next(filter(None, (location.bucket_of(text) for text in typed if text)), None)
+    with location.viewing(root, url) as folder:
+        _homes.append(folder)
+        try:
+            yield
+        except DetrainError as error:
+            raise DetrainError(location.shown(str(error))) from None
+        finally:
+            _homes.pop()
+
+
 def home() -> Path:
-    return checkpoint_folder(find_root(Path.cwd()))
+    return _homes[-1]
 
 
 def nothing_stored() -> str:
-    return f"there are no runs in {home()}; set CKPT_DIR if they are kept elsewhere"
+    return f"there are no runs in {location.shown(home())}; set CKPT_DIR if they are kept elsewhere"
 
 
 def runs(typed: list[str]) -> list[Run]:
@@ -26,11 +42,12 @@ def runs(typed: list[str]) -> list[Run]:
     known = list_runs(home(), on_damaged=lambda error: tell(f"warning: {error}; its files are left alone", "yellow"))
     if not typed:
         return known
-    return list({run.folder: run for text in typed for run in _matching(text, known)}.values())
+    return list({run.folder: run for text in typed for run in _matching(location.in_spool(text), known)}.values())
 
 
 def candidates(typed: str | None) -> list[Checkpoint]:
     """Return the checkpoint that is named; or all of the run that is, or that saved last, newest first."""
+    typed = typed and location.in_spool(typed)
     if typed and os.path.exists(typed) and not os.path.isdir(typed):
         return [open_checkpoint(Path(typed))]
     name, _, number = (typed or "").rpartition(":")

@@ -6,7 +6,7 @@ from typing import Any
 
 from rewriter.cli.checkpoints import choosing, display
 from rewriter.cli.console import show
-from rewriter.store import Checkpoint, NewerFormat, Run, names
+from rewriter.store import Checkpoint, NewerFormat, Run, location, names
 from rewriter.store.pruning import size_on_disk
 
 HELP = "list the runs and their checkpoints, newest first"
@@ -24,7 +24,7 @@ def main(args: argparse.Namespace) -> int:
             describe_run(run) | {"problem": problem, "checkpoints": list(map(describe_checkpoint, checkpoints))}
             for run, checkpoints, problem in found
         ]
-        display.as_json({"folder": str(choosing.home()), "runs": runs})
+        display.as_json({"folder": location.shown(choosing.home()), "runs": runs})
     elif not found:
         show(choosing.nothing_stored())
     else:
@@ -38,7 +38,7 @@ def main(args: argparse.Namespace) -> int:
 def describe_run(run: Run) -> dict[str, Any]:
     return {
         "run": run.folder.name,
-        "folder": str(run.folder),
+        "folder": location.shown(run.folder),
         **{key: run.record.get(key) for key in ("name", "script", "args", "seed", "ranks")},
         "state": "running" if run.is_live() else run.record.get("state"),
         "created": display.timestamp(run.created),
@@ -50,12 +50,12 @@ def describe_run(run: Run) -> dict[str, Any]:
 def describe_checkpoint(checkpoint: Checkpoint) -> dict[str, Any]:
     return {
         "number": checkpoint.number,
-        "path": str(checkpoint.path),
+        "path": location.shown(checkpoint.path),
         "step": checkpoint.meta.get("step"),
         "position": checkpoint.meta.get("position"),
         "saved": display.timestamp(checkpoint.time),
         "bytes": checkpoint.size(),
-        "problem": checkpoint.problem,
+        "problem": checkpoint.problem and location.shown(checkpoint.problem),
     }
 
 
@@ -84,7 +84,7 @@ def _print_run(run: Run, checkpoints: list[Checkpoint], problem: str | None) -> 
             each.meta.get("step"),
             display.age(each.time),
             display.size(each.size()),
-            f"damaged: {each.problem}" if each.problem else each.meta.get("position"),
+            f"damaged: {location.shown(each.problem)}" if each.problem else each.meta.get("position"),
         )
         for each in checkpoints
     ]

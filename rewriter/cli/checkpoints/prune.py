@@ -9,8 +9,8 @@ from rewriter.cli import set_aside
 from rewriter.cli.checkpoints import choosing, display
 from rewriter.cli.console import show
 from rewriter.errors import DetrainError
-from rewriter.outputs import leftovers
-from rewriter.store import NewerFormat, Run
+from rewriter.outputs import set_aside as aside
+from rewriter.store import NewerFormat, Run, location
 from rewriter.store.pruning import USERS_FOLDERS, Pruned, prune
 from rewriter.workspace.project import find_root
 
@@ -45,17 +45,19 @@ def main(args: argparse.Namespace) -> int:
         try:
             if cutoff is not None and _last_saved(run) > cutoff:
                 continue
-            if leftovers.is_away(run.folder) and not run.is_live():
+            if aside.is_away(run.folder) and not run.is_live():
                 result = Pruned(run, skipped=_AWAY)
             else:
                 keep = 0 if whole else args.keep
                 spared = [] if args.set_aside else [Path(each.place) for each in set_aside.of_run(run, root)]
-                annexes = leftovers.other_folders(run.folder, root)
+                annexes = aside.other_folders(run.folder, root)
                 result = prune(run, keep=keep, folders=folders, annexes=annexes, spared=spared, dry_run=args.dry_run)
         except NewerFormat as error:
             result = Pruned(run, skipped=str(error))
         freed += result.freed
         _report(result, "would remove" if args.dry_run else "removed")
+    if (spool := location.spool_at(choosing.home())) and not args.runs:
+        freed += spool.sweep(really=not args.dry_run)
     show(f"{'would free' if args.dry_run else 'freed'} {display.size(freed)}" if freed else "nothing to free")
     return 0
 
@@ -79,6 +81,8 @@ def _report(result: Pruned, verb: str) -> None:
     gone = ["the run"] if result.whole else []
     if result.checkpoints:
         gone.append(display.counted(len(result.checkpoints), "checkpoint"))
+    if result.uploads:
+        gone.append(display.counted(result.uploads, "abandoned upload"))
     if result.journal:
         gone.append("journal/")
     gone += [f"{folder}/" for folder in result.users_folders]

@@ -10,11 +10,10 @@ from typing import Any
 
 from rewriter import __version__
 from rewriter.diagnose.doctor.frameworks import FRAMEWORKS, examine_framework
-from rewriter.diagnose.doctor.storage import examine_folder
+from rewriter.diagnose.doctor.storage import examine_storage
 from rewriter.errors import DetrainError
 from rewriter.process import adapters
 from rewriter.record.machine import VARIABLES, usable_cores
-from rewriter.workspace.project import checkpoint_folder
 from rewriter.workspace.settings import load_settings
 
 VERSION = 1
@@ -29,7 +28,7 @@ def examine(root: Path, *, limit: float, names: tuple[str, ...] = tuple(FRAMEWOR
             plugins = list(pool.map(lambda each: _examine_plugin(each, limit, cancelled), adapters.plugins()))
         finally:
             cancelled.set()
-    folder = examine_folder(checkpoint_folder(root))
+    folder = examine_storage(root)
     problems = [{"subject": one["name"], **problem} for one in frameworks + plugins for problem in one.pop("problems")]
     problems += [{"subject": "CKPT_DIR", **problem} for problem in folder.pop("problems")]
     problems += [{"subject": "settings", "problem": text, "remedy": remedy} for text, remedy in _of_settings(root)]
