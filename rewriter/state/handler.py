@@ -202,6 +202,9 @@ class Memory(TypeHandler):
 
     weak = True
 
+    lends = True
+    """A restore may put another library's view over these bytes. Not so where they can be freed while it lives."""
+
     def size(self, obj: Any) -> int:
         """Return the number of bytes."""
         raise NotImplementedError

@@ -22,7 +22,7 @@ from rewriter.state import stable_ids
 from rewriter.state.builtin import buffers, code, containers, external, iterators, pickled, stdlib
 from rewriter.state.builtin.instances import INSTANCE, Extended, attributes, is_transparent
 from rewriter.state.builtin.pickled import Finalized, OwnPickle, has_own_pickle
-from rewriter.state.handler import IGNORED, External, TypeHandler, Unsavable
+from rewriter.state.handler import IGNORED, External, TypeHandler, Unsavable, Weight
 
 Chooser = Callable[[Any], "TypeHandler | None"]
 """Picks a handler where that depends on the object, and not only on its class."""
@@ -60,6 +60,8 @@ class HandlerRegistry:
         self.devices: list[Callable[[], None]] = []
         """Each waits until an accelerator has done what the script asked of it."""
         self.before_capture: list[Callable[[], None]] = []
+        self.model_finders: list[Callable[[Any], dict[str, Weight] | None]] = []
+        """Each returns the weights in a variable's value, for models that are only containers of arrays."""
         self._plain_bases: tuple[type, ...] = ()
         self._named: dict[str, TypeHandler | Chooser | None] = {**external.by_name(project.owns_class)}
         self._own_pickle = OwnPickle(self.of)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -50,7 +51,7 @@ def _capture(baseline: Baseline, global_state: dict[str, Any], copying: Copying,
     discard = copying.discard_early if copying.began_early else None
     builder = DiffBuilder(baseline, spell_out=spell_out, before_user_code=discard)
     found = builder.run()
-    weights = _weights(found)
+    weights = _weights(found, baseline.context.handlers.model_finders)
     exported = {id(weight[0]) for model in weights.values() for weight in model.values()}
     _share_memory(builder)
 
@@ -105,7 +106,7 @@ def _entry(found: Difference, names: dict[int, str], memory: object, *layout: An
     return entry
 
 
-def _weights(found: Difference) -> dict[str, dict[str, Any]]:
+def _weights(found: Difference, finders: list[Callable[[Any], Any]]) -> dict[str, dict[str, Any]]:
     """Find the models that are not part of another."""
     models = {node for node, _ in found.models}
     outermost = ((node, obj) for node, obj in found.models if models.isdisjoint(node.lineage()[:-1]))
@@ -113,6 +114,13 @@ def _weights(found: Difference) -> dict[str, dict[str, Any]]:
     for node, obj in outermost:
         if layouts := node.handler.weights(obj):
             weights.setdefault(node.path(), layouts)
+    scopes = [node.handler.read(obj) for node, obj in found.seen.values() if node.is_scope()] if finders else []
+    for name, value in (variable for scope in scopes for variable in scope.items()):
+        node = found.seen.get(id(value), (None,))[0]
+        if node and not node.is_scope() and node not in models and isinstance(name, str) and name not in weights:
+            layouts = next(filter(None, (find(value) for find in finders)), None)
+            if layouts and not name.startswith("@"):
+                weights[name] = layouts
     return weights
 
 
@@ -147,7 +155,7 @@ def _share_memory(builder: DiffBuilder) -> None:
     spans = [
         (address, address + node.handler.size(obj), node)
         for node, obj in found.seen.values()
-        if isinstance(node.handler, Memory) and (address := node.handler.address(obj))
+        if isinstance(node.handler, Memory) and node.handler.lends and (address := node.handler.address(obj))
     ]
     spans.sort(key=lambda span: (span[0], -span[1], span[2] in borrowers))
     widest = spans[0] if spans else None
