@@ -11,15 +11,17 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import islice
+from types import FrameType
 from typing import Any
 
 import keras
 from keras.src.trainers.data_adapters import py_dataset_adapter
 from keras.src.trainers.epoch_iterator import EpochIterator
 
-from rewriter.plugin import Host, LoopDriver, Moved, frames, require
+from rewriter.adapters.keras.objects import attach_values
+from rewriter.plugin import Host, LoopDriver, Moved, frames, require, write_locals
 
-_BACKENDS = ("tensorflow", "torch")
+_BACKENDS = ("tensorflow", "torch", "jax")
 _LOCALS = {"self", "epoch_iterator", "epochs", "initial_epoch", "validation_data", "validation_steps", "batch_size"}
 _HOOKS = ("on_train_begin", "on_epoch_begin", "on_train_batch_end", "on_epoch_end", "on_train_end")
 
@@ -58,6 +60,10 @@ def install(host: Host) -> None:
         else:
             host.warn("keras-workers", f"the workers of {name} run ahead of training, so a resume may not be exact")
 
+    def attach_all() -> None:
+        for fit in fits:
+            attach_values(fit.model)
+
     told: set[str] = set()
     for name in _HOOKS:
         host.wrap(keras.callbacks.CallbackList, name, functools.partial(dispatch, name))
@@ -65,13 +71,15 @@ def install(host: Host) -> None:
         host.wrap(owner, name, functools.partial(dispatch, name))
     host.wrap(py_dataset_adapter.PyDatasetAdapter, "__init__", load_in_turn)
     host.add_trainer(driver)
+    if keras.backend.backend() == "jax":
+        host.observe(synchronize=attach_all)
 
 
 class Fit:
     """One call of `fit`. Each hook is given the stock method, and passes on whatever is not this call's own."""
 
     def __init__(self, host: Host, model: Any) -> None:
-        self._host, self._model = host, model
+        self._host, self.model = host, model
         self._callbacks: Any = None
         self._data: Any = None
         self._epochs: LoopDriver | None = None
@@ -92,11 +100,11 @@ class Fit:
         if self._callbacks is not None:
             return
         try:
-            scope = _scope_of_fit(self._model)
+            scope = dict(_frame_of_fit(self.model).f_locals)
         except Moved as error:
             self._host.warn("adapter", f"`fit` is not being saved: {error}")
             return
-        model, self._callbacks, self._data = self._model, callbacks, scope["epoch_iterator"]
+        model, self._callbacks, self._data = self.model, callbacks, scope["epoch_iterator"]
         self._last_epoch = scope["epochs"]
         validation = None if scope["validation_data"] is None else _start_validation(model, scope)
         self._roots = {"model": model, "callbacks": callbacks, "data": self._data, "logs": self._logs}
@@ -116,7 +124,7 @@ class Fit:
 
     def _put_back_first_epoch(self) -> None:
         if self._first_epoch:
-            self._model._initial_epoch = self._first_epoch.pop()
+            self.model._initial_epoch = self._first_epoch.pop()
 
     def on_epoch_begin(self, original: Any, callbacks: Any, *args: Any, **kwargs: Any) -> None:
         self._put_back_first_epoch()
@@ -136,8 +144,10 @@ class Fit:
                 deque(islice(stock, None if loop.had_ended else loop.saved["batches"] - 1), maxlen=0)
             loop.restore()
             if resumed:
-                self._model.make_train_function()
+                self.model.make_train_function()
                 batch = next(stock, None)
+                if keras.backend.backend() == "jax":  # Its `fit` leaves this unset in an epoch with no batch left.
+                    write_locals(_frame_of_fit(self.model), {"logs": self._logs["batch"]})
             while batch is not None:
                 yield batch[0], batch[1], loop.roots.get("batches", batch[2])
                 if must_wait:
@@ -152,7 +162,7 @@ class Fit:
         original(callbacks, batch, logs)
 
     def get_metrics_result_or_logs(self, original: Any, model: Any, logs: Any) -> Any:
-        if self._idle and model is self._model:  # The checkpoint was on the epoch's last batch.
+        if self._idle and model is self.model:  # The checkpoint was on the epoch's last batch.
             logs, self._idle = self._logs["batch"], False
         return original(model, logs)
 
@@ -160,7 +170,7 @@ class Fit:
         original(callbacks, epoch, logs)
         if callbacks is self._callbacks and self._epochs:
             self._logs["epoch"] = logs
-            is_last = self._model.stop_training or epoch + 1 >= self._last_epoch
+            is_last = self.model.stop_training or epoch + 1 >= self._last_epoch
             (self._epochs.end if is_last else self._epochs.step)({"epoch": epoch + 1})
 
     def on_train_end(self, original: Any, callbacks: Any, logs: Any = None) -> None:
@@ -171,13 +181,13 @@ class Fit:
         original(callbacks, logs)
 
 
-def _scope_of_fit(model: Any) -> dict[str, Any]:
-    """Return the variables of Keras's `fit`. Its arguments would not do: a subclass may pass on others."""
+def _frame_of_fit(model: Any) -> FrameType:
+    """Return the frame of Keras's `fit`, for its variables. A subclass may pass on other arguments than it got."""
     for frame in frames():
         if frame.f_code.co_name == "fit" and frame.f_globals["__name__"].startswith("keras."):
             scope = dict(frame.f_locals)
             if scope.keys() >= _LOCALS and scope["self"] is model and hasattr(model, "_initial_epoch"):
-                return scope
+                return frame
     raise Moved("this release of Keras runs it in another way; upgrade detrain-rewrite, or use an older release")
 
 

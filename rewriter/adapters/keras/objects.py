@@ -97,6 +97,10 @@ class ModelHandler(LayerHandler):
         super().__init__("_eval_epoch_iterator", "_nodes", *_STEP_FUNCTIONS)
         self._host = host
 
+    def read(self, obj: Any) -> Parts:
+        attach_values(obj)
+        return super().read(obj)
+
     def write(self, obj: Any, parts: Parts) -> None:
         if vars(obj).get("_compile_config") is not parts.get("_compile_config"):
             vars(obj).update(dict.fromkeys(_STEP_FUNCTIONS))  # It was compiled again, and these hold the old optimizer.
@@ -110,12 +114,19 @@ class ModelHandler(LayerHandler):
         return 1
 
     def weights(self, obj: Any) -> dict[str, Weight] | None:
+        attach_values(obj)
         found = {}
         for variable in obj.weights:
             handler = self._host.handler_of(variable.value)
             if handler and (weight := handler.layout(variable.value)):
                 found[variable.path] = weight
         return found
+
+
+def attach_values(model: Any) -> None:
+    """On JAX, `fit` takes the values out of the variables for the length of an epoch. Ask for them, as callbacks do."""
+    if not vars(model).get("_jax_state_synced", True):
+        (getattr(model, "state_sync", None) or model.jax_state_sync)()
 
 
 class TrackerHandler(Instance):

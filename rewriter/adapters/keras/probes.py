@@ -20,8 +20,8 @@ def determinism() -> dict[str, object]:
 
 
 def problems() -> Iterator[tuple[str, str]]:
-    if (backend := keras.backend.backend()) != "tensorflow":
-        yield f"resuming `fit` is made for the TensorFlow backend, not {backend}", "set KERAS_BACKEND=tensorflow"
+    if (backend := keras.backend.backend()) not in ("tensorflow", "torch", "jax"):
+        yield f"`fit` is not saved on the backend {backend}", "set KERAS_BACKEND to tensorflow, torch or jax"
 
 
 def watch_calls(watcher: Watcher) -> None:
