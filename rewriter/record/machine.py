@@ -24,7 +24,7 @@ _LIBRARIES = (
     "jaxlib", "keras", "lightning", "mxnet", "numpy", "optax", "pandas", "pytorch_lightning", "scipy", "sklearn",
     "tensorflow", "tf_keras", "timm", "tokenizers", "torch", "torchaudio", "torchvision", "transformers", "triton",
 )  # fmt: skip
-_WITH_DEVICES = ("torch", "tensorflow")
+_WITH_DEVICES = ("torch", "tensorflow", "jax")
 
 
 def usable_cores() -> int:

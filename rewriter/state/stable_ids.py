@@ -23,6 +23,14 @@ from rewriter import debug
 TABLE = """
 PIL.opened                  adapters.PIL:opened                           adapters.PIL:opened
 
+jax.blank_array             adapters.jax.arrays:blank_array
+jax.deleted_array           adapters.jax.arrays:deleted_array
+jax.typed_key               adapters.jax.arrays:typed_key
+jax.jitted                  adapters.jax.functions:jitted
+jax.loads                   adapters.jax.placement:loads
+jax.structure               adapters.jax.trees:structure
+jax.present_trace           adapters.jax.tracing:present_trace
+
 matplotlib.canvas_of        adapters.matplotlib:canvas_of                 adapters.matplotlib:canvas_of
 matplotlib.copy             adapters.matplotlib:copy                      adapters.matplotlib:copy
 matplotlib.outside          adapters.matplotlib:outside                   adapters.matplotlib:outside

@@ -1,4 +1,4 @@
-"""JAX, MXNet and Horovod are not installed. Small packages that answer as their documented calls do stand in."""
+"""JAX, MXNet and Horovod may not be installed. Small packages that answer as their documented calls do stand in."""
 
 import importlib.metadata
 import json
@@ -61,7 +61,7 @@ def test_the_installed_frameworks(tmp_path):
 def test_jax_and_mxnet(tmp_path):
     rows, problems, _ = doctor(tmp_path, JAX | MXNET, "jax", "mxnet", XLA_FLAGS=None)
     assert (rows["jax"]["version"], rows["jax"]["devices"]) == ("0.4.31", ["gpu:0 Test GPU"])
-    assert rows["jax"]["adapter"] == "none" and "xla_gpu_deterministic_ops" in problems
+    assert rows["jax"]["adapter"] == "does not fit" and "xla_gpu_deterministic_ops" in problems
     assert rows["mxnet"]["devices"] == ["cpu", "gpu:0", "gpu:1"] and "MXNET_ENFORCE_DETERMINISM=1" in problems
     assert [rows["mxnet"]["built_with"][name] for name in ("NCCL", "cuDNN", "MPI")] == [True, False, None]
 
