@@ -21,8 +21,8 @@ from rewriter.errors import DetrainError
 from rewriter.outputs import contents, copies, notices
 from rewriter.outputs.contents import Content, is_under, same
 from rewriter.outputs.copies import Index
-from rewriter.outputs.journal import ANYHOW, LOG, THEIRS, Journal, NewerJournal, journal_folder, write_log
-from rewriter.outputs.others import is_trusted
+from rewriter.outputs.journal import ANYHOW, LOG, THEIRS, Journal, NewerJournal, journal_folder, notes_in, write_log
+from rewriter.outputs.others import CHECKOUTS, is_trusted
 from rewriter.outputs.plans import Planner
 from rewriter.outputs.rollback import come_back
 from rewriter.outputs.tracker import Tracker, explains
@@ -30,10 +30,11 @@ from rewriter.process import Process
 from rewriter.process.observer import Observer
 from rewriter.script.project import read_bytes
 from rewriter.script.relocation import Places, Relocation, places
-from rewriter.store import Checkpoint, Damaged, Run, disk, sealed
+from rewriter.store import Checkpoint, Damaged, Run, disk, locks, sealed
 
 _PLACES, _DISK = "places", "disk"
 _MOST_TO_SEARCH = 1 << 20
+_MOST_CHECKOUTS = 3
 
 
 def present_places(process: Process, run: Run) -> Places:
@@ -86,9 +87,14 @@ def left_behind(process: Process, checkpoint: Checkpoint, written: list[str]) ->
 
 
 def note_machine(journal: Journal, process: Process, run: Run) -> None:
-    """Have a journal that does not yet say where it was written say so, if it is ever written."""
+    """Note where a journal is being written. One that is empty stays off the disk."""
     for name, value in _machine(process, run).items():
         journal.notes.setdefault(name, value)
+    with debug.suppress(OSError):
+        script = os.stat(process.project.script)
+        here = [locks.host(), journal.root, script.st_mtime_ns, script.st_ctime_ns]
+        checkouts = [*(each for each in journal.notes.get(CHECKOUTS, ()) if each != here), here][-_MOST_CHECKOUTS:]
+        journal.note(CHECKOUTS, checkouts) if journal.records else journal.notes.update({CHECKOUTS: checkouts})
 
 
 def _machine(process: Process, run: Run) -> dict[str, Any]:
@@ -113,15 +119,17 @@ def indexes_of(process: Process, run: Run, checkpoint: Checkpoint | None) -> dic
 
 
 def arrive(process: Process, run: Run, checkpoint: Checkpoint, rank: int, index: Index, *, is_first: bool) -> None:
-    """Fit a rank's journal to this machine. With `is_first`, this resume has not touched the journal yet."""
+    """Fit a rank's journal to this machine. Unless this `is_first`, rank 0 has begun the resume on its own disk."""
     folder = journal_folder(run.folder, rank)
     if not (process.settings.trust or is_trusted(folder / LOG)):
         return
     local = _read_journal(folder, process.root)
     is_installed = local is None or not _leads_to(local, index)
     lines = index.journal if local is None or is_installed else local.lines()
-    notes, here = {line[1]: line[2] for line in lines if line[0] == "note"}, _machine(process, run)
+    notes, here = notes_in(lines), _machine(process, run)
     is_elsewhere = is_installed or notes.get(_DISK) != here[_DISK]
+    if not (is_first or is_elsewhere):
+        return
     if is_elsewhere or notes.get(_PLACES) != here[_PLACES]:
         debug.log(f"the journal of rank {rank} comes from {notes.get(_PLACES)}; taken from the index: {is_installed}")
         disk.make_folder(folder)

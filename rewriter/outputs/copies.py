@@ -25,7 +25,7 @@ from rewriter.outputs.rollback import Finder
 from rewriter.outputs.tracker import Tracker
 from rewriter.process import Process
 from rewriter.script.project import read_bytes
-from rewriter.store import Damaged, NewerFormat, disk, locks, sealed
+from rewriter.store import Damaged, NewerFormat, disk, sealed
 from rewriter.store import names as stored
 
 FORMAT = 1
@@ -68,14 +68,13 @@ class Index:
     """What one rank stored of the script's files for one checkpoint."""
 
     file: Path
-    host: str
     marks: list[int]
     copies: dict[str, Copy]
     """By the name of the content."""
     journal: list[list[Any]]
 
     def write(self) -> None:
-        body = {"host": self.host, "marks": self.marks, "copies": list(self.copies.values()), "journal": self.journal}
+        body = {"marks": self.marks, "copies": list(self.copies.values()), "journal": self.journal}
         disk.replace(self.file, sealed.seal({"outputs": FORMAT, **body}))
         disk.sync_folder(self.file.parent)
 
@@ -87,7 +86,7 @@ class Index:
         copies = (
             Copy(path, Content(*what), [Piece(*each) for each in pieces]) for path, what, pieces in body["copies"]
         )
-        return cls(file, body["host"], body["marks"], {each.content.name: each for each in copies}, body["journal"])
+        return cls(file, body["marks"], {each.content.name: each for each in copies}, body["journal"])
 
     def has(self, content: Content) -> bool:
         return content.name in self.copies and self.copies[content.name].content.size >= content.size
@@ -219,7 +218,7 @@ class Copier:
         with self._hooks.own_work():
             lines = _portable(self._tracker.journal)
         disk.sync_folder(self._folder)
-        index = Index(self._folder / f"{number:08d}.{time.time_ns():016x}.json", locks.host(), marks, copies, lines)
+        index = Index(self._folder / f"{number:08d}.{time.time_ns():016x}.json", marks, copies, lines)
         index.write()
         self._pieces_of[index.file.name] = _checksums(copies.values())
         if failures:

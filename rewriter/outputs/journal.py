@@ -99,6 +99,10 @@ def journal_folder(run: Path, rank: int) -> Path:
     return run / JOURNAL / f"rank{rank}"
 
 
+def notes_in(lines: list[list[Any]]) -> dict[str, Any]:
+    return {key: value for table, key, value in lines if table == "note"}
+
+
 def write_log(folder: Path, lines: list[list[Any]]) -> int:
     """Replace a journal's log, durably. Return its size."""
     disk.replace(folder / LOG, data := b"".join(map(_line, lines)))

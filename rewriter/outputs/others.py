@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Collection, Iterable
 from pathlib import Path
+from typing import Any
 
 from rewriter import debug
 from rewriter.errors import DetrainError
@@ -12,6 +13,8 @@ from rewriter.outputs.contents import status_of
 from rewriter.outputs.journal import JOURNAL, LOG, Journal
 from rewriter.store import disk, locks, open_run
 
+CHECKOUTS = "checkouts"
+"""A journal's note of the latest copies of the project that its rank ran in: host, root, and the script's times."""
 _CHILDREN = "children"
 
 
@@ -44,6 +47,17 @@ def is_of_this_project(journal: Journal) -> bool:
     return journal.notes.get("root") == journal.root or os.path.realpath(journal.folder).startswith(journal.root)
 
 
+def are_apart(notes: dict[str, Any], other: dict[str, Any]) -> bool:
+    """Tell from their journals' notes whether two ranks each have a project folder of their own.
+
+    Then one path in the project names two files. On a shared disk the script has the same times for every host.
+    """
+    ours, theirs = notes.get(CHECKOUTS), other.get(CHECKOUTS)
+    if not (ours and theirs) or ours[-1][:2] == theirs[-1][:2]:
+        return False
+    return not any(one[2:] == another[2:] for one in ours for another in theirs)
+
+
 def is_trusted(file: Path) -> bool:
     """Tell whether only this user can have written a journal or an index, which names files that we move."""
     status = status_of(str(file))
@@ -58,7 +72,13 @@ class Others:
         self._read: dict[Path, tuple[tuple[int, int], Journal]] = {}
 
     def ranks(self) -> list[Journal]:
-        return self._journals(folder for folder in journal_folders(self._own.run) if folder != self._own.folder)
+        """Return the other ranks' journals, without the files in a project folder that is not ours."""
+        found = self._journals(folder for folder in journal_folders(self._own.run) if folder != self._own.folder)
+        for journal in (journal for journal in found if are_apart(self._own.notes, journal.notes)):
+            for table in (journal.records, journal.found):
+                for path in [path for path in table if path.startswith(journal.root)]:
+                    del table[path]
+        return found
 
     def runs(self, since: int = 0) -> list[Journal]:
         """Return the journals of the other runs that have written a file since then."""

@@ -26,7 +26,7 @@ _OWN_STORES = (
     # Importing, compiling, locking and talking between processes.
     "importlib _frozen_importlib _frozen_importlib_external py_compile multiprocessing filelock coverage numba triton "
     "torch._inductor torch._dynamo torch.utils.cpp_extension torch.distributed.elastic matplotlib.font_manager "
-    "joblib.memory joblib._store_backends joblib.externals tensorflow.python.autograph "
+    "joblib.memory joblib._store_backends joblib.externals tensorflow.python.autograph jax._src.lru_cache "
     # Trackers with background processes of their own.
     "wandb mlflow comet_ml clearml neptune aim"
 )

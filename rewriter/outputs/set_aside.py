@@ -14,7 +14,7 @@ from rewriter.outputs import backups, names
 from rewriter.outputs.backups import ASIDE, Backups
 from rewriter.outputs.contents import look, same
 from rewriter.outputs.journal import AWAY, LOG, OWED, PASSING, REDONE, Journal
-from rewriter.outputs.others import is_of_this_project, is_trusted, journal_folders
+from rewriter.outputs.others import are_apart, is_of_this_project, is_trusted, journal_folders
 from rewriter.outputs.rollback import put_back
 from rewriter.outputs.tracker import Tracker, explains
 from rewriter.store import locks
@@ -42,12 +42,18 @@ def opened(run: Path, root: Path, *, trust: bool = False) -> Iterator[list[Track
         if len(taken) == len(ranks) and (trust or all(is_trusted(folder / LOG) for folder in folders)):
             with debug.suppress(DetrainError):
                 trackers = [Tracker(Journal(folder, root)) for folder in folders]
-        yield [tracker for tracker in trackers if is_of_this_project(tracker.journal)]
+        yield [tracker for tracker in on_this_disk(trackers) if is_of_this_project(tracker.journal)]
     finally:
         for tracker in trackers:
             tracker.journal.close()
         for rank in taken:
             locks.release(run, rank)
+
+
+def on_this_disk(trackers: list[Tracker]) -> list[Tracker]:
+    """Leave out the ranks that work in another project folder than rank 0. They see to their own files."""
+    first = [tracker.journal.notes for tracker in trackers if tracker.journal.rank == 0]
+    return [tracker for tracker in trackers if not (first and are_apart(first[0], tracker.journal.notes))]
 
 
 def end_resume(trackers: list[Tracker]) -> bool:

@@ -18,8 +18,8 @@ from rewriter.outputs import arrival, copies, notices, set_aside
 from rewriter.outputs.backups import ASIDE, LARGE, Backups
 from rewriter.outputs.contents import UNKNOWN
 from rewriter.outputs.discovery import TICK, Discovery
-from rewriter.outputs.journal import AWAY, LOG, THEIRS, Journal, NewerJournal, journal_folder
-from rewriter.outputs.others import is_trusted, journal_folders
+from rewriter.outputs.journal import AWAY, LOG, THEIRS, Journal, NewerJournal, journal_folder, notes_in
+from rewriter.outputs.others import are_apart, is_trusted, journal_folders
 from rewriter.outputs.plans import Asked, Planner
 from rewriter.outputs.rollback import Rollback, carry_out, put_back
 from rewriter.outputs.scope import Scope
@@ -75,9 +75,10 @@ def roll_back(process: Process, run: Run, checkpoint: Checkpoint | None, asked: 
             _inherit(checkpoint.run.folder, run.folder, process)
         indexes = arrival.indexes_of(process, run, checkpoint)
         for rank, index in indexes.items():
-            if checkpoint and index.host == indexes.get(0, index).host:  # The other ranks may be on other disks again.
+            if checkpoint and not are_apart(notes_in(indexes.get(0, index).journal), notes_in(index.journal)):
                 arrival.arrive(process, run, checkpoint, rank, index, is_first=True)
         trackers = [open_tracker(process, run, int(folder.name[4:])) for folder in journal_folders(run.folder)]
+        trackers = set_aside.on_this_disk(trackers)
         set_aside.end_resume(trackers)
         trackers = [tracker for tracker in trackers if tracker.records or tracker.journal.folders]
         if trackers and not checkpoint and not any("wrapped" in tracker.journal.notes for tracker in trackers):
@@ -112,7 +113,7 @@ def arrive_on_rank(process: Process, run: Run, checkpoint: Checkpoint | None) ->
     """Return the checkpoint's indexes. A rank that rank 0 has not prepared for this machine does that for itself."""
     try:
         indexes = arrival.indexes_of(process, run, checkpoint)
-        if checkpoint and (index := indexes.get(process.rank)) and index.host != indexes.get(0, index).host:
+        if checkpoint and process.rank and (index := indexes.get(process.rank)):
             arrival.arrive(process, run, checkpoint, process.rank, index, is_first=False)
     except OSError as error:
         raise messages.stop(notices.of_danger(error, "the script's files", run.folder)) from None

@@ -2,10 +2,13 @@
 
 import os
 import shutil
+import socket
+import subprocess
 from pathlib import Path
 
 import pytest
-from harness import ROOT, project, reference, train
+from harness import PYTHON, ROOT, environment, project, reference, train
+from launchers import free_port
 
 from rewriter.outputs import copies
 from rewriter.outputs.copies import Copier, Index
@@ -143,6 +146,51 @@ def test_a_script_that_spells_out_the_old_root_is_told_so(tmp_path):
     shutil.rmtree(tmp_path / "first")
     run = train(project(tmp_path / "next", script), **options)
     assert run.resumed and "still writes" in run.warnings[0] and "first/out/log.txt" in run.warnings[0]
+
+
+def test_ranks_with_a_project_folder_each_get_their_own_files_back(tmp_path):
+    script = """
+        import os, random, socket
+        rank, peer, w = os.environ["RANK"], socket.socket(fileno=int(os.environ["PEERS"])), 0.0
+        os.makedirs("out")
+        log = open("out/log.txt", "w", buffering=1)
+        for step in range(8):
+            gradient = random.random()
+            w -= 0.1 * gradient
+            print(rank, step, file=log)
+            peer.sendall(b".")
+            peer.recv(1)
+            if str(step) in os.listdir(".."):
+                os._exit(9)
+        """
+    source = project(tmp_path / "source", script)
+
+    def start(name, die_at):
+        shared = {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "DETRAIN_IGNORE": "PEERS"}
+        processes = []
+        for rank, peer in enumerate(socket.socketpair()):
+            if not (folder := tmp_path / f"{name}{rank}" / "project").exists():
+                shutil.copytree(source, folder)
+            for old in folder.parent.glob("[0-9]"):
+                old.unlink()
+            (folder.parent / str(die_at)).touch()
+            own = {"RANK": rank, "PEERS": peer.fileno(), "CKPT_DIR": tmp_path / "volume", "DETRAIN_EVERY": "1steps"}
+            options = {"cwd": folder, "env": environment(**shared, **own), "stderr": subprocess.PIPE, "text": True}
+            with peer:
+                processes.append(subprocess.Popen(PYTHON, pass_fds=[peer.fileno()], **options))
+        try:
+            return "".join(process.communicate(timeout=240)[1] for process in processes)
+        finally:
+            for process in processes:
+                process.kill()
+
+    start("first", 3)
+    for name, die_at in (("first", 5), ("next", 9)):
+        said = start(name, die_at)
+        assert "detrain: resuming" in said and "[outputs]" not in said, said
+        for rank in (0, 1):
+            lines = (tmp_path / f"{name}{rank}/project/out/log.txt").read_text().splitlines()
+            assert lines == [f"{rank} {step}" for step in range(min(die_at + 1, 8))]
 
 
 class Saver:
