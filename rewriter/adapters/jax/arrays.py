@@ -67,7 +67,7 @@ class Array(Memory):
     def address(self, obj: Any) -> int | None:
         if obj.is_deleted() or obj.dtype not in _NAMES or not obj.size or len(devices := obj.devices()) > 1:
             return None
-        if devices.pop().platform != "cpu" or not obj.is_fully_addressable or _has_own_layout(obj):
+        if next(iter(devices)).platform != "cpu" or not obj.is_fully_addressable or _has_own_layout(obj):
             return None
         return obj.block_until_ready().unsafe_buffer_pointer()
 

@@ -8,20 +8,35 @@ from typing import Any
 
 import jax
 
-from rewriter.plugin import Host, Inexact, Pickler, Recipe, TypeHandler, Unpickler, Unsavable
+from rewriter.plugin import Host, Inexact, Instance, Parts, Pickler, Recipe, Unpickler, Unsavable
 
 
 def install(host: Host) -> None:
-    for cls in (jax.Device, jax.sharding.Mesh, jax.sharding.Sharding):
+    names = ("Mesh", "AbstractMesh", "PartitionSpec", "Sharding")
+    for cls in (jax.Device, *(getattr(jax.sharding, name) for name in names)):
         host.register(cls, Placement())
-    host.register_plain(jax.sharding.PartitionSpec, jax.sharding.AbstractMesh)
     host.on_undo(pack.cache_clear)
     host.on_undo(unpack.cache_clear)
 
 
-class Placement(TypeHandler):
+class Placement(Instance):
+    """The recipe is all that a restore needs. The parts serve checkpoints of earlier releases, which stored blanks."""
+
+    def read(self, obj: Any) -> Parts:
+        if isinstance(obj, jax.Device | jax.sharding.Sharding):
+            return {}
+        return {name: part for name, part in super().read(obj).items() if not _is_cache(type(obj), name)}
+
+    def write(self, obj: Any, parts: Parts) -> None:
+        if parts and super().read(obj).keys() == {"__class__"}:
+            super().write(obj, parts)
+
     def recipe(self, obj: Any) -> Recipe:
         return loads, (pack(obj),)
+
+
+def _is_cache(cls: type, name: str) -> bool:
+    return isinstance(getattr(cls, name, None), functools.cached_property)
 
 
 class _NamingDevices(Pickler):
