@@ -254,6 +254,15 @@ class Host:
         """Return the handler that would save an object, or None for a plain value."""
         return self._process.handlers.of(obj)
 
+    def add_model_finder(self, find: Callable[[Any], dict[str, Weight] | None]) -> None:
+        """Offer for export the models that have no class of their own, such as a dictionary of arrays.
+
+        At each snapshot, `find(value)` is asked about each variable. It returns the weights by name, or None.
+        """
+        finders = self._process.handlers.model_finders
+        finders.append(guarded := _guarded(find))
+        self.on_undo(lambda: guarded in finders and finders.remove(guarded))
+
     # Patches
 
     def feature(self, purpose: str, sole_saver_of: tuple[type, ...] = ()) -> AbstractContextManager[Feature]:

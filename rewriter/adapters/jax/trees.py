@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -17,6 +18,7 @@ _MOST_LEAVES = 50_000
 def install(host: Host) -> None:
     require(PyTreeDef, "from_node_data_and_children", "node_data")
     host.register(PyTreeDef, Structure())
+    host.add_model_finder(functools.partial(weights_in, host))
 
 
 def weights_in(host: Host, tree: Any) -> dict[str, Weight] | None:
