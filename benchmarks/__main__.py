@@ -11,11 +11,12 @@ from pathlib import Path
 
 from benchmarks import chart
 from benchmarks.figure import Figure, Options, table
-from benchmarks.rows import frozen, load, memory, safe_point, save, seek, self_check, whole_run
+from benchmarks.rows import bucket, frozen, load, memory, safe_point, save, seek, self_check, whole_run
 
 # Each row, and whether its result depends on the size of the state.
 ROWS = {
     "save": (save.measure, True),
+    "bucket": (bucket.measure, True),
     "load": (load.measure, True),
     "seek": (seek.measure, False),
     "safe-point": (safe_point.measure, False),

@@ -1,6 +1,7 @@
 """An S3 server on 127.0.0.1 behind a proxy that injects faults, and made-up credentials so that no client seeks any.
 
-The server is moto's, unless TEST_S3_PORT names the port of another on 127.0.0.1 that takes those credentials.
+The server is moto's, unless TEST_S3_PORT names the port of another on 127.0.0.1. That one must take those
+credentials, and anonymous requests too.
 """
 
 import contextlib
@@ -82,6 +83,8 @@ class _Handler(BaseHTTPRequestHandler):
         conditions = [name for name in headers if name.lower().startswith("if-")]
         for name in conditions if fault == "heedless" else ():
             del headers[name]
+        if fault in ("page", "heedless") and "TEST_S3_PORT" in os.environ:  # The signature no longer fits.
+            headers = {name: value for name, value in headers.items() if name.lower() != "authorization"}
         # moto checks a condition and writes in two steps.
         with proxy.one_at_a_time if conditions else contextlib.nullcontext():
             status, reply_headers, data = request(self.command, path, body, headers)

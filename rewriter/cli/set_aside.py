@@ -12,6 +12,7 @@ from rewriter.outputs.journal import JOURNAL, OWED, REDONE
 from rewriter.outputs.set_aside import SetAside
 from rewriter.store import Run, locks
 from rewriter.workspace.paths import shown
+from rewriter.workspace.project import SPOOLS
 from rewriter.workspace.settings import load_settings
 
 _MOST_NAMED = 10
@@ -38,6 +39,8 @@ def lines(folder: Path, root: Path) -> Iterator[str]:
         yield f"{shown(scratch)} has files that `verify` or `trace` changed; `detrain-rewrite restore` puts them back"
     for kept in sorted(folder.glob("set-aside-*")):
         yield f"{shown(kept)} has files that were changed while `verify` or `trace` ran"
+    for kept in sorted(folder.glob(f"{SPOOLS}/*/set-aside-*")):
+        yield f"{shown(kept)} has logs, models or backups of a run that is no longer in its bucket"
 
 
 def put_back(folder: Path, root: Path) -> bool:

@@ -17,7 +17,7 @@ from rewriter.store.problems import Damaged, Unreadable
 from rewriter.store.run import Checkpoint, Run
 
 _RECORDS = ("sources", "events.jsonl", "readings", "checks", "outputs")
-_LEFTOVER = re.compile(r"(run\.json|run\.spare\.json|journal)\.[0-9a-f]{12}\.tmp")
+_LEFTOVER = re.compile(r"(run\.json|run\.spare\.json|journal)\.[0-9a-f]{12}\.tmp|rank\d+\.spool\.tmp")
 
 
 @dataclass

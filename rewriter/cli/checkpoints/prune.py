@@ -9,10 +9,12 @@ from rewriter.cli import set_aside
 from rewriter.cli.checkpoints import choosing, display
 from rewriter.cli.console import show
 from rewriter.errors import DetrainError
+from rewriter.outputs import copies
 from rewriter.outputs import set_aside as aside
-from rewriter.store import NewerFormat, Run, location
+from rewriter.store import NewerFormat, Run, list_runs, location
 from rewriter.store.pruning import USERS_FOLDERS, Pruned, prune
-from rewriter.workspace.project import find_root
+from rewriter.workspace.project import find_root, spool_folder
+from rewriter.workspace.settings import load_settings
 
 HELP = "free space; by default every run keeps its newest sound checkpoint"
 
@@ -37,21 +39,15 @@ def main(args: argparse.Namespace) -> int:
     if args.keep < 1:
         raise DetrainError("--keep must be at least 1; use --finished or --all to remove whole runs")
     cutoff = None if args.older_than is None else time.time() - _seconds(args.older_than)
-    folders = [name for name in USERS_FOLDERS if getattr(args, name)]
     freed = 0
     for run in choosing.runs(args.runs):
         whole = args.all or (args.finished and run.record.get("state") == "finished")
-        root = find_root(Path.cwd())
         try:
             if cutoff is not None and _last_saved(run) > cutoff:
                 continue
-            if aside.is_away(run.folder) and not run.is_live():
-                result = Pruned(run, skipped=_AWAY)
-            else:
-                keep = 0 if whole else args.keep
-                spared = [] if args.set_aside else [Path(each.place) for each in set_aside.of_run(run, root)]
-                annexes = aside.other_folders(run.folder, root)
-                result = prune(run, keep=keep, folders=folders, annexes=annexes, spared=spared, dry_run=args.dry_run)
+            result = _prune(run, 0 if whole else args.keep, args)
+            if not result.skipped and (whole or run.record.get("state") == "finished"):
+                _prune_spool(result, args)
         except NewerFormat as error:
             result = Pruned(run, skipped=str(error))
         freed += result.freed
@@ -60,6 +56,31 @@ def main(args: argparse.Namespace) -> int:
         freed += spool.sweep(really=not args.dry_run)
     show(f"{'would free' if args.dry_run else 'freed'} {display.size(freed)}" if freed else "nothing to free")
     return 0
+
+
+def _prune(run: Run, keep: int, args: argparse.Namespace) -> Pruned:
+    if aside.is_away(run.folder) and not run.is_live():
+        return Pruned(run, skipped=_AWAY)
+    root = find_root(Path.cwd())
+    return prune(
+        run,
+        keep=keep,
+        folders=[name for name in USERS_FOLDERS if getattr(args, name)],
+        annexes=aside.other_folders(run.folder, root),
+        spared=[] if args.set_aside else [Path(each.place) for each in set_aside.of_run(run, root)],
+        then=copies.prune,
+        dry_run=args.dry_run,
+    )
+
+
+def _prune_spool(result: Pruned, args: argparse.Namespace) -> None:
+    """A run in a bucket will not be resumed, so this project's copy of it can go, which alone has its journal."""
+    if spool := location.spool_at(choosing.home()):
+        root = find_root(Path.cwd())
+        for run in list_runs(spool_folder(spool.url, root, load_settings(root).spool)):
+            if run.folder.name == result.run.folder.name:
+                local = _prune(run, 0, args)
+                result.journal, result.spared = local.journal, local.spared
 
 
 def _seconds(text: str) -> float:

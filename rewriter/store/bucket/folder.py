@@ -11,7 +11,7 @@ import os
 import re
 import shutil
 import stat
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from pathlib import Path
 
 from rewriter import debug
@@ -139,6 +139,14 @@ class Folder:
         os.truncate(partial := self._beside(path), entry.size)
         _put_in_place(partial, self.path / path, entry)
 
+    def evict(self, stored: Mapping[str, Entry], needed: Container[str] = ()) -> None:
+        """Make stubs of the data files that the bucket has, but for those with the `needed` names."""
+        for entry in names.scan(self.path / names.FOLDER):
+            path = _CHECKPOINTS + entry.name
+            if is_data(path) and path in stored and entry.name not in needed and not is_stub(self.path / path):
+                with debug.suppress(OSError):  # Windows refuses while it is mapped.
+                    self.stub(path, stored[path])
+
     def news(self, stored: Mapping[str, Entry], is_ours: Callable[[str], bool]) -> dict[str, os.stat_result]:
         """Return our files that are not as `stored` has them. Of data, only what a manifest needs counts."""
         # Manifests first: all that one needs was written before it.
@@ -169,12 +177,12 @@ class Folder:
         return bool(self._read_notes())
 
     def discard(self) -> None:
-        """The bucket no longer has the run. The journal stays, since it may hold the only copy of a user's file."""
+        """The bucket no longer has the run. What may be the only copy of a user's file is set aside."""
         self.pull(Index(), describes)
         if (self.path / RECORD).exists():  # It was changed here and never uploaded, so this copy is all there is.
             for path in [path for path, _ in self._walk() if is_data(path) and is_stub(self.path / path)]:
                 self._remove(path)
-        elif any((self.path / name).exists() for name in (JOURNAL, *USERS_FOLDERS)):
+        elif any(any(self.path.glob(each)) for each in (f"{JOURNAL}/*/aside/*", *(f"{name}*" for name in _USERS))):
             self.path.rename(self.path.parent.parent / f"set-aside-{self.path.name}-{disk.token()}")
         else:
             shutil.rmtree(self.path, ignore_errors=True)

@@ -11,7 +11,7 @@ from rewriter import debug, messages
 from rewriter.store import disk, locks, names
 from rewriter.store.bucket import index as indexes
 from rewriter.store.bucket.client import Bucket, BucketError
-from rewriter.store.bucket.folder import Folder, describes, is_data, is_stub, is_users
+from rewriter.store.bucket.folder import RECORD, Folder, describes, is_data, is_finished, is_stub, is_users
 from rewriter.store.bucket.index import Entry, Index
 from rewriter.store.bucket.lease import RENEWALS, Fenced, Lease, is_held
 from rewriter.store.bucket.senders import OBJECTS, LeadSender, RankSender, Sender
@@ -45,7 +45,10 @@ class Mirror:
         with locked(self.folder.notes):
             for _ in range(3):
                 self.index = found or self._read()
-                if self._is_in_use() or not self.index.version or self._pull(wanted):
+                if self._is_in_use() or not self.index.version:
+                    break
+                if self._pull(wanted):
+                    self._evict_if_finished()
                     break
                 found = None
         self._is_described |= wanted is describes
@@ -146,12 +149,7 @@ class Mirror:
         rank, stored = self._sender.rank, self._stored()
         newest = {each: part for group in reversed(found.groups) for each, part in group.parts.items()}
         needed = {name for part in newest.values() for name in part.files}
-        for entry in found.entries:
-            path = f"{names.FOLDER}/{entry.name}"
-            if is_data(path) and path in stored and entry.name not in needed:
-                with debug.suppress(OSError):
-                    if (self.folder.path / path).exists() and not is_stub(self.folder.path / path):
-                        self.folder.stub(path, stored[path])
+        self.folder.evict(stored, needed)
         if self.is_far_from(0):  # Else rank 0 prunes this folder.
             unsent = [each for each in found.entries if f"{names.FOLDER}/{each.name}" not in stored]
             _drop_oldest(found, [each for each in unsent if each.rank == rank])
@@ -172,6 +170,7 @@ class Mirror:
             if self._uploader:
                 self._uploader.stop()
             self._sender.leave()
+            self._evict_if_finished()
         except (BucketError, OSError) as error:
             if self.view:
                 raise
@@ -206,6 +205,11 @@ class Mirror:
             with locked(self.folder.notes):
                 if not self._is_in_use():
                     self.folder.discard()
+
+    def _evict_if_finished(self) -> None:
+        with debug.suppress(FileNotFoundError):
+            if is_finished((self.folder.path / RECORD).read_bytes()):
+                self.folder.evict(self._stored())
 
     def _open(self, sender: Sender, *, threads: bool) -> None:
         self._sender = sender

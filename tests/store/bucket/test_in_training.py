@@ -11,11 +11,12 @@ from pathlib import Path
 
 import pytest
 from buckets import KEY_ID, SECRET, TOKEN, cloud_for, refusal, request
-from harness import PYTHON, environment, project, reference, train
+from harness import PYTHON, ROOT, environment, project, reference, train
 from launchers import ENGINES, ranks
 
 from rewriter.cli.main import main
 from rewriter.diagnose.doctor import examine
+from rewriter.store.bucket.folder import is_stub
 
 SCRIPT = "fixtures/scripts/bucket/descent.py"
 
@@ -67,6 +68,7 @@ def test_a_run_goes_on_after_a_kill_and_after_sigterm_and_keeps_no_credential(cl
     assert (last.steps, last.result) == (whole.steps[9:], whole.result)
     assert not (killed.warnings or stopped.warnings or last.warnings or "waiting" in last.stderr)
     assert len([key for key in cloud.objects() if re.search(r"\d{8}\.rank0\.json", key)]) == 1
+    assert all(map(is_stub, (tmp_path / "machine").rglob("*.safetensors"))), "a finished run fills the spool"
     kept = [cloud.do("GET", key) for key in cloud.objects()]
     kept += [path.read_bytes() for path in (tmp_path / "machine").rglob("*") if path.is_file()]
     kept += [each.stderr.encode() for each in (killed, stopped, last)]
@@ -184,3 +186,19 @@ def test_the_commands_work_on_a_url_with_no_project(cloud, start, whole, laptop,
     assert cloud.objects() == [f"{name}/notes.txt"]
     cloud.proxy.fault = lambda method, path: refusal(400, "ExpiredToken")
     assert "have expired" in examine(Path.cwd(), limit=1, names=())["problems"][0]["problem"]
+
+
+def test_a_finished_run_leaves_its_models_in_the_bucket_until_pruned_by_name(
+    cloud, start, tmp_path, monkeypatch
+):
+    ending = "from rewriter import runtime\n(runtime.model_folder() / 'last.txt').write_text('weights')\n"
+    script = (ROOT / SCRIPT).read_text().replace("        done += 1", "        open('log.txt', 'w').write(str(weight))")
+    assert start(script + ending, every=5).status == 0
+    [model] = [key for key in cloud.objects() if key.endswith("/models/last.txt")]
+    assert cloud.do("GET", model) == b"weights"
+    monkeypatch.chdir(tmp_path / "machine")
+    assert main(["checkpoints", "prune", "--finished"]) == 0
+    assert [key for key in cloud.objects() if not key.endswith("index.json")] == [model]
+    assert not list(Path().rglob("*.safetensors")) and not list(Path().rglob("journal"))
+    assert main(["checkpoints", "prune", "--finished", "--models"]) == 0
+    assert not cloud.objects() and not list(Path().rglob("last.txt"))
