@@ -261,7 +261,7 @@ class Host:
         """
         finders = self._process.handlers.model_finders
         finders.append(guarded := _guarded(find))
-        self.on_undo(lambda: guarded in finders and finders.remove(guarded))
+        self.on_undo(lambda: finders.remove(guarded) if guarded in finders else None)
 
     # Patches
 

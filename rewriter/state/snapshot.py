@@ -116,8 +116,10 @@ def _weights(found: Difference, finders: list[Callable[[Any], Any]]) -> dict[str
             weights.setdefault(node.path(), layouts)
     scopes = [node.handler.read(obj) for node, obj in found.seen.values() if node.is_scope()] if finders else []
     for name, value in (variable for scope in scopes for variable in scope.items()):
-        node = found.seen.get(id(value), (None,))[0]
-        if node and not node.is_scope() and node not in models and isinstance(name, str) and name not in weights:
+        if id(value) not in found.seen:
+            continue
+        node, _ = found.seen[id(value)]
+        if not node.is_scope() and node not in models and isinstance(name, str) and name not in weights:
             layouts = next(filter(None, (find(value) for find in finders)), None)
             if layouts and not name.startswith("@"):
                 weights[name] = layouts

@@ -188,9 +188,7 @@ def test_the_commands_work_on_a_url_with_no_project(cloud, start, whole, laptop,
     assert "have expired" in examine(Path.cwd(), limit=1, names=())["problems"][0]["problem"]
 
 
-def test_a_finished_run_leaves_its_models_in_the_bucket_until_pruned_by_name(
-    cloud, start, tmp_path, monkeypatch
-):
+def test_a_finished_run_leaves_its_models_in_the_bucket_until_pruned_by_name(cloud, start, tmp_path, monkeypatch):
     ending = "from rewriter import runtime\n(runtime.model_folder() / 'last.txt').write_text('weights')\n"
     script = (ROOT / SCRIPT).read_text().replace("        done += 1", "        open('log.txt', 'w').write(str(weight))")
     assert start(script + ending, every=5).status == 0
