@@ -222,6 +222,21 @@ def test_doctor_tries_each_plug_in(tmp_path, installed):
     assert any("ZeroDivisionError" in each["problem"] for each in report["problems"])
 
 
+def test_doctor_lays_each_problem_to_its_own_library(tmp_path):
+    """`dice` imports two libraries with problems of their own, and the name of one begins with its name."""
+    site = offer(tmp_path / "site", "sound", "def install(host): pass", library="dice")
+    offer(site, "shaky", "1 / 0", library="dice_extras")
+    offer(site, "rival", "def install(host): pass", library="sqlite3")
+    (site / "dice.py").write_text("import dice_extras, sqlite3\n")
+    (site / "dice_extras.py").write_text("")
+    command = [sys.executable, "-m", "rewriter", "doctor", "mxnet"]
+    env = environment(PYTHONPATH=path_with(site))
+    shown = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, check=True, text=True).stdout
+    verdicts = dict(re.findall(r"^(\w+) 2.0 +\w+ +ok +(.*)", shown, re.MULTILINE))
+    assert verdicts == {"sound": "fits", "shaky": "does not fit", "rival": "does not fit"}
+    assert re.findall(r"problem: (\w+) 2.0: the plug-in (\w+)", shown) == [("shaky", "shaky"), ("rival", "rival")]
+
+
 def test_our_reader_of_entry_points_agrees_with_pythons(tmp_path, installed, monkeypatch):
     (tmp_path / "Odd.Name.egg-info").mkdir()
     (tmp_path / "Odd.Name.egg-info" / "PKG-INFO").write_text("Name: Odd.Name\n")

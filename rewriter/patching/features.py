@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import dis
 import functools
-import os
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
@@ -17,9 +16,9 @@ from typing import Any
 from rewriter import debug
 from rewriter.errors import DetrainError
 from rewriter.messages import told
+from rewriter.script import stack
 
 REMEDY = "upgrade detrain-rewrite, or use an older release"
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _ABSENT = object()
 
 installing: ContextVar[Feature | None] = ContextVar("installing", default=None)
@@ -37,18 +36,14 @@ def is_misfit(error: BaseException) -> bool:
         return True
     if not isinstance(error, AttributeError | ImportError | LookupError | TypeError | ValueError):
         return False
-    places = []
-    place = error.__traceback__
-    while place:
-        places.append(place)
-        place = place.tb_next
+    places = stack.traceback_of(error)
     while places and places[-1].tb_frame.f_code.co_name in ("__getattr__", "__getattribute__"):
         places.pop()
     if not places:
         return False
     code = places[-1].tb_frame.f_code
     is_deliberate = dis.opname[code.co_code[places[-1].tb_lasti]] in ("RAISE_VARARGS", "RERAISE")
-    return code.co_filename.startswith(_PACKAGE) and not is_deliberate
+    return stack.is_ours(places[-1].tb_frame) and not is_deliberate
 
 
 class Feature:
@@ -61,7 +56,7 @@ class Feature:
         self.library, self.purpose, self.plugin = library, purpose, plugin
         self.on = True
         self.undo: list[Callable[[], object]] = []
-        self._warn, self._tables = warn, tables
+        self.warn, self._tables = warn, tables
         self._seen: list[Table] = []
 
     @contextlib.contextmanager
@@ -117,7 +112,7 @@ class Feature:
         else:
             cause = str(error) if isinstance(error, Moved) else f"{told(error)}; {REMEDY}"
             fault = f"our support for {self.library} does not fit"
-        self._warn("adapter", f"{fault}, so {lost}a resume may not be exact: {cause}")
+        self.warn("adapter", f"{fault}, so {lost}a resume may not be exact: {cause}")
 
     def is_misfit(self, error: Exception) -> bool:
         """Tell whether an error that left this feature's code is a reason to turn it off, rather than to raise."""

@@ -5,9 +5,10 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Collection, Iterator
-from types import CodeType, FrameType
+from types import CodeType, FrameType, TracebackType
 
-_OURS = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
+OURS = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
+"""How the path of every file of this package begins."""
 
 
 def frames(start: FrameType | None = None) -> Iterator[FrameType]:
@@ -21,6 +22,15 @@ def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def traceback_of(error: BaseException) -> list[TracebackType]:
+    """Return the entries of an exception's traceback. The last is where it was raised."""
+    entries, trace = [], error.__traceback__
+    while trace is not None:
+        entries.append(trace)
+        trace = trace.tb_next
+    return entries
+
+
 def module_of(frame: FrameType) -> str:
     """Return the name of the module whose code the frame runs."""
     return str(frame.f_globals.get("__name__"))
@@ -28,7 +38,7 @@ def module_of(frame: FrameType) -> str:
 
 def is_ours(frame: FrameType) -> bool:
     """Tell whether the frame runs code of this package."""
-    return frame.f_code.co_filename.startswith(_OURS)
+    return frame.f_code.co_filename.startswith(OURS)
 
 
 def is_in(frame: FrameType, modules: Collection[str]) -> bool:
@@ -39,9 +49,9 @@ def is_in(frame: FrameType, modules: Collection[str]) -> bool:
     return bool(name)
 
 
-def caller(past: Collection[str] = (), start: FrameType | None = None) -> FrameType | None:
+def caller(past: Collection[str] = ()) -> FrameType | None:
     """Return the nearest frame that is neither ours nor in one of the modules or packages in `past`."""
-    for frame in _outwards(start or sys._getframe(1)):
+    for frame in _outwards(sys._getframe(1)):
         if not is_ours(frame) and not is_in(frame, past):
             return frame
     return None

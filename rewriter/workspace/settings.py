@@ -65,7 +65,9 @@ def parse_interval(text: object) -> Interval:
             return Interval(seconds=float(match[1]) * _SECONDS[match[2]])
         if match[2] in ("step", "steps") and match[1].isdigit():
             return Interval(steps=int(match[1]))
-    raise DetrainError(f"{text!r} is not an interval; give a number above 0 with a unit, as in 90s, 5m, 2h or 200steps")
+    raise DetrainError(
+        f"{text!r} is not an interval", "give a number above 0 with a unit, as in 90s, 5m, 2h or 200steps"
+    )
 
 
 def parse_seed(text: object) -> int | Literal["random"]:
@@ -74,7 +76,7 @@ def parse_seed(text: object) -> int | Literal["random"]:
         return "random"
     if re.fullmatch(r"[0-9]{1,10}", word) and int(word) <= MAX_SEED:
         return int(word)
-    raise DetrainError(f"{text!r} is not a seed; give a whole number from 0 to {MAX_SEED}, or random")
+    raise DetrainError(f"{text!r} is not a seed", f"give a whole number from 0 to {MAX_SEED}, or random")
 
 
 def parse_size(text: object) -> int:
@@ -85,7 +87,7 @@ def parse_size(text: object) -> int:
         size = int(float(match[1]) * (1024 if match[3] else 1000) ** power)
         if size > 0:
             return size
-    raise DetrainError(f"{text!r} is not a size; give one such as 500MB or 20GB")
+    raise DetrainError(f"{text!r} is not a size", "give one such as 500MB or 20GB")
 
 
 def _size_or_zero(value: object) -> int:
@@ -96,24 +98,24 @@ def _switch(value: object) -> bool:
     try:
         return _SWITCHES[str(value).strip().lower()]
     except KeyError:
-        raise DetrainError(f"{value!r} is neither on nor off; give 1 or 0 (true or false)") from None
+        raise DetrainError(f"{value!r} is neither on nor off", "give 1 or 0 (true or false)") from None
 
 
 def _count(value: object) -> int:
     if not re.fullmatch(r"[0-9]{1,9}", str(value).strip()):
-        raise DetrainError(f"{value!r} is not a count; give a whole number, 0 or more")
+        raise DetrainError(f"{value!r} is not a count", "give a whole number, 0 or more")
     return int(str(value))
 
 
 def _seconds(value: object) -> int:
     if not _count(value):
-        raise DetrainError(f"{value!r} is too short; give a whole number of seconds, 1 or more")
+        raise DetrainError(f"{value!r} is too short", "give a whole number of seconds, 1 or more")
     return _count(value)
 
 
 def _text(value: object) -> str:
     if not isinstance(value, str):
-        raise DetrainError(f"{value!r} is not text; put it in quotes")
+        raise DetrainError(f"{value!r} is not text", "put it in quotes")
     return value
 
 
@@ -170,7 +172,7 @@ def load_settings(root: Path, *, seed: int | str | None = None, every: str | Non
         try:
             values[field] = FIELDS[field][1](value)
         except DetrainError as error:
-            raise DetrainError(f"{origin}: {error}") from None
+            raise DetrainError(f"{origin}: {error.cause}", error.remedy) from None
         debug.log(f"{field} is set by {origin}")
     return Settings(**values)
 
@@ -182,7 +184,7 @@ def _read_table(path: Path) -> dict[str, object]:
         debug.swallowed()
         return {}
     except OSError as error:
-        raise DetrainError(f"cannot read the settings in {path}: {error.strerror}; make it readable") from None
+        raise DetrainError(f"cannot read the settings in {path}: {error.strerror}", "make it readable") from None
     # Most projects have no table of ours: spare them the parser's import, and its opinion of their file.
     if b"detrain" not in data.replace(b"\0", b"").lower():
         return {}
@@ -193,22 +195,22 @@ def _read_table(path: Path) -> dict[str, object]:
     try:
         tools = tomllib.loads(data.decode("utf-8-sig")).get("tool", {})
     except UnicodeDecodeError:
-        raise DetrainError(f"{path} is not UTF-8, which TOML requires; save it as UTF-8") from None
+        raise DetrainError(f"{path} is not UTF-8, which TOML requires", "save it as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
-        raise DetrainError(f"{path} is not valid TOML: {error}; mend it") from None
+        raise DetrainError(f"{path} is not valid TOML: {error}", "mend it") from None
     if not isinstance(tools, dict):
         return {}
     for name in tools:
         if name != TABLE and re.sub(r"[^a-z]", "", name.lower()) in ("detrain", "detrainrewrite"):
-            raise DetrainError(f"{path}: [tool.{name}] is not read; name the table [tool.{TABLE}]")
+            raise DetrainError(f"{path}: [tool.{name}] is not read", f"name the table [tool.{TABLE}]")
     table = tools.get(TABLE, {})
     if not isinstance(table, dict):
-        raise DetrainError(f"{path}: tool.{TABLE} is not a table; write [tool.{TABLE}] with its keys below")
+        raise DetrainError(f"{path}: tool.{TABLE} is not a table", f"write [tool.{TABLE}] with its keys below")
     for key in table:
         if key.replace("-", "_") not in FIELDS:
             import difflib
 
             keys = [field.replace("_", "-") for field in FIELDS]
             nearest = difflib.get_close_matches(key.lower(), keys, n=1, cutoff=0)[0]
-            raise DetrainError(f"{path}: unknown key {key!r} in [tool.{TABLE}]; did you mean {nearest!r}?")
+            raise DetrainError(f"{path}: unknown key {key!r} in [tool.{TABLE}]", f"did you mean {nearest!r}?")
     return {key.replace("-", "_"): value for key, value in table.items()}

@@ -55,8 +55,7 @@ def _of_settings(root: Path) -> list[tuple[str, str]]:
     try:
         settings = load_settings(root)
     except DetrainError as error:
-        cause, _, remedy = str(error).rpartition("; ")
-        return [(cause, remedy) if cause else (remedy, "mend that setting")]
+        return [(error.cause, error.remedy)]
     found = {
         ("`disable` is on, so nothing is seeded or saved", "unset DETRAIN_DISABLE"): settings.disable,
         ("`trace` is on, so scripts stop after a few steps", "unset ENABLE_TRACE"): settings.trace,
