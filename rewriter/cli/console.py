@@ -8,10 +8,6 @@ if TYPE_CHECKING:
     from rich.console import Console
 
 
-def out() -> "Console":
-    return _console(sys.stdout)
-
-
 def err() -> "Console":
     return _console(sys.stderr)
 

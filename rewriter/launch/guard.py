@@ -42,5 +42,4 @@ def install(scratch: str) -> None:
     hooks.install(patcher, imports.watch)
     writers.install(hooks, patcher, imports.watch)
     begin()
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=begin)
+    patcher.at_fork(after_in_child=begin)

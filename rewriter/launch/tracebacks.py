@@ -37,14 +37,6 @@ def clean(error: BaseException) -> None:
         pending += filter(None, (error.__cause__, error.__context__, *members))
 
 
-def _entries(error: BaseException) -> list[TracebackType]:
-    entries, trace = [], error.__traceback__
-    while trace is not None:
-        entries.append(trace)
-        trace = trace.tb_next
-    return entries
-
-
 def _is_ours(entry: TracebackType) -> bool:
     return stack.is_ours(entry.tb_frame)
 
@@ -54,12 +46,12 @@ def _is_import(entry: TracebackType) -> bool:
 
 
 def _is_wholly_ours(error: BaseException) -> bool:
-    entries = _entries(error)
+    entries = stack.traceback_of(error)
     return bool(entries) and all(map(_is_ours, entries))
 
 
 def _without_ours(error: BaseException) -> TracebackType | None:
-    entries = _entries(error)
+    entries = stack.traceback_of(error)
     # Where our own code failed, its frames are what a bug report needs. Other errors come from built-in functions
     # that we called for the script, such as `open` and `iter`.
     is_our_fault = isinstance(error, AssertionError | AttributeError | LookupError | NameError)

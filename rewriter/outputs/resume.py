@@ -445,7 +445,7 @@ class OutputFiles(Observer):
             others.note_child(tracker.journal.folder)
 
     def _chain(self) -> set[int]:
-        """Return the marks of the chain's snapshots. One that is new to us has the mark last made or restored."""
+        """Return the marks of the open loops' snapshots. One that is new to us has the mark last made or restored."""
         self._marks = {each: self._marks.get(each, self._latest) for each in self._session.snapshot_ids()}
         return set(self._marks.values())
 

@@ -10,10 +10,10 @@ from pathlib import Path
 from types import FrameType, ModuleType
 
 from rewriter import debug
+from rewriter.script import stack
 from rewriter.script.calls import ALIAS
 from rewriter.script.relocation import Relocation
 
-_OURS = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _INSTALLED = {"site-packages", "dist-packages"}
 
 
@@ -42,7 +42,7 @@ class Project:
             path = os.path.abspath(filename)
             owned = self._owned[filename] = (
                 path.startswith(self._folders)
-                and not path.startswith((_OURS, self._library))
+                and not path.startswith((stack.OURS, self._library))
                 and _INSTALLED.isdisjoint(path.split(os.sep))
                 and os.path.isfile(path)
             )

@@ -6,6 +6,8 @@ import re
 
 from rewriter import debug
 
+_LONGEST_QUOTE = 60
+
 
 def vocabulary(text: str) -> frozenset[str]:
     return frozenset(text.split())
@@ -53,10 +55,10 @@ def names_in(node: ast.AST) -> list[str]:
     return [last_name(part) for part in ast.walk(node) if isinstance(part, kinds)]
 
 
-def quote(node: ast.AST, limit: int = 60) -> str:
+def quote(node: ast.AST) -> str:
     try:
         text = " ".join(ast.unparse(node).split())
     except (RecursionError, ValueError):
         debug.swallowed()
         text = "..."
-    return text if len(text) <= limit else f"{text[: limit - 3]}..."
+    return text if len(text) <= _LONGEST_QUOTE else f"{text[: _LONGEST_QUOTE - 3]}..."

@@ -116,11 +116,6 @@ class HandlerRegistry:
         self.plain.update(classes)
         self._by_class.clear()
 
-    def register_handles(self, *modules: str) -> None:
-        """Leave the objects of these modules as set-up made them. They must hold nothing that training needs."""
-        for module in modules:
-            self.register_named(module, External())
-
     def register_named(self, name: str, handler: TypeHandler | Chooser | None) -> None:
         """Give a handler to all the classes of a module, or to one by its full name. None makes them ordinary again."""
         self._named[name] = handler

@@ -9,6 +9,7 @@ from datetime import datetime
 from typing import Any
 
 from rewriter.cli.console import err, show
+from rewriter.diagnose.table import table as aligned
 
 
 def size(count: float) -> str:
@@ -47,11 +48,8 @@ def plain(value: object) -> str:
 
 def table(headings: Sequence[str], rows: Sequence[Sequence[object]], *, right: Sequence[str] = ()) -> None:
     """Print aligned columns. Cells are never wrapped or cut, so that names can be copied and searched for."""
-    cells = [list(headings), *([plain(cell) for cell in row] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for index, row in enumerate(cells):
-        columns = zip(row, widths, headings, strict=True)
-        line = "  ".join(cell.rjust(width) if name in right else cell.ljust(width) for cell, width, name in columns)
+    cells = ([plain(cell) for cell in row] for row in rows)
+    for index, line in enumerate(aligned(headings, cells, right=[headings.index(name) for name in right])):
         show(f"  {line}".rstrip(), None if index else "dim")
 
 

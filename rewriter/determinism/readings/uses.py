@@ -306,7 +306,7 @@ class _Walk:
         """The value goes into a library."""
         if _SEEDS.search(keyword or last_name(call.func)) or dotted(call.func).endswith("random.key"):
             self._name("seed", value)
-            self.uses.fits_two_values &= value.form is not Form.RAW  # Generators are strict about a seed's class.
+            self.uses.fits_two_values &= value.form is not Form.RAW  # RNGs are strict about a seed's class.
         elif _NAMES_PATH.search(keyword):
             self._name("path", value)
         elif value.form is not Form.HELD:

@@ -14,7 +14,6 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
-import rewriter
 from rewriter.adapters._probing import WITH_OPERATIONS, Operation
 from rewriter.diagnose import values
 from rewriter.diagnose.arrays import as_array
@@ -27,7 +26,7 @@ OpRecord = tuple[str, str, int, str, str, bool]
 
 _MOST_FOR_A_LINE = 100
 _CHECKPOINTING = tuple(
-    os.path.join(os.path.dirname(rewriter.__file__), name)
+    os.path.join(stack.OURS, name)
     for name in ("state", "cpython", *(f"engine/{one}.py" for one in ("driver", "loops", "resume", "save", "session")))
 )
 

@@ -105,8 +105,8 @@ class Provenance:
         """Return the nearest source behind a line. The `unaffected` names are known to be the same in both runs."""
         return self._search([(statement, None) for statement in self._at(file, line)], unaffected)
 
-    def of_names(self, names: Iterable[str], *, unaffected: Collection[str] = ()) -> Origin | None:
-        return self._search([(one, name) for name in names for one in self._writers.get(name, ())], unaffected)
+    def of_names(self, names: Iterable[str]) -> Origin | None:
+        return self._search([(one, name) for name in names for one in self._writers.get(name, ())], ())
 
     def read_at(self, file: str, line: int) -> set[str]:
         return {name for statement in self._at(file, line) for name in statement.reads}

@@ -49,7 +49,7 @@ def _variables(process: Process, scopes: dict[str, Any], roots: dict[str, Any]) 
 
 
 class _Reader:
-    """Inside a library's objects only tensors and generators count: the rest is full of addresses, ids and times."""
+    """Inside a library's objects only tensors and RNGs count: the rest is full of addresses, ids and times."""
 
     def __init__(self, process: Process) -> None:
         self._process, self._kind_of = process, process.handlers.of
@@ -64,7 +64,7 @@ class _Reader:
             if own_names[id(value)] == path or self._kind_of(value) is None or as_array(value):
                 self._walk(path, value)
         for name, global_state in list(self._process.global_state.items()):
-            if global_state.reseed:  # The others are not generators, but our own books.
+            if global_state.reseed:  # The others are not RNGs, but our own records.
                 self._state[f"{GLOBAL_RNG}|{name}"] = (RNG, values.digest(global_state.read()) or "", "")
         return self._state
 
