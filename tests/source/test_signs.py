@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from rewriter.cli.main import main
-from rewriter.source import survey
+from rewriter.source.plan import survey
 from rewriter.source.signs import RULES
 
 

@@ -14,7 +14,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from rewriting import ENGINE, ENTRY, kill, project, run_with_fault, start_command, wait_for
 
-from rewriter.source import strip
+from rewriter.script.remove import strip
 from rewriter.workspace import replace
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
