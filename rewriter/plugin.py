@@ -56,7 +56,7 @@ from rewriter.state.handler import (
     Weight,
     view_memory,
 )
-from rewriter.state.stable_ids import Pickler, Unpickler
+from rewriter.state.stable_ids import Pickler, Unpickler, is_ours
 
 __all__ = [  # noqa: RUF022  # By subject.
     "Host", "Iteration", "LoopDriver", "debug", "derive", "fall_back", "Progress",
@@ -81,8 +81,8 @@ Chooser = Callable[[Any], "TypeHandler | None"]
 class Host:
     """What an adapter's `install` is given. It may be kept, and used later from wrappers and handlers.
 
-    All that is registered or patched through it is undone when the run is closed, or when the feature that was being
-    installed at the time is turned off.
+    All that is registered or patched through it ends when the run is closed. Patches, global state, callbacks and the
+    handlers of classes also end when the feature that was being installed at the time is turned off.
     """
 
     def __init__(self, process: Process) -> None:
@@ -99,11 +99,6 @@ class Host:
     def rank(self) -> int:
         """This process's number among the ranks of a distributed run, or 0."""
         return self._process.rank
-
-    @property
-    def ranks(self) -> int:
-        """How many ranks the run has."""
-        return self._process.ranks
 
     @property
     def is_worker(self) -> bool:
@@ -204,6 +199,8 @@ class Host:
         Give `reseed` for an RNG, so that each task of a process pool gets a stream of its own. Seed the RNG before
         this call, which writes the saved state at once if a resumed script imports the library inside its loop.
         """
+        if not (callable(read) and callable(write) and (reseed is None or callable(reseed))):
+            raise TypeError(f"`add_global_state` takes functions that read, write and reseed {name}, not their results")
         self._process.add_global_state(name, read, _guarded(write), reseed and _guarded(reseed))
 
     def add_global_object(self, name: str, obj: object) -> None:
@@ -224,17 +221,19 @@ class Host:
         """Say how to save the instances of a class and its subclasses. Return what was registered for it before.
 
         A string names a class in full, or a module with all of its classes, and imports nothing. With a string, None
-        makes those classes ordinary again.
+        makes those classes ordinary again. A handler that could save a state but not restore it is refused.
         """
+        if not isinstance(classes, type | str):
+            raise TypeError(f"`register` takes a class or its name first, not a {type(classes).__name__}")
+        if handler is not None or isinstance(classes, type):
+            handler = _checked(handler)
         handlers = self._process.handlers
         if isinstance(classes, str):
             before = handlers._named.get(classes)
             handlers.register_named(classes, handler)
-        elif isinstance(classes, type) and (isinstance(handler, TypeHandler) or _is_chooser(handler)):
+        else:
             before = handlers._registered.get(classes)
             handlers.register(classes, handler)  # type: ignore[arg-type]
-        else:
-            raise TypeError("`register` takes a class or a name, and an instance of a TypeHandler or a function")
         return before
 
     def register_plain(self, *classes: type) -> None:
@@ -456,8 +455,35 @@ def copy_file(source: str, target: str) -> None:
         outputs.copy_file(source, target, durable=False)
 
 
-def _is_chooser(handler: object) -> bool:
-    return callable(handler) and not isinstance(handler, type)
+def _checked(handler: object) -> TypeHandler | Chooser:
+    """Refuse what is no handler. What a plug-in's chooser picks can be checked only when it is asked."""
+    if isinstance(handler, TypeHandler | type) or not callable(handler):
+        return _whole(handler)
+    if not ((feature := installing.get()) and feature.plugin):
+        return handler
+    return lambda obj: None if (chosen := handler(obj)) is None else _whole(chosen)
+
+
+def _whole(handler: object) -> TypeHandler:
+    """Refuse a handler that lacks a method. The default `read` and `write` do nothing, so a resume would not tell."""
+    cls = type(handler)
+    if isinstance(handler, type):
+        raise TypeError(f"a handler is an instance of a TypeHandler, not the class {handler.__name__}")
+    if not isinstance(handler, TypeHandler):
+        raise TypeError(f"{cls.__name__} is not a subclass of TypeHandler")
+    if is_ours(cls):
+        return handler
+
+    def has(method: str) -> bool:
+        return method in vars(handler) or getattr(cls, method) is not getattr(Memory, method)
+
+    if isinstance(handler, Memory) and not (has("size") and (has("address") or (has("fetch") and has("put")))):
+        raise TypeError(f"{cls.__name__} needs `size`, and either `address` or both `fetch` and `put`")
+    if has("write") and not has("read"):
+        raise TypeError(f"{cls.__name__} has `write` but no `read`")
+    if has("read") and not (has("write") or handler.frozen):
+        raise TypeError(f"{cls.__name__} has `read` but no `write`; add one, or set `frozen` if its parts are fixed")
+    return handler
 
 
 def _guarded(callback: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,6 +1,7 @@
 """The interface for adapters, and plug-ins that other packages offer through it."""
 
 import ast
+import contextlib
 import importlib.metadata
 import inspect
 import json
@@ -169,13 +170,70 @@ def test_a_broken_plug_in_gets_one_warning_and_training_goes_on(tmp_path, plain_
     assert len(run.warnings) == 1 and "shaky 2.0" in run.warnings[0], run.stderr
 
 
-@pytest.mark.parametrize("handler", ["lambda deck: 1 / 0", "type('H', (TypeHandler,), {'read': lambda *_: 1 / 0})()"])
+RAISING = {
+    "a chooser raises": "lambda deck: 1 / 0",
+    "a read raises": "type('H', (TypeHandler,), {'read': lambda *_: 1 / 0, 'write': print})()",
+}
+
+
+@pytest.mark.parametrize("handler", RAISING.values(), ids=RAISING)
 def test_a_handler_that_raises_costs_the_checkpoints_and_not_the_training(tmp_path, plain_steps, handler):
     source = f"import dicebox\nfrom rewriter.plugin import *\ndef install(host): host.register(dicebox.Deck, {handler})"
     site = offer(tmp_path / "site", "shaky", source)
     run = train(project(tmp_path / "project", SCRIPT, *LOOPS), PYTHONPATH=path_with(LIBRARY, site))
     assert (run.status, run.steps) == (0, plain_steps), run.stderr
     assert run.warnings and all("shaky" in line for line in run.warnings), run.stderr
+
+
+def handler_with(*methods, base=plugin.TypeHandler, **members):
+    return type("Mine", (base,), {**dict.fromkeys(methods, print), **members})()
+
+
+@pytest.mark.parametrize("classes", [complex, "dicebox.Deck"])
+@pytest.mark.parametrize(
+    ("handler", "complaint"),
+    [
+        (handler_with("read", "recipe"), "Mine has `read` but no `write`"),
+        (handler_with("write", "recipe"), "Mine has `write` but no `read`"),
+        (handler_with("size", "fetch", base=plugin.Memory), "Mine needs `size`, and either"),
+        (handler_with("address", base=plugin.Memory), "Mine needs `size`, and either"),
+        (handler_with("read", "write", base=object), "Mine is not a subclass of TypeHandler"),
+        (plugin.Instance, "not the class Instance"),
+        (handler_with("read", "write"), None),
+        (handler_with("recipe"), None),
+        (handler_with("read", frozen=True), None),
+        (handler_with("write", base=plugin.Instance), None),
+        (handler_with("size", "address", base=plugin.Memory), None),
+        (handler_with("size", "fetch", "put", base=plugin.Memory), None),
+    ],
+)
+def test_register_refuses_a_handler_that_could_not_restore(classes, handler, complaint):
+    process = bare_process()
+    with pytest.raises(TypeError, match=complaint) if complaint else contextlib.nullcontext():
+        plugin.Host(process).register(classes, handler)
+    process.close()
+
+
+@pytest.mark.parametrize("handler", ["Half()", "lambda deck: Half()"])
+def test_a_handler_with_no_write_is_named_before_a_resume_depends_on_it(tmp_path, plain_steps, handler):
+    source = f"""
+        import dicebox
+        from rewriter.plugin import TypeHandler
+        class Half(TypeHandler):
+            def read(self, obj): return dict(cards=tuple(obj.peek()))
+        def install(host): host.register(dicebox.Deck, {handler})
+    """
+    site = offer(tmp_path / "site", "shaky", source)
+    run = train(project(tmp_path / "project", SCRIPT, *LOOPS), PYTHONPATH=path_with(LIBRARY, site))
+    assert (run.status, run.steps) == (0, plain_steps), run.stderr
+    assert "Half has `read` but no `write`" in run.warnings[0], run.stderr
+
+
+def test_a_global_state_that_is_given_as_a_value_is_refused():
+    process = bare_process()
+    with pytest.raises(TypeError, match="takes functions"):
+        plugin.Host(process).add_global_state("dice", 7, print)
+    process.close()
 
 
 def test_a_plug_in_that_cannot_restore_its_state_is_named(tmp_path, plain_steps):
