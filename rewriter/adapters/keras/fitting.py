@@ -19,7 +19,7 @@ from keras.src.trainers.data_adapters import py_dataset_adapter
 from keras.src.trainers.epoch_iterator import EpochIterator
 
 from rewriter.adapters.keras.objects import attach_values
-from rewriter.plugin import Host, LoopDriver, Moved, frames, require, write_locals
+from rewriter.plugin import REMEDY, Host, LoopDriver, Moved, frames, require, write_locals
 
 _BACKENDS = ("tensorflow", "torch", "jax")
 _LOCALS = {"self", "epoch_iterator", "epochs", "initial_epoch", "validation_data", "validation_steps", "batch_size"}
@@ -188,7 +188,7 @@ def _frame_of_fit(model: Any) -> FrameType:
             scope = dict(frame.f_locals)
             if scope.keys() >= _LOCALS and scope["self"] is model and hasattr(model, "_initial_epoch"):
                 return frame
-    raise Moved("this release of Keras runs it in another way; upgrade detrain-rewrite, or use an older release")
+    raise Moved(f"this release of Keras runs it in another way; {REMEDY}")
 
 
 def _start_validation(model: Any, scope: dict[str, Any]) -> Any:

@@ -14,7 +14,7 @@ from types import ModuleType
 from typing import Any
 
 from rewriter.adapters.torch.models import ModuleHandler
-from rewriter.plugin import IGNORED, Host, Inexact, Instance, LoopDriver, Moved, require
+from rewriter.plugin import IGNORED, REMEDY, Host, Inexact, Instance, LoopDriver, Moved, require
 
 _DRIVEN = "_detrain_driven"
 """Marks a trainer during a `fit` that the script wrapped. An attribute, so that it reaches spawned ranks."""
@@ -29,9 +29,9 @@ def install(host: Host, package: ModuleType) -> None:
     require(signals, "_SignalConnector")
     for cls in (loops._FitLoop, loops._TrainingEpochLoop):
         if "done" not in cls.run.__code__.co_names or not isinstance(vars(cls).get("done"), property):
-            raise Moved(f"this release has another `{cls.__name__}`; upgrade detrain-rewrite, or use an older release")
+            raise Moved(f"this release has another `{cls.__name__}`; {REMEDY}")
     if "_data_fetcher" not in loops._FitLoop.__init__.__code__.co_names:
-        raise Moved("this release's `_FitLoop` has no `_data_fetcher`; upgrade detrain-rewrite, or use an older one")
+        raise Moved(f"this release's `_FitLoop` has no `_data_fetcher`; {REMEDY}")
     stop = part("utilities.exceptions").SIGTERMException
     Epochs(host, stop).install(loops._FitLoop)
     Batches(host, stop).install(loops._TrainingEpochLoop)

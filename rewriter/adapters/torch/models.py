@@ -11,7 +11,7 @@ from rewriter.plugin import CONSTANT, Host, Instance, Parts, Recreated, TypeHand
 _MACHINERY = (
     "torch._C torch._dynamo torch._functorch torch._inductor torch._ops torch.autograd.profiler torch.cuda.graphs "
     "torch.distributed.device_mesh torch.distributed.distributed_c10d torch.fx.graph torch.jit "
-    "torch.nn.attention torch.profiler torch.utils.tensorboard"
+    "torch.nn.attention torch.profiler"
 )
 """Compiled code and its caches, profilers, and descriptions of this launch. The next step makes any of them again."""
 _TABLES = {"_parameters", "_buffers", "_non_persistent_buffers_set", "_modules"}
