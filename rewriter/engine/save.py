@@ -117,11 +117,10 @@ class Saver:
         outcome = self.capture(loop, place, ended) if self.may_save() else self._skip(is_last=ended or is_stopping)
         if outcome == "saved":
             self._postponed = 0
-            self._write(step, began, agreed.number)
             if is_stopping:
-                self.wait()
-                self._selector.record_identity()  # A large project's code is analysed only now that the save is safe.
-                outcome = "failed" if self._failures else "saved"
+                outcome = self._write_and_wait(step, began, agreed.number)
+            else:
+                self._write(step, began, agreed.number)
 
         self.report_failures()
         outcome = self.schedule.conclude(agreed, outcome, step, loop.cost, ended)
@@ -209,7 +208,11 @@ class Saver:
 
     def _write(self, step: int, began: float, number: int | None = None) -> None:
         self._selector.record_identity()
-        writer = self.writer()
+        try:
+            writer = self.writer()
+        except OSError as error:
+            self._failures.append(error)
+            return
         number = self._number if number is None else number
         position = ", ".join(f"{loop.file}:{loop.line} after {loop.count}" for loop in self._loops.active)
         debug.log(f"checkpoint {number} goes to the writer: step {step}, {position}")
@@ -219,11 +222,21 @@ class Saver:
             observer.saved(number, step, monotonic() - began)
         self._number = number + 1
 
+    def _write_and_wait(self, step: int, began: float, number: int | None) -> Outcome:
+        """The process is about to stop, so it must know how this write went."""
+        self.wait()
+        earlier_failures = len(self._failures)
+        self._write(step, began, number)
+        self.wait()
+        self._selector.record_identity()  # A large project's code is analysed only now that the save is safe.
+        return "failed" if len(self._failures) > earlier_failures else "saved"
+
     def writer(self) -> Writer:
-        """Made at the first need, when it is certain that the run is this one."""
+        """Made at the first need, when it is certain that the run is this one. After an OSError, call it again."""
         if self._writer is None:
             process, selector = self._process, self._selector
             run, resumed, coordinator = selector.run, selector.checkpoint, selector.coordinator
+            self._number = next_number(run)
             self._writer = Writer(
                 run,
                 rank=process.rank,
@@ -236,7 +249,6 @@ class Saver:
             )
             if resumed and resumed.run.folder == run.folder and not coordinator:
                 self._writer.discard_after(resumed.number)
-            self._number = next_number(run)
         return self._writer
 
     def wait(self) -> None:
