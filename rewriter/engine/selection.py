@@ -411,13 +411,14 @@ class RunSelector:
 
     def reject(self, snapshot: LoopSnapshot) -> None:
         """Record that no resume may use this snapshot, or any that follows it."""
-        source = self.checkpoint.run if self.checkpoint else self.run
-        try:
-            source.update(rejected=[*source.record.get("rejected", []), snapshot.id])
-        except OSError as error:
-            raise messages.stop(
-                f"cannot write to {source.folder}: {error.strerror}; set DETRAIN_RESUME=never"
-            ) from None
+        holders = {self.run.folder: self.run}
+        if self.checkpoint and any(each.id == snapshot.id for each in self.checkpoint.describe(self.process.rank)):
+            holders[self.checkpoint.run.folder] = self.checkpoint.run  # For a branch, this is another run.
+        for folder, run in holders.items():
+            try:
+                run.update(rejected=[*run.record.get("rejected", []), snapshot.id])
+            except OSError as error:
+                raise messages.stop(f"cannot write to {folder}: {error.strerror}; set DETRAIN_RESUME=never") from None
 
     def finish(self) -> None:
         if self.process.rank == 0:

@@ -191,24 +191,40 @@ def test_a_return_that_no_jump_can_reach_goes_on_from_the_last_checkpoint(tmp_pa
     assert open_run(runs(folder)[0]).checkpoints()[0].meta["step"] == 7, "export would give stale weights"
 
 
+BY_THE_CLOCK = """
+    import time
+    began = time.monotonic()
+    for got in range(12):  # train
+        net.learn()
+        if got == 6 and time.monotonic() - began > (-1 if os.path.exists("../crash") else 1e9):
+            break
+    if got < 11:
+        sys.exit(99)
+"""
+
+
 def test_a_script_that_stops_by_the_clock_and_asks_to_be_requeued_trains_on(tmp_path):
-    body = """
-        import time
-        began = time.monotonic()
-        for got in range(12):  # train
-            net.learn()
-            if got == 6 and time.monotonic() - began > (-1 if os.path.exists("../crash") else 1e9):
-                break
-        if got < 11:
-            sys.exit(99)
-    """
-    folder, _ = made(tmp_path, body)
+    folder, _ = made(tmp_path, BY_THE_CLOCK)
     whole = reference(folder)
     (tmp_path / "crash").touch()
     assert train(folder).status == 99
     (tmp_path / "crash").unlink()
     resumed = train(folder)
     assert (resumed.steps, resumed.result) == (whole.steps[5:], whole.result), resumed.stderr
+
+
+def test_a_branch_that_stops_by_the_clock_trains_on_and_leaves_its_source_alone(tmp_path):
+    folder, _ = made(tmp_path, BY_THE_CLOCK)
+    whole = reference(folder)
+    train(folder, every=1, stop_at=whole.steps[3], how="term")
+    (source,) = (run for run in map(open_run, runs(folder)) if run.record["state"] == "unfinished")
+    older = source.checkpoints()[1].path
+    (tmp_path / "crash").touch()
+    assert train(folder, DETRAIN_RESUME=older).status == 99
+    (tmp_path / "crash").unlink()
+    resumed = train(folder, DETRAIN_RESUME=older)
+    assert (resumed.steps, resumed.result) == (whole.steps[5:], whole.result), resumed.stderr
+    assert open_run(source.folder).record == source.record
 
 
 def test_a_break_that_ctrl_c_caused_is_not_the_end_of_the_training(tmp_path):
