@@ -30,7 +30,7 @@ from rewriter.process import Process
 from rewriter.state.baseline import Baseline, Node
 from rewriter.state.handler import Inexact, Memory
 from rewriter.state.restore import Restoration
-from rewriter.store import LoopSnapshot
+from rewriter.store import LoopSnapshot, names
 
 Replay = Callable[[int], None]
 """Moves a fresh iterator past so many iterations, or raises `Inexact`."""
@@ -44,7 +44,7 @@ def choose_run(selector: RunSelector) -> None:
     process, passed_over = selector.process, None
     if process.rank == 0:
         if process.settings.outputs:
-            files.return_stranded(process, selector.folder / "runs")
+            files.return_stranded(process, selector.folder / names.RUNS)
         passed_over = selector.choose()
         if process.settings.outputs:
             source = selector.checkpoint.run if selector.checkpoint else selector.run

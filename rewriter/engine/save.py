@@ -312,7 +312,8 @@ class Saver:
     def finish(self) -> None:
         """Mark the run as finished, and keep only its last checkpoint."""
         try:
-            self._selector.finish()
+            if self._process.rank == 0:
+                self._selector.run.update(state="finished")
             self.writer().finish()
         except OSError as error:
             self._failures.append(error)

@@ -41,8 +41,7 @@ class RunSelector:
         self.forced = False
         self.saves = True
         """False for a script that has no wrapped loop."""
-        asked = process.settings.seed
-        self.seed = int.from_bytes(os.urandom(4), "little") if asked == "random" else asked
+        self.seed = new_seed(process)
         self._passed_over = os.environ.pop(_PASSED_OVER, "").split()
         self._has_other_candidates = False
         self._needs_held = False
@@ -292,7 +291,7 @@ class RunSelector:
 
     def _adopt(self, choice: dict[str, Any]) -> None:
         rank, (name, record, created) = self.process.rank, choice["run"]
-        self.run = Run(self.folder / "runs" / name, record, created)
+        self.run = Run(self.folder / names.RUNS / name, record, created)
         self.seed, self.forced, self.checkpoint = choice["seed"], choice["forced"], None
         if not self.run.acquire(rank, ticket=choice["ticket"]):
             raise DetrainError(f"another process is rank {rank} of {self.run.folder}; stop it, and start again")
@@ -420,9 +419,11 @@ class RunSelector:
             except OSError as error:
                 raise messages.stop(f"cannot write to {folder}: {error.strerror}; set DETRAIN_RESUME=never") from None
 
-    def finish(self) -> None:
-        if self.process.rank == 0:
-            self.run.update(state="finished")
+
+def new_seed(process: Process) -> int:
+    """Return the seed for a new run. A resumed one has its own."""
+    asked = process.settings.seed
+    return int.from_bytes(os.urandom(4), "little") if asked == "random" else asked
 
 
 def other_ranks(before: int, now: int) -> Change:

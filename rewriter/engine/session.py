@@ -20,7 +20,7 @@ from rewriter.engine.signals import Signals
 from rewriter.process import Process
 from rewriter.process.observer import LoopView, Observer
 from rewriter.script import stack
-from rewriter.store import Checkpoint, Run, location
+from rewriter.store import Run, location
 
 
 class Session:
@@ -31,12 +31,13 @@ class Session:
         self.active, self.top = self.loops.active, self.loops.top
         self.signals = Signals(process, self)
         self.resumer = Resumer(process, selector, self.loops)
-        self.changed, self.first_step = self.resumer.changed, self.resumer.first_step
         self.saver = Saver(process, selector, self.loops, self.signals)
-        self.check = SelfCheck(self)
+        self.check = SelfCheck(process, self.loops, self.resumer, self.saver)
         # A forked child that has become a rank has its parent's observers.
         process.observers[:] = [*(each for each in process.observers if not isinstance(each, SelfCheck)), self.check]
-        self.left_by_error = self.exited_cleanly = False
+        self.left_by_error = False
+        """An exception left the last loop."""
+        self.exited_cleanly = False
         self._is_set_up = self._is_closed = False
 
     def begin(self) -> None:
@@ -56,8 +57,8 @@ class Session:
     def open_loop(self, frame: FrameType | None, extent: str | None, late: bool) -> Loop:
         """Push a loop, by default at the user's innermost frame. Drivers call this through `enter_loop`."""
         loops, here = self.loops, stack.above(1)
-        for stale in loops.active[len(loops.live(here)) :][:1]:
-            loops.leave(stale)
+        if stale := loops.active[len(loops.live(here)) :]:
+            loops.leave(stale[0])
         if not self._is_set_up:
             self._is_set_up = True
             self.resumer.end_set_up()
@@ -101,7 +102,7 @@ class Session:
                 debug.log(f"the exit from {snapshot.meta['loop']} went by the clock, so a resume will not take it")
                 self.selector.reject(snapshot)
 
-    # For `Signals` and the self-check.
+    # For `Signals`.
 
     @property
     def schedule(self) -> Schedule:
@@ -109,12 +110,6 @@ class Session:
 
     def is_training(self, frame: FrameType | None) -> bool:
         return bool(self.loops.live(frame)) and not self._is_closed
-
-    def is_catching_up(self) -> bool:
-        return self.loops.is_catching_up()
-
-    def may_save(self) -> bool:
-        return self.saver.may_save()
 
     def save_overdue(self) -> bool:
         return self.saver.save_overdue()
@@ -124,10 +119,6 @@ class Session:
     @property
     def run(self) -> Run:
         return self.selector.run
-
-    @property
-    def resumed_from(self) -> Checkpoint | None:
-        return self.selector.checkpoint
 
     @property
     def step(self) -> int:
@@ -147,7 +138,7 @@ class Session:
 
     @property
     def is_resuming(self) -> bool:
-        return self.is_catching_up() or any(loop.target for loop in self.active)
+        return self.loops.is_catching_up() or any(loop.target for loop in self.active)
 
     @property
     def has_peers(self) -> bool:

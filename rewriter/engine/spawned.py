@@ -10,7 +10,6 @@ import json
 import os
 import sys
 import time
-from collections.abc import Callable
 from typing import Any
 
 from rewriter import debug, store
@@ -18,6 +17,7 @@ from rewriter.engine.session import Session, session_of
 from rewriter.errors import DetrainError
 from rewriter.process import Process
 from rewriter.process.observer import Observer
+from rewriter.process.spawning import send_to_spawned
 
 _TICKET = "_DETRAIN_PARENT"
 _STOP_SECONDS = 60.0
@@ -29,17 +29,16 @@ class Parent(Observer):
     def __init__(self, process: Process) -> None:
         self._process = process
         self._name = os.urandom(8).hex()
-        process.on_import(
-            "multiprocessing.spawn", lambda spawn: process.patcher.wrap(spawn, "get_preparation_data", self._prepare)
-        )
+        send_to_spawned(process, self._ticket_text, _receive_ticket)
 
     def ticket(self, session: Session) -> dict[str, Any]:
+        """Return what a child needs to open a run of its own: who started it, the seed, and the inputs so far."""
         selector = session.selector
         return {"parent": self._name, "seed": selector.seed, "read": selector.identity.read_so_far()}
 
-    def _prepare(self, original: Callable[[str], dict[str, Any]], name: str) -> dict[str, Any]:
+    def _ticket_text(self) -> str | None:
         session = session_of(self._process)
-        return {**original(name), "detrain parent": session and _Ticket(json.dumps(self.ticket(session)))}
+        return json.dumps(self.ticket(session)) if session else None
 
     def closed(self, finished: bool) -> None:
         session, multiprocessing = session_of(self._process), sys.modules.get("multiprocessing")
@@ -62,17 +61,8 @@ class Parent(Observer):
                     run.update(state="finished")
 
 
-class _Ticket:
-    """A spawned child unpickles this before it imports the script, and so gets the text into its environment."""
-
-    def __init__(self, text: str) -> None:
-        self.text = text
-
-    def __reduce__(self) -> tuple[Callable[[str], None], tuple[str]]:
-        return hand_over, (self.text,)
-
-
-def hand_over(text: str) -> None:
+def _receive_ticket(text: str) -> None:
+    """This runs in a spawned child, as a rule before it has imported the script."""
     os.environ[_TICKET] = text
 
 

@@ -76,10 +76,6 @@ class RunView(Protocol):
         """The run's folder and record."""
 
     @property
-    def resumed_from(self) -> Checkpoint | None:
-        """The checkpoint that this start goes on from. Until the first loop it may yet be abandoned."""
-
-    @property
     def step(self) -> int:
         """The innermost iterations done, over all loops."""
 

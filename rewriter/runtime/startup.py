@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import os
 from types import FrameType
 
 from rewriter import debug, messages, outputs, record
 from rewriter.determinism import pools, readings, seeding
 from rewriter.engine import ranks, resume, spawned
 from rewriter.engine.ending import Ending
+from rewriter.engine.selection import new_seed
 from rewriter.engine.session import Session, session_of
 from rewriter.errors import DetrainError
 from rewriter.process import Current, Process
@@ -47,8 +47,7 @@ def open_run(process: Process, launch: Launch, *, saves: bool = True, main: Fram
 def _open(process: Process, launch: Launch, saves: bool, main: FrameType | None) -> None:
     selector = ranks.selector_at_start(process, launch)
     if selector is None:  # A rank that cannot save is still seeded.
-        asked = process.settings.seed
-        seeding.install(process, int.from_bytes(os.urandom(4), "little") if asked == "random" else asked)
+        seeding.install(process, new_seed(process))
         pools.install(process)
         Current.process = process
         return

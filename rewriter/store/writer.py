@@ -70,11 +70,6 @@ class Writer:
 
             self._peers = BucketPeers(self._mirror)
 
-    @property
-    def busy(self) -> bool:
-        """Whether `submit` would have to wait."""
-        return os.getpid() == self._process and self._job is not None and not self._job.done.is_set()
-
     def submit(
         self, number: int, snapshots: list[LoopSnapshot], meta: dict[str, Any], first: Sequence[Callable[[], None]] = ()
     ) -> None:

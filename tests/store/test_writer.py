@@ -78,13 +78,12 @@ def test_submit_returns_before_the_write_and_the_next_one_waits(tmp_path, monkey
     monkeypatch.setattr(disk, "sync", lambda descriptor: (gate.wait(30), real(descriptor)))
     writer = Recorder(run)
     writer.start(1)
-    assert writer.busy
     assert numbers(run) == []
     gate.set()
     writer.start(2)
     assert writer.commits[0] == 1
     writer.wait()
-    assert (writer.commits, writer.busy) == ([1, 2], False)
+    assert writer.commits == [1, 2]
 
 
 def test_files_are_synced_before_the_rename_and_the_folder_before_pruning(tmp_path, monkeypatch):

@@ -9,11 +9,15 @@ from __future__ import annotations
 
 import functools
 import sys
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
 from rewriter import debug, messages
+from rewriter.engine.loops import LoopStack
+from rewriter.engine.resume import Resumer
+from rewriter.engine.save import Saver
 from rewriter.engine.selfcheck.log import DigestLog, Digests
-from rewriter.engine.selfcheck.sampling import Sample, SampledRun, take_samples
+from rewriter.engine.selfcheck.sampling import Sample, take_samples
+from rewriter.process import Process
 from rewriter.process.observer import LoopView, Observer
 from rewriter.record import events
 
@@ -24,33 +28,11 @@ if TYPE_CHECKING:
 _NEVER = sys.maxsize
 
 
-class CheckedRun(SampledRun, Protocol):
-    """What the self-check needs of the session."""
-
-    @property
-    def run(self) -> Run: ...
-
-    @property
-    def step(self) -> int: ...
-
-    @property
-    def first_step(self) -> int:
-        """The step of the checkpoint that this process resumes from."""
-
-    @property
-    def changed(self) -> object:
-        """True if the user has forced a resume past a change, so that the steps may rightly differ."""
-
-    def may_save(self) -> bool: ...
-
-    def is_catching_up(self) -> bool: ...
-
-
 class SelfCheck(Observer):
     """Notes digests after each checkpoint, compares them after a resume, and tells the user the outcome."""
 
-    def __init__(self, session: CheckedRun) -> None:
-        self._session, self._process = session, session.process
+    def __init__(self, process: Process, loops: LoopStack, resumer: Resumer, saver: Saver) -> None:
+        self._process, self._loops, self._resumer, self._saver = process, loops, resumer, saver
         self.next_step = _NEVER
         """The loops call `look` once this step is done."""
         self._saved_at, self._next_noted = 0, _NEVER
@@ -68,8 +50,8 @@ class SelfCheck(Observer):
         return Timers(filter(None, map(project.tree, list(project.sources))))
 
     def opened(self, run: Run, checkpoint: Checkpoint | None) -> None:
-        self._log = DigestLog(run.folder, self._process.rank)
-        self._resumed_from = start = self._session.first_step if checkpoint else None
+        self._run, self._log = run, DigestLog(run.folder, self._process.rank)
+        self._resumed_from = start = self._resumer.first_step if checkpoint else None
         noted = DigestLog(checkpoint.run.folder, self._process.rank).read() if checkpoint else {}
         self._expected = {step: noted[step] for step in sorted(noted) if start is not None and step > start}
         self.next_step = self._next_noted = _NEVER
@@ -78,12 +60,12 @@ class SelfCheck(Observer):
     def entered(self, loop: LoopView) -> None:
         if not self._has_begun:  # Only now is it certain that the run is this one.
             self._has_begun = True
-            self._log.replace({} if self._session.changed else self._expected)
+            self._log.replace({} if self._resumer.changed else self._expected)
             if self._resumed_from is not None:
                 self._count_from(self._resumed_from)
 
     def restored(self, loop: LoopView) -> None:
-        if not self._expected and not self._session.is_catching_up():
+        if not self._expected and not self._loops.is_catching_up():
             self._conclude()
 
     def saved(self, number: int, step: int, pause_seconds: float) -> None:
@@ -102,16 +84,16 @@ class SelfCheck(Observer):
 
     def look(self) -> None:
         """Note or compare the step that was just done."""
-        session, step = self._session, self._session.step
+        step = self._loops.step
         due = {each: self._expected.pop(each) for each in list(self._expected) if each <= step}
         while self._next_noted <= step:
             self._next_noted += self._next_noted - self._saved_at
         self._plan()
         samples: dict[str, Sample] = {}
         # Once the script's own signal handler has run, its course is not one that a resumed run would take.
-        if session.may_save():
+        if self._saver.may_save():
             with debug.suppress(Exception):  # Another thread may be changing what we read.
-                samples = take_samples(session, due.get(step, ()))
+                samples = take_samples(self._process, self._loops, due.get(step, ()))
         digests = {key: sample.digest() for key, sample in samples.items()}
         if debug.enabled:
             debug.log(f"step {step}: {'comparing' if step in due else 'noting'} {len(digests)} values")
@@ -148,7 +130,7 @@ class SelfCheck(Observer):
         self._expected.clear()
         self._plan()
         finding = f"step {step} differs from the interrupted run's in {messages.some(names, 3)}"
-        if self._session.changed:
+        if self._resumer.changed:
             self._record("changed", step=step, variables=names[:10])
             self._say(f"{finding}, as it may after the change that was forced")
             return
@@ -178,7 +160,7 @@ class SelfCheck(Observer):
         if self._process.rank == 0 or outcome == "diverged":
             with debug.suppress(OSError):  # The recorder reports a record that cannot be written.
                 events.append(
-                    self._session.run.folder, "check", outcome=outcome, rank=self._process.rank, after=start, **fields
+                    self._run.folder, "check", outcome=outcome, rank=self._process.rank, after=start, **fields
                 )
 
 

@@ -11,14 +11,15 @@ import math
 import re
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from types import FunctionType, MethodType, ModuleType
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
 import xxhash
 
 from rewriter import debug
+from rewriter.engine.loops import LoopStack
 from rewriter.engine.variables import left_by_sets
 from rewriter.process import Process
 from rewriter.state.baseline import CHANGING, Baseline, Node
@@ -38,26 +39,6 @@ _CONTAINERS = (list, tuple, dict, deque)
 _MODELS: weakref.WeakKeyDictionary[Baseline, list[Node]] = weakref.WeakKeyDictionary()
 
 
-class SampledLoop(Protocol):
-    @property
-    def roots(self) -> Mapping[str, Any]: ...
-
-    @property
-    def baseline(self) -> Baseline | None: ...
-
-
-class SampledRun(Protocol):
-    """What sampling needs of the session."""
-
-    @property
-    def process(self) -> Process: ...
-
-    @property
-    def active(self) -> Sequence[SampledLoop]: ...
-
-    def scopes(self) -> dict[str, Any]: ...
-
-
 @dataclass
 class Sample:
     """One value, or all those that share a path, such as the items of a list."""
@@ -73,16 +54,16 @@ class Sample:
         return xxhash.xxh3_64_hexdigest("".join(sorted(self.digests)).encode())
 
 
-def take_samples(session: SampledRun, wanted: Collection[str] = ()) -> dict[str, Sample]:
+def take_samples(process: Process, loops: LoopStack, wanted: Collection[str] = ()) -> dict[str, Sample]:
     """Return the samples by a key that is the same in every process. Of the weights, `wanted` ones are preferred."""
-    return _Sampler(session).take(wanted)
+    return _Sampler(process, loops).take(wanted)
 
 
 class _Sampler:
     """Walks a short way from each variable, and digests the weights, arrays, numbers and RNGs that it finds."""
 
-    def __init__(self, session: SampledRun) -> None:
-        self._session, self._process, self._handler_of = session, session.process, session.process.handlers.of
+    def __init__(self, process: Process, loops: LoopStack) -> None:
+        self._process, self._loops, self._handler_of = process, loops, process.handlers.of
         self._samples: dict[str, Sample] = {}
         self._models: dict[int, tuple[str, str, str, dict[str, Weight]]] = {}
         self._arrays: list[tuple[str, str, str, Weight]] = []
@@ -116,9 +97,9 @@ class _Sampler:
 
     def _variables(self) -> Iterator[tuple[str, str, str, Any, bool]]:
         """Yield each variable's owner, function, name and value, and whether it is the user's own. Inner ones first."""
-        scopes = self._session.scopes()
+        scopes = self._loops.scopes()
         frames = {name: scope for name, scope in reversed(scopes.items()) if isinstance(scope, LiveFrame)}
-        given = {name: root for loop in self._session.active for name, root in loop.roots.items()}
+        given = {name: root for loop in self._loops.active for name, root in loop.roots.items()}
         given = {name: root for name, root in given.items() if not name.startswith(("@frame", "@module", "@iterator"))}
         for owner, holder in {**frames, **scopes, **given}.items():
             if not isinstance(holder, (LiveFrame, ModuleType)):
@@ -167,7 +148,7 @@ class _Sampler:
         elif layout := handler.layout(obj):
             self._arrays += [(owner, scope, path, layout)] * counts
         elif _is_rng(obj.__class__) and type(state := handler.read(obj).get("@")) is bytes:
-            baseline = self._session.active[0].baseline if self._session.active else None
+            baseline = self._loops.active[0].baseline if self._loops.active else None
             node = baseline and baseline.node_of(obj)
             if counts and not (node and node.parts.get("@") == state):  # One that is never drawn from does no harm.
                 self._add("rng", owner, scope, path, state)
@@ -195,7 +176,7 @@ class _Sampler:
 
     def _ask_baselines(self) -> None:
         """A trainer may keep its model deeper than the walk goes."""
-        for loop in self._session.active:
+        for loop in self._loops.active:
             for node in _models_in(loop.baseline) if loop.baseline else ():
                 if (model := node.get()) is not None and (weights := node.handler.weights(model)):
                     self._models.setdefault(id(model), ("baseline", "", node.path(), weights))
