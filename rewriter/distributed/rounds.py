@@ -1,6 +1,6 @@
 """Agree on the safe point at which to save, at no cost to the steps in between.
 
-A rank that wants a save opens a round. Each rank's connection thread answers with the place that its script has
+A rank that wants a save opens a round. Each rank's connection thread answers with the position that its script has
 reached, and the save is made at the first safe point beyond them all. A rank waits only if it comes to a safe point
 between its answer and the decision.
 """
@@ -17,8 +17,11 @@ from rewriter import debug
 if TYPE_CHECKING:
     from rewriter.distributed.line import Line, Values
 
-Place = list[float]
-"""The ordinal and the count of each open loop. Places compare in the order in which a script passes them."""
+Position = list[float]
+"""The ordinal and the count of each open loop. Positions compare in the order in which a script passes them.
+
+Infinity stands for "after all of these": as a count, it is the end of that loop.
+"""
 
 Outcome = Literal["saved", "postponed", "failed"]
 """How a save went. One that is postponed is tried again at a later safe point."""
@@ -38,8 +41,8 @@ class Agreement(NamedTuple):
 class Participant(Protocol):
     """What rounds need of this rank's training."""
 
-    def answer(self) -> tuple[Place, list[int]]:
-        """Return the first place at which this rank can save, and its pending signals."""
+    def answer(self) -> tuple[Position, list[int]]:
+        """Return the first position at which this rank can save, and its pending signals."""
 
     def hear(self, signals: set[int]) -> None:
         """A round is decided, and some ranks have had these signals."""
@@ -49,6 +52,8 @@ class Participant(Protocol):
 
 
 class Rounds:
+    """One rank's side of the rounds. They are numbered from 1, and all ranks count them alike."""
+
     def __init__(self, line: Line, participant: Participant, number: int) -> None:
         self._line, self._participant = line, participant
         self.number = number
@@ -56,9 +61,9 @@ class Rounds:
         self.depth = math.inf
         """Ranks whose inner loops differ can only save in loops that are no deeper than this."""
         self._opened = self._answered = self._decided = 0
-        self._ahead: list[tuple[Place, Agreement]] = []
+        self._ahead: list[tuple[Position, Agreement]] = []
         self._reached: list[Agreement] = []
-        self._waiting_at: Place | None = None
+        self._waiting_at: Position | None = None
         line.on_ask = self._answer
 
     @property
@@ -66,7 +71,7 @@ class Rounds:
         return self._line.changed
 
     def is_busy(self) -> bool:
-        """Tell whether a round is undecided, or has chosen a place that this rank has yet to reach."""
+        """Tell whether a round is undecided, or has chosen a position that this rank has yet to reach."""
         return bool(self._ahead) or self._decided < max(self._opened, self._answered)
 
     def open(self) -> None:
@@ -79,20 +84,20 @@ class Rounds:
         if not topic and self._answered >= self._opened:
             return
         self._answered += 1
-        place, signals = self._participant.answer()
-        self._line.offer(f"round {self._answered}", [self._waiting_at or place, self.number, signals], self._decide)
+        position, signals = self._participant.answer()
+        self._line.offer(f"round {self._answered}", [self._waiting_at or position, self.number, signals], self._decide)
 
     def _decide(self, answers: Values) -> None:
         given: list[Any] = [answer for answer in answers if answer]
         absent = [rank for rank, answer in enumerate(answers) if not answer]
-        place = [] if absent else max(answer[0] for answer in given)
+        position = [] if absent else max(answer[0] for answer in given)
         signals = {number for answer in given for number in answer[2]}
-        self._ahead.append((place, Agreement(max((answer[1] for answer in given), default=0), signals, absent)))
+        self._ahead.append((position, Agreement(max((answer[1] for answer in given), default=0), signals, absent)))
         self._decided += 1
-        debug.log(f"round {self._decided}: the ranks save at the first safe point from {place}")
+        debug.log(f"round {self._decided}: the ranks save at the first safe point from {position}")
         self._participant.hear(signals)
 
-    def reach(self, here: Place) -> bool:
+    def reach(self, here: Position) -> bool:
         """Wait at a safe point for the open rounds to be decided, and tell whether any has chosen it."""
         with self.lock:
             self._waiting_at = here
@@ -100,8 +105,8 @@ class Rounds:
                 self.lock.wait_for(lambda: self._decided >= max(self._opened, self._answered))
             finally:
                 self._waiting_at = None
-            self._reached = [agreed for place, agreed in self._ahead if place <= here]
-            self._ahead = [(place, agreed) for place, agreed in self._ahead if place > here]
+            self._reached = [agreed for position, agreed in self._ahead if position <= here]
+            self._ahead = [(position, agreed) for position, agreed in self._ahead if position > here]
         return bool(self._reached)
 
     def take_agreement(self, own_signals: Collection[int], ended: bool) -> Agreement:
@@ -116,23 +121,23 @@ class Rounds:
         self.number = number + 1
         return Agreement(number, signals, [])
 
-    def report(self, agreed: Agreement, outcome: Outcome, place: Place) -> None:
+    def report(self, agreed: Agreement, outcome: Outcome, position: Position) -> None:
         """Tell the others how this rank's part went, without waiting."""
-        self._line.offer(f"saved {agreed.number}", [outcome, place], self._review)
+        self._line.offer(f"saved {agreed.number}", [outcome, position], self._review)
 
-    def report_and_wait(self, agreed: Agreement, outcome: Outcome, place: Place, seconds: float) -> Outcome:
+    def report_and_wait(self, agreed: Agreement, outcome: Outcome, position: Position, seconds: float) -> Outcome:
         """Return how the save went for the job as a whole."""
-        reports = self._line.gather(f"saved {agreed.number}", [outcome, place], seconds)
+        reports = self._line.gather(f"saved {agreed.number}", [outcome, position], seconds)
         return self._review(reports) if reports else "failed"
 
     def _review(self, reports: Values) -> Outcome:
         """Ask for another save if the parts of this one do not make a checkpoint, and another try may."""
         if None in reports:
             return "failed"
-        outcomes, places = zip(*reports, strict=True)
+        outcomes, positions = zip(*reports, strict=True)
         again = "postponed" in outcomes
-        if any(place != places[0] for place in places):
-            depth = max(1, max(map(len, places)) // 2 - 1)
+        if any(position != positions[0] for position in positions):
+            depth = max(1, max(map(len, positions)) // 2 - 1)
             again |= depth < self.depth
             self.depth = min(depth, self.depth)
         if again:

@@ -22,12 +22,19 @@ class Entry:
     """One entry into a loop. With no snapshot it stands for the first iteration, which set-up reaches by itself."""
 
     mark: dict[str, Any]
-    """How to know the loop again: `ordinal` among the loops of its parent's iteration, `site`, `extent`, `settings`.
+    """How a resume knows the loop again. It is stored with each snapshot, and observers may add keys.
 
-    A late loop has, as its ordinal, the step at which it was entered, negated.
+    - `ordinal`: how many loops came before it in its parent's iteration. For a late loop, its first step, negated.
+    - `site`: its file and function.
+    - `extent`: what it runs over, in words, where that can be told.
+    - `settings`: those of the optimizers, on entry.
+    - `read`: digests of the files that were read on the way to it.
+    - `random`: for an outermost loop, a digest of the state of `random` on entry.
+    - `zeroed`: set by the releases that fill `empty` arrays with zeros.
     """
     snapshot: LoopSnapshot | None = None
     lent: Lent = field(default_factory=list)
+    """The buffers that hold the snapshot's tensors, until `Saver` takes them back."""
     children: list[Entry] = field(default_factory=list)
     """The loops that were entered in the iteration that follows the snapshot."""
     exit: Entry | None = None
@@ -38,6 +45,7 @@ class Entry:
         return -self.mark["ordinal"] if self.mark["ordinal"] < 0 else None
 
     def family(self) -> Iterator[Entry]:
+        """Yield this entry and all that lie inside it, in the order in which the script came to them."""
         yield self
         for child in self.children:
             yield from child.family()
@@ -69,16 +77,19 @@ def unfold(snapshots: list[LoopSnapshot], undo_exits: bool = False) -> Entry:
 
 
 def usable_length(checkpoint: Checkpoint, rejected: Container[str]) -> int:
-    """Count the snapshots, from the first, that every rank has for the same place, and that none has rejected.
+    """Count the snapshots, from the first, that every rank has for the same position, and that none has rejected.
 
     Ranks write their parts without waiting for one another, so their chains may differ towards the end.
     """
     chains = [checkpoint.describe(rank) for rank in range(checkpoint.ranks)]
     for index, snapshots in enumerate(zip(*chains, strict=False)):
-        if any(snapshot.id in rejected or _place(snapshot.meta) != _place(snapshots[0].meta) for snapshot in snapshots):
+        if any(
+            snapshot.id in rejected or _position(snapshot.meta) != _position(snapshots[0].meta)
+            for snapshot in snapshots
+        ):
             return index
     return min(map(len, chains))
 
 
-def _place(meta: dict[str, Any]) -> object:
+def _position(meta: dict[str, Any]) -> object:
     return [mark["ordinal"] for mark in meta["marks"]], "end" if meta["ended"] or meta.get("exit") else meta["count"]

@@ -25,6 +25,7 @@ from rewriter.engine.session import Session
 from rewriter.engine.unsavable import ITERATOR
 
 _BROKEN = {"broken": True}
+"""The place of a library's loop that was left early. See `break_off`."""
 
 
 def enter_loop(
@@ -39,7 +40,8 @@ def enter_loop(
 ) -> Loop:
     """Open a loop for a driver: match it with the checkpoint, and take its baseline.
 
-    `Host.drive_loop` describes the arguments, but for those of the script's own loops, which `Loop` does.
+    `Host.drive_loop` describes the first arguments. The others are for the script's own statements: the `frame` that
+    runs the loop, the `lines` of a `while`, and whether it is `late`, which `Loop` explains.
     """
     loop = session.open_loop(frame, extent, late)
     loop.lines, loop.roots = lines, {**roots} if iterator is None else {**roots, ITERATOR: iterator}
@@ -68,8 +70,10 @@ class LoopDriver:
         self._loops, self._saver, self._check = session.loops, session.saver, session.check
         target = loop.target
         meta = target.snapshot.meta if target and target.snapshot else {}
-        self.saved: Any = None if not meta else {} if meta["place"] is None else meta["place"]
+        self.saved: Any = None
         """The place that `restore` goes back to: `{}` if none was given, and None if this is no resume."""
+        if meta:
+            self.saved = {} if meta["place"] is None else meta["place"]
         self.had_ended = bool(meta.get("ended") or meta.get("exit")) or self.saved == _BROKEN
         """The saved loop was over."""
         self.forced = session.forced

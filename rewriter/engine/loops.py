@@ -19,6 +19,7 @@ from rewriter.state.restore import Restoration
 from rewriter.store import LoopSnapshot
 
 _ALWAYS_KEPT_ENDS = 20
+"""The ends of so many outermost loops are saved whatever that costs."""
 _PATIENCE_SECONDS = 2.0
 
 
@@ -38,6 +39,7 @@ class Level:
         self.covered = True
         """A resume can come to the start of this stretch, so a loop inside it can be saved."""
         self.marks: list[dict[str, Any]] = []
+        """The marks of the loops that lead here, outermost first. See `Entry.mark`."""
         self.baseline: Baseline | None = None
         self.cost = 0.0
         """The seconds that a snapshot at this level, with the baselines inside, last took."""
@@ -61,6 +63,7 @@ class Loop(Level):
     ) -> None:
         self.session, self.frame, self.file, self.line = session, frame, file, frame.f_lineno
         self.around: Level = loops.active[-1] if loops.active else loops.top
+        """The level in which the script entered this loop."""
         self.parent: Level = (loops.innermost_saved() if late else None) or self.around
         """The level whose snapshot comes before this loop's in the chain. Only for a late loop is it not `around`."""
         ordinal = -loops.step if late else self.around.entered
@@ -73,10 +76,12 @@ class Loop(Level):
         self.tests: dict[int, Callable[[object], bool]] = {}
         """For a `while` loop: what to call with the outcome of its test, by the offset of each copy of that test."""
         self.is_savable = self.covered = self.around.covered or late
+        """`is_savable` holds for the loop as a whole, and `covered` only for its present iteration."""
         self.has_ended = False
         self.target: Entry | None = None
         """The checkpoint's entry for this loop, until it is restored."""
         self.restoration: Restoration | None = None
+        """The target's snapshot, checked against the baseline and ready to be written."""
 
         # What the iterations so far say about the next.
         self.began = self._iteration_began = monotonic()
@@ -108,12 +113,12 @@ class Loop(Level):
 
     @property
     def is_in_step(self) -> bool:
-        """A safe point at which to save comes at the end of the present step."""
+        """The loop can be saved and has none inside it, so the next chance to save is only one step away."""
         return self.is_savable and not (self.entered or self.most_entered)
 
     @property
     def patience(self) -> float:
-        """The seconds for which an iteration may be expected to end soon."""
+        """The seconds that a loop inside this one may run unsaved, before it becomes a late one."""
         return min(max(_PATIENCE_SECONDS, 2 * self.longest[0]), LONG_SECONDS)
 
     def awaited_step(self, step: int) -> int | None:
@@ -146,6 +151,8 @@ class Loop(Level):
 
 
 class LoopStack:
+    """The open loops of this process, and the count of steps over all of them."""
+
     def __init__(self, process: Process) -> None:
         self._process = process
         self.step = 0
@@ -198,6 +205,7 @@ class LoopStack:
         self.has_lost_loop = True
 
     def innermost_saved(self) -> Loop | None:
+        """Return the innermost loop that is being saved. A late loop would build on its snapshot."""
         return next((loop for loop in reversed(self.active) if loop.baseline), None)
 
     def chain(self) -> list[LoopSnapshot]:

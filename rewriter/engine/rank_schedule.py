@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from rewriter.distributed.rounds import Agreement, Outcome, Place
+from rewriter.distributed.rounds import Agreement, Outcome, Position
 from rewriter.engine.loops import Loop, LoopStack
 from rewriter.engine.schedule import Schedule
 from rewriter.engine.signals import Signals
@@ -27,8 +27,8 @@ class RankSchedule(Schedule):
     def __init__(self, process: Process, coordinator: Coordinator, loops: LoopStack, signals: Signals) -> None:
         super().__init__(process.settings.every)
         self._process, self._loops, self._signals = process, loops, signals
-        self._not_before: Place = []
-        """This rank will not save before this place, although the counts of its loops do not show it."""
+        self._not_before: Position = []
+        """This rank will not save before this position, although the counts of its loops do not show it."""
         self._agreed_at = 0.0
         self._rounds = coordinator.start_rounds(self)
 
@@ -51,7 +51,7 @@ class RankSchedule(Schedule):
         return self._is_chosen(ended=False) or (is_counted and super().is_due(step))
 
     def is_wanted_at_end(self, signals: Collection[int]) -> bool:
-        self._not_before = [*_place_of(self._loops.active, ended=True), math.inf]
+        self._not_before = [*_position_of(self._loops.active, ended=True), math.inf]
         return self._is_chosen(ended=True)
 
     def _is_chosen(self, ended: bool) -> bool:
@@ -59,7 +59,7 @@ class RankSchedule(Schedule):
         active = self._loops.active
         if not self._rounds.is_busy() or len(active) > self._rounds.depth or active[-1].baseline is None:
             return False
-        return self._rounds.reach(_place_of(active, ended))
+        return self._rounds.reach(_position_of(active, ended))
 
     def agree(self, signals: Collection[int], ended: bool) -> Agreement:
         self._agreed_at = monotonic()
@@ -68,11 +68,11 @@ class RankSchedule(Schedule):
     def conclude(self, agreed: Agreement, outcome: Outcome, step: int, pause: float, ended: bool) -> Outcome:
         """Only a rank that is about to stop waits to hear how the others fared."""
         self.restart(step, pause)
-        place = _place_of(self._loops.active, ended)
+        position = _position_of(self._loops.active, ended)
         if agreed.signals:
             seconds = max(_STOP_SECONDS, 3 * (monotonic() - self._agreed_at))
-            return self._rounds.report_and_wait(agreed, outcome, place, seconds)
-        self._rounds.report(agreed, outcome, place)
+            return self._rounds.report_and_wait(agreed, outcome, position, seconds)
+        self._rounds.report(agreed, outcome, position)
         if self._rounds.depth < math.inf:
             self._process.warn(
                 "ranks", "the ranks do not run the same iterations, so saves are made only in outer loops"
@@ -85,7 +85,7 @@ class RankSchedule(Schedule):
             is_needed = bool(self._steps) or self._rounds.is_busy()
             if self._rounds.depth > 1 and (is_needed or super().wants_parent(step, cost, seconds, steps)):
                 return True
-            self._not_before = [*_place_of(self._loops.active), math.inf]
+            self._not_before = [*_position_of(self._loops.active), math.inf]
             return False
 
     def wants_end(self, cost: float, seconds: float) -> bool:
@@ -93,23 +93,23 @@ class RankSchedule(Schedule):
 
     # `Rounds` calls these on the connection's thread, while the script runs on.
 
-    def answer(self) -> tuple[Place, list[int]]:
+    def answer(self) -> tuple[Position, list[int]]:
         self.next_step = 0  # First make the script look at its next safe point, and only then see which that is.
         return max(self._passed(), self._not_before), list(self._signals.pending)
 
-    def _passed(self) -> Place:
-        """Return a place behind all safe points that this rank cannot save at. If the script moves, it errs late."""
+    def _passed(self) -> Position:
+        """Return a position past all safe points that this rank cannot save at. If the script moves, it errs late."""
         loops = list(self._loops.active)
         able = [loop for loop in loops if loop.parent.covered]
         if able != loops:
-            return [*_place_of(able), math.inf]
-        return [*_place_of(loops), (loops[-1] if loops else self._loops.top).entered, -1]
+            return [*_position_of(able), math.inf]
+        return [*_position_of(loops), (loops[-1] if loops else self._loops.top).entered, -1]
 
     def hear(self, signals: set[int]) -> None:
         if signal.SIGTERM in signals and self._loops.active:
             self._signals.stopped = True
 
 
-def _place_of(loops: Sequence[Loop], ended: bool = False) -> Place:
-    place: Place = [number for loop in loops for number in (loop.entry.mark["ordinal"], loop.count)]
-    return [*place[:-1], math.inf] if ended else place
+def _position_of(loops: Sequence[Loop], ended: bool = False) -> Position:
+    position: Position = [number for loop in loops for number in (loop.entry.mark["ordinal"], loop.count)]
+    return [*position[:-1], math.inf] if ended else position

@@ -40,7 +40,7 @@ Replay = Callable[[int], None]
 
 
 def choose_run(selector: RunSelector) -> None:
-    """Rank 0 does both while the others wait to hear of the run, so none has begun its set-up."""
+    """Choose the run, and roll its files back. Rank 0 does both while the others wait, before any rank's set-up."""
     process, passed_over = selector.process, None
     if process.rank == 0:
         if process.settings.outputs:
@@ -56,6 +56,8 @@ def choose_run(selector: RunSelector) -> None:
 
 
 class Resumer:
+    """Meets each loop that the script enters. It takes every baseline, also in a new run, since a resume checks it."""
+
     def __init__(self, process: Process, selector: RunSelector, loops: LoopStack) -> None:
         """Lay out the chosen checkpoint's chain, for the script's loops to meet."""
         self._process, self._selector, self._loops = process, selector, loops
@@ -79,7 +81,7 @@ class Resumer:
         change = self._selector.end_set_up()
         environment.follow(self._process)
         if self._selector.checkpoint:
-            self._agree(change)
+            self._go_on_unless(change)
 
     # 4. Match.
 
@@ -104,13 +106,13 @@ class Resumer:
             for module in identity.edited(self._selector.run.record)[:1]:
                 objection = f"the code of {module} changed, and with it the numbers that `random` gives"
         debug.log(f"the checkpoint has {loop}" + (f", but {objection}" if objection else ""))
-        if self._agree(None if self._selector.forced else objection):
+        if self._go_on_unless(None if self._selector.forced else objection):
             loop.target = saved
 
     def check_reached(self, loop: Loop) -> None:
         """An iteration is over, so the script should have come to all that the checkpoint has inside it."""
         if loop.pending and loop.awaited_step(self._loops.step) is None:
-            self._agree("the script did not come back to a loop that the checkpoint has")
+            self._go_on_unless("the script did not come back to a loop that the checkpoint has")
 
     # 5. Check.
 
@@ -150,7 +152,7 @@ class Resumer:
                     self._process.say(f"the contents of `{node.path()}` changed; going on with the new ones")
         except Inexact as error:
             objection = str(error)
-        if not self._agree(objection):
+        if not self._go_on_unless(objection):
             loop.target = None
             return
         if restoration and forced and (edited := list(dict.fromkeys(map(_without_secrets, restoration.overridden())))):
@@ -200,14 +202,17 @@ class Resumer:
         coordinator = self._selector.coordinator
         return coordinator.any_objection(own) if coordinator else own
 
-    def _agree(self, objection: str | None) -> bool:
-        """Go on with the resume unless some rank objects. Running on from an exact state is always right."""
+    def _go_on_unless(self, objection: str | None) -> bool:
+        """Give up the rest of the checkpoint if any rank has an objection. Return whether the resume goes on."""
         if (objection := self._any_objection(objection)) is not None:
             self.give_up(objection)
         return objection is None
 
     def give_up(self, reason: str) -> None:
-        """Drop the rest of the checkpoint. If none of it has been restored, leave its run as it is for a new one."""
+        """Drop the rest of the checkpoint, since running on from an exact state is always right.
+
+        If none of it has been restored, its run is left as it is, and a new one begins.
+        """
         debug.log(f"the rest of the checkpoint is dropped: {reason}")
         self._loops.drop_pending()
         if self._restored:

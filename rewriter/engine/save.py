@@ -33,7 +33,10 @@ _MOST_POSTPONED = 200
 
 
 class Saver:
-    """A `place` is what a loop's driver needs to go on from a snapshot: JSON, or a function that returns it."""
+    """Takes the snapshots of a session's loops, and has them written. The loops' drivers call it.
+
+    A `place` is what a loop's driver needs to go on from a snapshot: JSON, or a function that returns it.
+    """
 
     def __init__(self, process: Process, selector: RunSelector, loops: LoopStack, signals: Signals) -> None:
         self._process, self._selector, self._loops, self._signals = process, selector, loops, signals
@@ -47,7 +50,7 @@ class Saver:
     # 1. Is it due?
 
     def may_save(self) -> bool:
-        """Not while the checkpoint on disk is further than the script, nor after a handler may have stopped it."""
+        """Not while a resume has yet to reach its checkpoint, nor after the script's own signal handler has run."""
         return not self._loops.is_catching_up() and monotonic() >= self._signals.distrusted_until
 
     def at_safe_point(self, loop: Loop, place: Any) -> None:
@@ -96,6 +99,7 @@ class Saver:
         return 0.0 if holder.pending else monotonic() + holder.patience
 
     def wants_late_loop(self) -> bool:
+        """Tell whether to enter a late loop at this step. A resume does so just where its checkpoint did."""
         holder, step = self._loops.innermost_saved(), self._loops.step
         return holder is not None and (holder.awaited_step(step) == step or self.may_save())
 
@@ -134,6 +138,7 @@ class Saver:
             self.schedule.request()
 
     def _go_on_without(self, rank: int, loop: Loop) -> None:
+        """A rank has ended, so no checkpoint can be whole. Skip the save, but do not hold back a signal."""
         self.schedule.restart(self._loops.step)
         if self._signals.pending:
             self._signals.deliver(loop.frame)

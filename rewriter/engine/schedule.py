@@ -17,11 +17,13 @@ MOST_FOR_PARENTS = 0.003
 """Shares of the run's time."""
 
 _GRACE_SECONDS = 0.04
+"""So much may go to baselines and parents beyond their share, which is next to nothing at a run's start."""
 _FIRST_PARENTS = 8
 """A process knows little of its epochs at first, so it prepares for saves inside this many, whatever they cost."""
 LONG_SECONDS = 10.0
 """A scheduler kills about 30 s after its SIGTERM, so a longer iteration had better have a safe point inside."""
 FEW_SECONDS = 5.0
+"""Work that takes less than this may as well be done again by a resume."""
 
 
 class Schedule:
@@ -39,7 +41,7 @@ class Schedule:
         self._requested = False
         self._due_step, self._due_time = sys.maxsize, math.inf
         self.watched = False
-        """Someone wants to hear of every step."""
+        """Some observer overrides `stepped`, so each step leaves the fast path."""
         self.next_step, self.next_time = sys.maxsize, math.inf
 
     def restart(self, step: int, pause: float = 0.0) -> None:
@@ -78,6 +80,7 @@ class Schedule:
         self._spent += seconds
 
     def affords(self, cost: float) -> bool:
+        """Tell whether `spend` has left room for a snapshot of so many seconds."""
         return self._spent + cost <= _GRACE_SECONDS + MOST_FOR_PARENTS * (monotonic() - self._began)
 
     def wants_parent(self, step: int, cost: float, seconds: float, steps: int) -> bool:

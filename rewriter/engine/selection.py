@@ -29,6 +29,7 @@ class RunSelector:
     """Rank 0 compares this start with the unfinished runs, and takes the one that it continues, or makes a new one."""
 
     run: Run
+    """Not set until `choose` has found or made it, or `share` has brought it from rank 0."""
 
     def __init__(self, process: Process, launch: Launch, coordinator: Coordinator | None) -> None:
         self.process, self.launch = process, launch
@@ -38,17 +39,21 @@ class RunSelector:
         self.folder = location.open_home(process.root, process.settings)
         self.checkpoint: Checkpoint | None = None
         self.snapshots: list[LoopSnapshot] = []
+        """The usable part of this rank's chain in the checkpoint, until the `Resumer` takes it over."""
         self.forced = False
         self.saves = True
         """False for a script that has no wrapped loop."""
         self.seed = new_seed(process)
         self._passed_over = os.environ.pop(_PASSED_OVER, "").split()
+        """The runs that this process tried, and left, before it started itself again."""
         self._has_other_candidates = False
         self._needs_held = False
         """Whether a locked run that is being waited for is this job's own, so that no other will do."""
         self._waits = True
+        """False once the wait for a locked run has been given up."""
         self._recorded: dict[str, Any] = {}
         self._recorded_later: dict[str, Any] = {}
+        """Fields that go into the run's record only with its next checkpoint."""
         process.on_close(self._release)
 
     def _release(self) -> None:
@@ -249,6 +254,7 @@ class RunSelector:
             self._create(resumed_from=path, home=store.users_home(source).name if local else None)
 
     def _is_as_started(self, run: Run) -> bool:
+        """Tell whether the run was started with this command and these variables. Its code may differ."""
         return not (self.identity.other_command(run.record) or self.identity.changed_variable(run.record))
 
     def _create(self, **origin: str | None) -> None:
@@ -327,6 +333,7 @@ class RunSelector:
                 messages.say(f"the edits to {messages.some(edited, 3)} cannot have changed the steps so far")
 
     def _remedy(self, run: Run, change: str = "") -> str:
+        """Return what the user must give for the run to go on in spite of the change."""
         if (isinstance(change, Change) and change.cause == "ranks") or not self.identity.has_same_ranks(run.record):
             return f"{run.record.get('ranks')} ranks"
         remedy = f"DETRAIN_RESUME={_short(run.folder)}"  # `force` would pick the new run, once that is further.

@@ -24,6 +24,8 @@ from rewriter.store import Run, location
 
 
 class Session:
+    """Made when a run is opened. The inserted calls find it as `Current.process.session`."""
+
     def __init__(self, process: Process, selector: RunSelector) -> None:
         """`selector` has chosen the run."""
         self.process, self.selector = process, selector

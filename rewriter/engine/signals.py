@@ -40,6 +40,8 @@ class _Session(Protocol):
 
 
 class Signals:
+    """Stands between the system and the script's handlers, which are `_theirs`."""
+
     def __init__(self, process: Process, session: _Session) -> None:
         self._process, self._session = process, session
         self._set = signal.signal
@@ -52,7 +54,7 @@ class Signals:
         self.stopped = False
         """SIGTERM or Ctrl-C came while training, so the run is not finished however the script ends."""
         self.noticed = False
-        """A held signal came during the present outermost loop, which may have been cut short by it."""
+        """A signal other than Ctrl-C came during the present outermost loop, which it may have cut short."""
         self.has_reached_script = False
         """A signal to stop was passed on to the script, whose course is from then on not that of an unbroken run."""
         self.distrusted_until = 0.0

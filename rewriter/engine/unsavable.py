@@ -21,6 +21,8 @@ ITERATOR = "@iterator"
 
 
 class Reviewer:
+    """Goes through what each snapshot left out, and remembers what it has warned of."""
+
     def __init__(self, process: Process, loops: LoopStack) -> None:
         self._process, self._loops = process, loops
         self._reviewed: set[object] = set()
@@ -103,7 +105,10 @@ def sources(handlers: HandlerRegistry, iterator: Any) -> dict[int, Any]:
 
 
 def evidence(handlers: HandlerRegistry, loop: Loop) -> str:
-    """Digest what the loop last took from a source that we cannot see into: its own word, or a generator's text."""
+    """Digest the last item of a loop whose iterator cannot be saved, so that a replay can be checked against it.
+
+    A type handler may know that item. For a generator, the strings in its variables stand for it.
+    """
     iterators = driven(handlers, loop).values()
     generators = [obj for obj in iterators if type(obj) is types.GeneratorType]
     texts = [part for obj in generators for part in _parts(handlers, obj).values() if type(part) in (str, bytes)]

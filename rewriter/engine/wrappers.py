@@ -68,8 +68,8 @@ def fit(method: T) -> T:
     session = _session_for(frame)
     if session is None:
         return method
-    for driver in session.process.trainers:
-        if (driven := driver(method)) is not None:
+    for find in session.process.trainers:
+        if (driven := find(method)) is not None:
             return driven  # type: ignore[return-value]
     code = getattr(method, "__code__", None)
     if not session.active and not (code and session.process.project.owns(code.co_filename)):
@@ -118,7 +118,10 @@ def _is_fetching(frame: FrameType) -> bool:
 
 
 def _needs_only_counting(session: Session, frame: FrameType) -> bool:
-    """Inside an iteration that has no snapshot nothing can be saved, and tiny epochs should cost next to nothing."""
+    """Tell whether an inner loop can do without a driver, so that tiny epochs cost next to nothing.
+
+    That is so in an iteration that has no snapshot, where it cannot be saved, unless something else needs the loop.
+    """
     outer, process = session.active[-1], session.process
     return not (
         outer.covered
@@ -153,7 +156,10 @@ def _count(session: Session, frame: FrameType, iterable: Any) -> Iterator[Any]:
 
 
 def _iterate(session: Session, frame: FrameType, iterable: Any, late: bool = False) -> Iterator[Any]:
-    """With `late`, `iterable` is the iterator of a loop that has run unsaved so far."""
+    """Be the iterator of the script's `for` statement. Each time that it asks for an item is a safe point.
+
+    With `late`, `iterable` is the iterator of a loop that has run unsaved so far.
+    """
     extent = None if late else _extent(iterable)
     iterator = iterable if late else iter(iterable)
     # The baseline is taken with the first item in hand. By then a sampler has drawn its order and a generator has
@@ -175,13 +181,13 @@ def _iterate(session: Session, frame: FrameType, iterable: Any, late: bool = Fal
 
     try:
         if exits.jump_out(driver, replay):
-            yield held.pop()
+            yield held.pop()  # The jump is made from the first line of the body, before that runs.
             driver.end()
             return
         is_longer = _may_be_longer(driver, extent)
         if not driver.restore(replay, fetch if is_longer else None, is_longer=is_longer):
             return
-        if driver.saved is None or is_longer or fetch():
+        if driver.saved is None or is_longer or fetch():  # After a restore, the item in hand is an old one.
             step = driver.step
             yield held.pop()  # The first batch must not stay alive for the whole loop.
             step()
@@ -191,12 +197,12 @@ def _iterate(session: Session, frame: FrameType, iterable: Any, late: bool = Fal
                     break
                 yield item
                 step()
-            else:
+            else:  # It has run unsaved for too long, so the rest becomes a late loop.
                 driver.end()
                 yield from _iterate(session, frame, iterator, late=True)
                 return
         driver.end()
-    except GeneratorExit:
+    except GeneratorExit:  # The body was left by `break`, `return` or an exception.
         session.left_by_error = not ending.is_leaving(frame)
         is_leaving_later = not session.left_by_error and driver.loop.baseline is not None and exits.after_break(driver)
         raise
@@ -215,6 +221,7 @@ def _may_be_longer(driver: StatementDriver, extent: str | None) -> bool:
 
 
 def _may_go_on(driver: StatementDriver) -> bool:
+    """Tell whether the user has forced the resume of a loop that had run to its end, perhaps to make it longer."""
     return driver.forced and driver.had_ended and not driver.had_exited
 
 

@@ -22,7 +22,8 @@ from rewriter.state.context import GlobalState, StateContext
 from rewriter.state.handler import IGNORED, Parts, TypeHandler
 from rewriter.workspace.settings import Settings
 
-Driver = Callable[[Any], "Callable[..., Any] | None"]
+TrainerFinder = Callable[[Any], "Callable[..., Any] | None"]
+"""Given a method such as `model.fit`, it returns what to call instead, or None if the method is another library's."""
 
 
 class Refused(TypeHandler):
@@ -55,7 +56,7 @@ class Process:
         self.handlers.register_plain(StandIn)
         self.library_objects: dict[str, Any] = {}
         """Objects that a library keeps globally, by name. They are saved like the script's variables."""
-        self.trainers: list[Driver] = []
+        self.trainers: list[TrainerFinder] = []
         self.tracing: list[Callable[[], bool]] = []
         """Each tells whether a library is tracing the script's code into a graph, where our calls must do nothing."""
         self.observers: list[Observer] = []

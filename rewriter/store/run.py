@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 
 class Run:
-    """One folder under `CKPT_DIR/runs`. `record` is the runtime's; change it only through `update`."""
+    """One folder under `CKPT_DIR/runs`. The engine decides what `record` holds; change it only through `update`."""
 
     def __init__(self, folder: Path, record: dict[str, Any], created: float, refusal: str | None = None) -> None:
         self.folder = folder

@@ -26,7 +26,10 @@ _WORTH_KEEPING = 0.25
 
 
 class Save:
-    """Fills in `part.snapshots`. It may refer to the data of `earlier` ones, which this process wrote or checked."""
+    """Writes a part's data files and then its manifest, and fills in `part.snapshots` with where the data went.
+
+    Bytes that the `earlier` snapshots hold are referred to, and not written again. This process wrote or checked those.
+    """
 
     def __init__(self, folder: Path, part: Part, earlier: Iterable[StoredSnapshot], peers: replicas.Peers) -> None:
         self._peers = peers
@@ -93,6 +96,7 @@ class Save:
         return all(disk.size_of(self._folder / name) == file.size for name, file in snapshot.files.items())
 
     def _learn(self, snapshot: StoredSnapshot, *, needed: bool) -> None:
+        """Note where a stored snapshot's bytes lie. `needed` says that this checkpoint keeps its files in any case."""
         self._files.update(snapshot.files)
         self._known.update((extent.digest, extent) for extent in snapshot.extents())
         if needed:
@@ -120,6 +124,7 @@ class Save:
         return self._digests[key]
 
     def _meet_ranks(self, contents: list[tuple[LoopSnapshot, Tensor]]) -> None:
+        """Rank 0 lists the tensors that it is about to write, and the others read that list. See `replicas`."""
         large = [(snapshot, tensor) for snapshot, tensor in contents if tensor.data.nbytes >= _SMALLEST_SHARED]
         digests = {self._digest(snapshot, tensor) for snapshot, tensor in large}
         size = sum(tensor.data.nbytes for _, tensor in large)

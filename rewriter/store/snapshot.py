@@ -1,4 +1,4 @@
-"""What the runtime hands to the store, and what the store remembers of where it put it."""
+"""What the engine hands to the store, and what the store remembers of where it put it."""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -57,11 +57,11 @@ class Tensor:
 
 @dataclass
 class LoopSnapshot:
-    """The state of one loop level. The same snapshot may be the parent in many checkpoints, and is written once."""
+    """What one loop had changed at one safe point. It may be the parent in many checkpoints, and is written once."""
 
     id: str
     meta: dict[str, Any]
     objects: bytes
     tensors: list[Tensor]
-    # Set by the store once the snapshot is durable. From then on the tensors' memory is the runtime's to reuse.
+    # Set by the store once the snapshot is durable. From then on the tensors' memory is the engine's to reuse.
     stored: StoredSnapshot | None = field(default=None, init=False, repr=False, compare=False)

@@ -133,6 +133,7 @@ class Writer:
             self._undiscarded = None
 
     def _work(self, job: _Job) -> None:
+        """This is the background thread: write and commit the part, upload it if there is a bucket, and prune."""
         part = job.part
         try:
             with self._reporting():
