@@ -91,10 +91,14 @@ def test_a_resume_finds_the_recipes_of_a_library_that_was_imported_inside_the_lo
     assert_resumes(tmp_path, script, [2, 4], how="term", flags=flags, PYTHONPATH=path_with(LIBRARY, installed))
 
 
-def test_the_guides_trainer_saves_a_librarys_own_loop(tmp_path):
+FITS = "import library, report\nmodel = library.Model()\nmodel.fit(epochs=6)\nreport.result(model.weight)\n"
+
+
+def guides_trainer(site):
+    """Offer the guide's adapter as `driver`, with a library for it."""
     page = (ROOT / "docs" / "plugins.md").read_text(encoding="utf-8")
     adapter = re.search(r"## Drive a library's own loop.*?```python\n(.*?)```", page, re.DOTALL)[1]
-    site = offer(tmp_path / "site", "driver", f"import library\n{adapter}", library="library")
+    offer(site, "driver", f"import library\n{adapter}", library="library")
     library = """
         import random, report
         class Model:
@@ -107,8 +111,26 @@ def test_the_guides_trainer_saves_a_librarys_own_loop(tmp_path):
                     self.run_epoch(epoch)
     """
     (site / "library.py").write_text(textwrap.dedent(library))
-    script = "import library, report\nmodel = library.Model()\nmodel.fit(epochs=6)\nreport.result(model.weight)\n"
-    assert_resumes(tmp_path, script, [3], how="term", flags=("--loop", "train.py:3"), PYTHONPATH=path_with(site))
+    return site
+
+
+def test_the_guides_trainer_saves_a_librarys_own_loop(tmp_path):
+    site = guides_trainer(tmp_path / "site")
+    assert_resumes(tmp_path, FITS, [3], how="term", flags=("--loop", "train.py:3"), PYTHONPATH=path_with(site))
+
+
+def test_a_trainer_that_forgets_to_restore_stops_and_keeps_the_checkpoint(tmp_path):
+    site = guides_trainer(tmp_path / "site")
+    options = {"every": 1, "PYTHONPATH": path_with(site), "PYTHONDONTWRITEBYTECODE": "1"}
+    folder = project(tmp_path / "project", FITS, "--loop", "train.py:3")
+    steps = reference(folder, **options).steps
+    train(folder, stop_at=steps[2], how="term", **options)
+    adapter = (site / "driver.py").read_text()
+    (site / "driver.py").write_text(adapter.replace("loop.restore()", "True"))
+    faulty = train(folder, **options)
+    assert faulty.status == 2 and "without calling `restore`" in faulty.stderr, faulty.stderr
+    (site / "driver.py").write_text(adapter)
+    assert train(folder, **options).steps == steps[3:]
 
 
 def test_a_plug_in_waits_for_its_library_and_seeds_spawned_children(tmp_path, installed):

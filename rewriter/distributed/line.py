@@ -18,7 +18,7 @@ from rewriter.distributed.rank_info import RankInfo, is_loopback
 from rewriter.errors import DetrainError
 from rewriter.identity.run import digest
 from rewriter.store import location
-from rewriter.store.locks import host
+from rewriter.workspace.computer import host
 from rewriter.workspace.project import prepare_checkpoint_folder
 
 Values = list[Any]

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from rewriter import debug
 from rewriter.errors import DetrainError
 from rewriter.patching.patcher import Patcher
-from rewriter.store.locks import host
+from rewriter.workspace.computer import host
 
 TAKEN = "_DETRAIN_SEAT_TAKEN"
 """A program that a rank starts inherits the launcher's variables, but is not that rank."""

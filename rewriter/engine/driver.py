@@ -18,7 +18,7 @@ from time import monotonic
 from types import FrameType
 from typing import Any
 
-from rewriter import debug
+from rewriter import debug, messages
 from rewriter.engine.loops import Loop
 from rewriter.engine.resume import Replay
 from rewriter.engine.session import Session
@@ -74,6 +74,7 @@ class LoopDriver:
         """The place that `restore` goes back to: `{}` if none was given, and None if this is no resume."""
         if meta:
             self.saved = {} if meta["place"] is None else meta["place"]
+        self._awaits_restore = self.saved is not None
         self.had_ended = bool(meta.get("ended") or meta.get("exit")) or self.saved == _BROKEN
         """The saved loop was over."""
         self.forced = session.forced
@@ -135,6 +136,7 @@ class LoopDriver:
 
     def _write_state(self, replay: Replay | None = None, is_longer: bool = False) -> None:
         session, loop = self._session, self._loop
+        self._awaits_restore = False
         if session.resumer.restore(loop, replay, is_longer):
             session.schedule.restart(session.step)
             if session.stop_requested:
@@ -173,7 +175,15 @@ class LoopDriver:
         self._saver.before_iteration(loop, place)
         loop.begin_iteration(loops.step)
 
+    def _require_restore(self) -> None:
+        """Keep a loop that has begun again from zero from saving over the checkpoint."""
+        if self._awaits_restore:
+            raise messages.stop(
+                "an adapter ran a resumed loop without calling `restore`; mend or uninstall its plug-in"
+            )
+
     def _safe_point(self, place: Any, is_step: bool) -> None:
+        self._require_restore()
         if is_step and self._saver.schedule.watched:
             for observer in self._session.process.observers:
                 observer.stepped(self._loop)
@@ -181,6 +191,7 @@ class LoopDriver:
 
     def end(self, place: Any = None, *, count_iteration: bool = False) -> None:
         """The loop ran to its end. Use `count_iteration` if its last iteration had no `step`, and should count."""
+        self._require_restore()
         loop = self._loop
         if count_iteration:
             self._count_last_iteration()

@@ -20,7 +20,7 @@ from rewriter.patching.patcher import Patcher
 from rewriter.process import Process
 from rewriter.script.relaunch import Launch
 from rewriter.store import location
-from rewriter.store.locks import host
+from rewriter.workspace.computer import host
 
 if TYPE_CHECKING:
     from rewriter.distributed.coordinator import Coordinator

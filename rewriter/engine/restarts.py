@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from rewriter import messages, store
 from rewriter.errors import DetrainError
 from rewriter.store import locks
-from rewriter.store.locks import host
+from rewriter.workspace.computer import host
 
 T = TypeVar("T")
 

@@ -15,6 +15,7 @@ from __future__ import annotations
 
 import random
 from collections.abc import Callable
+from itertools import starmap
 from typing import NoReturn
 
 import xxhash
@@ -155,7 +156,7 @@ class Resumer:
         if not self._go_on_unless(objection):
             loop.target = None
             return
-        if restoration and forced and (edited := list(dict.fromkeys(map(_without_secrets, restoration.overridden())))):
+        if restoration and forced and (edited := list(dict.fromkeys(starmap(_shown, restoration.overridden())))):
             self._process.say(f"the checkpoint overrides these edited values: {', '.join(edited)}")
         loop.restoration = restoration
 
@@ -233,8 +234,9 @@ class Resumer:
         raise messages.stop("the checkpoint did not fit; run the same command again to go on from an earlier state")
 
 
-def _without_secrets(assignment: str) -> str:
-    name, _, value = assignment.partition(" = ")
+def _shown(name: str, now: object) -> str:
+    """Return an edited value as an assignment, with secrets hidden."""
+    value = repr(now)
     is_secret = credentials.may_be_secret(name.replace("['", ".").removesuffix("']"), value.strip("'"))
     return f"{name} = {credentials.HIDDEN if is_secret else credentials.without_keys(value)}"
 

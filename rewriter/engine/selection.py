@@ -16,6 +16,7 @@ from rewriter.outputs import start as files
 from rewriter.process import Process
 from rewriter.script.relaunch import Launch
 from rewriter.store import Checkpoint, LoopSnapshot, Run, location, names, retention
+from rewriter.workspace.computer import usable_cores
 from rewriter.workspace.project import prepare_checkpoint_folder
 
 if TYPE_CHECKING:
@@ -314,8 +315,7 @@ class RunSelector:
 
     def apply_threads(self) -> None:
         """The number of compute threads changes the bits, and defaults to the cores at hand."""
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        default = os.environ.get(_THREADS[0], str(cores))
+        default = os.environ.get(_THREADS[0], str(usable_cores()))
         for name, now in {name: os.environ.get(name, default) for name in _THREADS}.items():
             if (first := self.process.remember(name, now)) != now:
                 self.process.patcher.setitem(os.environ, name, first)

@@ -30,7 +30,8 @@ from rewriter.process import Process
 from rewriter.process.observer import Observer
 from rewriter.script.project import read_bytes
 from rewriter.script.relocation import Places, Relocation, places
-from rewriter.store import Checkpoint, Damaged, Run, disk, locks, sealed
+from rewriter.store import Checkpoint, Damaged, Run, disk, sealed
+from rewriter.workspace import computer
 
 _PLACES, _DISK = "places", "disk"
 _MOST_TO_SEARCH = 1 << 20
@@ -92,7 +93,7 @@ def note_machine(journal: Journal, process: Process, run: Run) -> None:
         journal.notes.setdefault(name, value)
     with debug.suppress(OSError):
         script = os.stat(process.project.script)
-        here = [locks.host(), journal.root, script.st_mtime_ns, script.st_ctime_ns]
+        here = [computer.host(), journal.root, script.st_mtime_ns, script.st_ctime_ns]
         checkouts = [*(each for each in journal.notes.get(CHECKOUTS, ()) if each != here), here][-_MOST_CHECKOUTS:]
         journal.note(CHECKOUTS, checkouts) if journal.records else journal.notes.update({CHECKOUTS: checkouts})
 

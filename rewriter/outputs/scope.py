@@ -14,8 +14,8 @@ from rewriter.outputs.contents import is_under, status_of
 from rewriter.outputs.handles import inode
 from rewriter.script import stack
 from rewriter.script.project import Project
+from rewriter.store.names import RECORD_NAMES
 from rewriter.store.pruning import USERS_FOLDERS
-from rewriter.store.run import RECORD_NAMES
 
 _DOWNLOADERS = (
     "urllib.request requests huggingface_hub datasets gdown wget pooch kagglehub nltk.downloader sklearn.datasets "

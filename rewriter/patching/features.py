@@ -107,7 +107,7 @@ class Feature:
             self.undo.pop()()
         lost = f"{self.purpose} is off and " if self.purpose else ""
         if self.plugin:
-            cause = str(error).removesuffix(f"; {REMEDY}") if isinstance(error, Moved) else told(error)
+            cause = error.cause if isinstance(error, Moved) else told(error)
             fault, cause = f"the plug-in {self.plugin} does not fit {self.library}", f"{cause}; upgrade or uninstall it"
         else:
             cause = str(error) if isinstance(error, Moved) else f"{told(error)}; {REMEDY}"

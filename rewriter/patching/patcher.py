@@ -36,7 +36,7 @@ def require(owner: object, *names: str) -> None:
     for name in names:
         if not hasattr(owner, name):
             label = getattr(owner, "__name__", type(owner).__name__)
-            raise Moved(f"this release has no `{label}.{name}`; {REMEDY}")
+            raise Moved(f"this release has no `{label}.{name}`", REMEDY)
 
 
 def require_call(function: Callable[..., Any], *args: object, **kwargs: object) -> None:
@@ -44,7 +44,7 @@ def require_call(function: Callable[..., Any], *args: object, **kwargs: object) 
     try:
         inspect.signature(function).bind(*args, **kwargs)
     except TypeError:
-        raise Moved(f"`{function.__qualname__}` takes other arguments in this release; {REMEDY}") from None
+        raise Moved(f"`{function.__qualname__}` takes other arguments in this release", REMEDY) from None
 
 
 class Patcher:

@@ -9,6 +9,7 @@ from typing import Any
 import rewriter
 from rewriter import debug
 from rewriter.process.adapters import probes
+from rewriter.workspace.computer import usable_cores
 
 # The only variables whose values are ever recorded. Any other might be a secret.
 VARIABLES = (
@@ -25,14 +26,6 @@ _LIBRARIES = (
     "tensorflow", "tf_keras", "timm", "tokenizers", "torch", "torchaudio", "torchvision", "transformers", "triton",
 )  # fmt: skip
 _WITH_DEVICES = ("torch", "tensorflow", "jax")
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def host() -> str:
-    return os.uname().nodename if hasattr(os, "uname") else os.environ.get("COMPUTERNAME", "")
 
 
 def versions() -> dict[str, str]:

@@ -16,6 +16,7 @@ from rewriter.process import Process
 from rewriter.process.observer import LoopView, Observer
 from rewriter.record import events, git, machine, sources
 from rewriter.store import Checkpoint, Run, users_home
+from rewriter.workspace import computer
 
 
 class Recorder(Observer):
@@ -62,7 +63,7 @@ class Recorder(Observer):
                 "version": events.VERSION,
                 "command": credentials.to_show([sys.executable, *arguments], environment),
                 "folder": folder,
-                "host": machine.host(),
+                "host": computer.host(),
                 "seed": run.record.get("seed"),
                 "ranks": self.process.ranks,
                 "comment": self.process.settings.comment,

@@ -133,8 +133,11 @@ class Finder:
         return fact
 
     def _signs(self) -> Iterable[tuple[Scope, Event, Sign]]:
+        named = {node for _, node in self._named}
         for scope, body in self._graph.bodies.items():
-            yield from ((scope, event, sign) for event, sign in body.signs)
+            for event, sign in body.signs:
+                if not (sign.lacks_adapter and event.node in named):
+                    yield scope, event, sign
         for scope, node in self._named:
             for event in scope.events:
                 if event.node is node:

@@ -8,7 +8,6 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import mmap
-import os
 import sys
 import threading
 import weakref
@@ -18,6 +17,7 @@ from typing import Any
 
 from rewriter import debug
 from rewriter.state.handler import Memory
+from rewriter.workspace.computer import usable_cores
 
 Piece = tuple[int, int, int]
 """A target's address, a source's, and a size."""
@@ -42,8 +42,7 @@ class CopyThreads:
     def __init__(self, work: Callable[..., object], jobs: list[Any], size: int) -> None:
         self._work, self._jobs = work, jobs
         self._errors: list[Exception] = []
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        count = min(_MOST_THREADS, cores, len(jobs), size // _BYTES_PER_THREAD)
+        count = min(_MOST_THREADS, usable_cores(), len(jobs), size // _BYTES_PER_THREAD)
         self._threads = [threading.Thread(target=self._run, name="detrain-copy") for _ in range(count - 1)]
         self._interval = sys.getswitchinterval()
         if self._threads:

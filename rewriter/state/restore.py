@@ -93,15 +93,15 @@ class Restoration:
         earlier = self._context.project.relocation.backward(node.get()) if node.fingerprint else ()
         return digest in map(fingerprints.digest_of, earlier)
 
-    def overridden(self) -> Iterator[str]:
-        """Name the values that set-up now gives otherwise than it first did, and that the snapshot replaces."""
+    def overridden(self) -> Iterator[tuple[str, object]]:
+        """Yield the name and value of each thing that set-up now gives otherwise, and that the snapshot replaces."""
         for number, node in self._nodes.items():
             record = self._records[number]
             for key, was in record.get("was", {}).items():
                 now = node.parts.get(key, was)
                 if type(now) is not Node and now != was and not (isinstance(now, float) and now > 1e9):  # A clock.
                     name = key if node.is_scope() else f"{node.path()}{step_to(node, key)}"
-                    yield f"{name} = {now!r}"
+                    yield name, now
 
     def apply(self, move_iterator: Callable[[], None] | None = None, skipped: Collection[int] = ()) -> None:
         """Write everything but the objects whose ids are `skipped`, which also stay in the roots.

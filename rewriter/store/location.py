@@ -75,7 +75,7 @@ def bucket_of(text: str) -> str | None:
         return None
     if match := _RUN_URL.fullmatch(url):
         return match[1]
-    raise DetrainError(f"{url} is neither a run nor a checkpoint; `detrain-rewrite checkpoints list` shows them")
+    raise DetrainError(f"{url} is neither a run nor a checkpoint", "`detrain-rewrite checkpoints list` shows them")
 
 
 def in_spool(text: str) -> str:
@@ -134,7 +134,9 @@ def _attach(url: str, root: Path, settings: Settings, view: Path | None = None) 
             prepare_checkpoint_folder(folder.parent.parent)
         disk.make_folder(folder)
     except OSError as error:
-        raise DetrainError(f"cannot write to {folder}: {error.strerror}; set DETRAIN_SPOOL to a local folder") from None
+        raise DetrainError(
+            f"cannot write to {folder}: {error.strerror}", "set DETRAIN_SPOOL to a local folder"
+        ) from None
     debug.log(f"{folder} stands for {url}")
     _spools[folder] = spool
     return spool

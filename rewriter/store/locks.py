@@ -12,6 +12,7 @@ from pathlib import Path
 
 from rewriter import debug
 from rewriter.store import disk
+from rewriter.workspace.computer import host
 
 LOCK_NAME = re.compile(r"rank(\d+)\.lock")
 _BUSY = (errno.EACCES, errno.EAGAIN, errno.EDEADLK)
@@ -91,10 +92,6 @@ def ranks_seen(folder: Path) -> list[int]:
     except OSError:
         debug.swallowed()
         return []
-
-
-def host() -> str:
-    return os.uname().nodename if hasattr(os, "uname") else os.environ.get("COMPUTERNAME", "host")
 
 
 def _key(folder: Path, rank: int) -> tuple[int, Path]:

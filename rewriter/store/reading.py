@@ -12,6 +12,7 @@ import xxhash
 from rewriter import debug
 from rewriter.store.problems import Damaged, read_failure
 from rewriter.store.snapshot import DataFile, Extent, StoredSnapshot
+from rewriter.workspace.computer import usable_cores
 
 Progress = Callable[[int, int], None]
 
@@ -41,7 +42,7 @@ class MappedFiles:
         """Raise `Damaged` unless every checksum holds. `progress(done, total)` is called on this thread, in bytes."""
         todo = sorted(self._extents, reverse=True)
         total = sum(extent.size for extent in todo)
-        count = max(1, min(total // _BYTES_PER_THREAD, _cores(), _MOST_THREADS))
+        count = max(1, min(total // _BYTES_PER_THREAD, usable_cores(), _MOST_THREADS))
         done = [0] * count
         unproven = set(todo)
 
@@ -92,7 +93,3 @@ def _map(path: Path, expected: DataFile) -> memoryview:
         if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
             raise  # Our trouble and not the file's: it must not be set aside for this.
         raise read_failure(path, error) from error
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -16,11 +16,11 @@ from rewriter import debug
 from rewriter.errors import DetrainError
 from rewriter.store import disk, location, locks, names, retention, sealed
 from rewriter.store.manifests import Group, Survey, read_part, survey
-from rewriter.store.names import RECORD_NAMES as RECORD_NAMES
-from rewriter.store.names import RUNS
+from rewriter.store.names import RECORD_NAMES, RUNS
 from rewriter.store.problems import Damaged, NewerFormat, Unreadable, Untrusted, read_failure
 from rewriter.store.reading import MappedFiles, Progress
 from rewriter.store.snapshot import LoopSnapshot, StoredSnapshot, Tensor
+from rewriter.workspace import computer
 
 if TYPE_CHECKING:
     from rewriter.store.bucket.mirror import Mirror
@@ -315,7 +315,7 @@ def create_run(ckpt_dir: Path, record: dict[str, Any]) -> Run:
 def plan_run(ckpt_dir: Path, record: dict[str, Any], *, suffix: str | None = None) -> Run:
     """Return a run that is not on disk yet, for when `create_run` failed. Each save tries to create it."""
     now = time.time()
-    host = re.sub(r"[^A-Za-z0-9_-]", "_", locks.host().partition(".")[0])[:40] or "host"
+    host = re.sub(r"[^A-Za-z0-9_-]", "_", computer.host().partition(".")[0])[:40] or "host"
     name = f"{time.strftime('%Y%m%d-%H%M%S', time.localtime(now))}-{host}"
     name += f"-{disk.token()}" if suffix is None else suffix
     return Run(Path(os.path.abspath(ckpt_dir), RUNS, name), dict(record), now)

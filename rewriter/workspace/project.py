@@ -33,14 +33,17 @@ def parse_url(text: str) -> str | None:
     # No error repeats the URL, since it may hold a credential.
     if scheme not in _SCHEMES:
         raise DetrainError(
-            f"checkpoints cannot be kept at a {scheme}:// URL; use s3://, gs://, az:// or a folder's path"
+            f"checkpoints cannot be kept at a {scheme}:// URL", "use s3://, gs://, az:// or a folder's path"
         )
     if (
         not parts
         or not re.fullmatch(r"[\w.-]+", parts[0])
         or any(re.search(r"[?#\x00-\x1f]|^\.\.?$", p) for p in parts)
     ):
-        raise DetrainError(f"write a bucket's URL as {scheme}://BUCKET/PREFIX, and give credentials by its variables")
+        raise DetrainError(
+            "the bucket's URL is malformed",
+            f"write it as {scheme}://BUCKET/PREFIX, and give credentials by its variables",
+        )
     return f"{scheme}://{'/'.join(parts)}"
 
 
@@ -49,7 +52,7 @@ def bucket_url() -> str | None:
     try:
         return parse_url(os.environ.get("CKPT_DIR", ""))
     except DetrainError as error:
-        raise DetrainError(f"CKPT_DIR: {error}") from None
+        raise DetrainError(f"CKPT_DIR: {error.cause}", error.remedy) from None
 
 
 def named_folder() -> Path | None:

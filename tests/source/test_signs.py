@@ -426,3 +426,17 @@ def test_a_line_number_names_the_same_loop_after_instrumenting(tmp_path):
     once = script.read_text()
     assert "loop_exit" in once and "for x in c()" in once
     assert main(command) == 0 and script.read_text() == once
+
+
+@pytest.mark.parametrize(
+    ("source", "is_wrapped"),
+    [
+        ("import kiln\nkiln.Trainer().fit(3)\n", True),
+        ("from lightning.pytorch.cli import LightningCLI\nLightningCLI()\n", False),
+    ],
+)
+def test_naming_a_call_overrides_only_the_lack_of_an_adapter(tmp_path, source, is_wrapped):
+    script = tmp_path / "train.py"
+    script.write_text(source)
+    main(["instrument", str(script), "--loop", f"{script}:2"])
+    assert ("_detrain.fit(" in script.read_text()) == is_wrapped

@@ -107,7 +107,7 @@ def test_what_did_not_change_stays_as_set_up_made_it(process):
     saved = difference(process, {"args": {"epochs": 3, "lr": 1.0}}, lambda world: world["args"].update(lr=0.5))
     second = {"args": {"epochs": 9, "lr": 2.0}}
     restoration = Restoration(Baseline(process.state, second), saved.objects, saved.tensors)
-    assert list(restoration.overridden()) == ["args['lr'] = 2.0"]
+    assert list(restoration.overridden()) == [("args['lr']", 2.0)]
     restoration.apply()
     assert second["args"] == {"epochs": 9, "lr": 0.5}
 

@@ -10,6 +10,7 @@ from stored import RECORD, flip, saved_run
 
 from rewriter.errors import DetrainError
 from rewriter.store import create_run, disk, list_runs, locks, open_checkpoint, open_run
+from rewriter.workspace.computer import host
 
 HOLDER = """
 import os, sys
@@ -104,7 +105,7 @@ def test_without_locks_a_signature_keeps_one_hosts_processes_apart(tmp_path, mon
     monkeypatch.setattr(os, "lockf", unsupported)
     run = saved_run(tmp_path)
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as other:
-        locks.path(run.folder, 0).write_text(f"{other.pid} {locks.host()}")
+        locks.path(run.folder, 0).write_text(f"{other.pid} {host()}")
         assert run.is_live()
         assert not run.acquire()
     assert run.acquire()

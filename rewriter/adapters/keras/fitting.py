@@ -188,7 +188,7 @@ def _frame_of_fit(model: Any) -> FrameType:
             scope = dict(frame.f_locals)
             if scope.keys() >= _LOCALS and scope["self"] is model and hasattr(model, "_initial_epoch"):
                 return frame
-    raise Moved(f"this release of Keras runs it in another way; {REMEDY}")
+    raise Moved("this release of Keras runs it in another way", REMEDY)
 
 
 def _start_validation(model: Any, scope: dict[str, Any]) -> Any:

@@ -41,7 +41,7 @@ def install(host: Host) -> None:
     if not {"_trainable_variables", "_trainable_variables_indices"} <= set(
         base_optimizer.BaseOptimizer.__init__.__code__.co_names
     ):
-        raise Moved(f"this release's optimizers list their variables in another way; {REMEDY}")
+        raise Moved("this release's optimizers list their variables in another way", REMEDY)
     register = host.register
     register(keras.Layer, LayerHandler())
     register(keras.Model, ModelHandler(host))

@@ -29,9 +29,9 @@ def install(host: Host, package: ModuleType) -> None:
     require(signals, "_SignalConnector")
     for cls in (loops._FitLoop, loops._TrainingEpochLoop):
         if "done" not in cls.run.__code__.co_names or not isinstance(vars(cls).get("done"), property):
-            raise Moved(f"this release has another `{cls.__name__}`; {REMEDY}")
+            raise Moved(f"this release has another `{cls.__name__}`", REMEDY)
     if "_data_fetcher" not in loops._FitLoop.__init__.__code__.co_names:
-        raise Moved(f"this release's `_FitLoop` has no `_data_fetcher`; {REMEDY}")
+        raise Moved("this release's `_FitLoop` has no `_data_fetcher`", REMEDY)
     stop = part("utilities.exceptions").SIGTERMException
     Epochs(host, stop).install(loops._FitLoop)
     Batches(host, stop).install(loops._TrainingEpochLoop)

@@ -47,7 +47,7 @@ class States:
         for address in addresses:
             state = _State.from_address(address)
             if _helperlib.rnd_get_state(address) != (state.index, list(state.words)) or state.is_initialized != 1:
-                raise Moved(f"this release lays its RNGs out otherwise; {REMEDY}")
+                raise Moved("this release lays its RNGs out otherwise", REMEDY)
 
     @contextlib.contextmanager
     def locating(self, thread: int | None) -> Iterator[None]:

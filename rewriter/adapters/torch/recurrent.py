@@ -41,7 +41,7 @@ class DropoutState:
         # Only the operator's private schema tells where the buffer is among its arguments.
         self._names = [argument.name for argument in torch.ops.aten._cudnn_rnn.default._schema.arguments]
         if not set(_NEEDED) <= set(self._names):
-            raise Moved(f"`_cudnn_rnn` takes other arguments in this release; {REMEDY}")
+            raise Moved("`_cudnn_rnn` takes other arguments in this release", REMEDY)
         self._buffers: dict[int, torch.Tensor] = {}
         """By device, each buffer that the next layer will use again."""
         self._latest: dict[int, torch.Tensor] = {}

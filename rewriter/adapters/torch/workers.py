@@ -31,7 +31,7 @@ def install(host: Host) -> None:
     """The worker's loop has no hooks, so it is given a queue that answers our requests, and its locals are read."""
     parameters, variables = inspect.signature(_stock_loop).parameters, _stock_loop.__code__.co_varnames
     if missing := _PARAMETERS.difference(parameters) | _LOCALS.difference(variables):
-        raise Moved(f"the DataLoader worker of this release has no `{min(missing)}`; {REMEDY}")
+        raise Moved(f"the DataLoader worker of this release has no `{min(missing)}`", REMEDY)
     require(multiprocessing.current_process(), "_popen")
     host.patch(stock, "_worker_loop", work)
 

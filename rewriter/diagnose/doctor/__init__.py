@@ -13,7 +13,8 @@ from rewriter.diagnose.doctor.frameworks import FRAMEWORKS, examine_framework
 from rewriter.diagnose.doctor.storage import examine_storage
 from rewriter.errors import DetrainError
 from rewriter.process import adapters
-from rewriter.record.machine import VARIABLES, usable_cores
+from rewriter.record.machine import VARIABLES
+from rewriter.workspace.computer import usable_cores
 from rewriter.workspace.settings import load_settings
 
 VERSION = 1

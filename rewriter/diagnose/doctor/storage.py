@@ -28,8 +28,7 @@ def examine_storage(root: Path) -> dict[str, Any]:
         with location.viewing(root, lists=False) as home:
             location.probe(home)
     except DetrainError as error:
-        cause, _, remedy = str(error).rpartition("; ")
-        problem = {"problem": cause or remedy, "remedy": remedy if cause else "try again later"}
+        problem = {"problem": error.cause, "remedy": error.remedy or "try again later"}
         free, others = (report["free_bytes"], report["problems"]) if report else (None, [])
         path = url or "no usable URL"
         return {"path": path, "exists": False, "writable": False, "free_bytes": free, "problems": [problem, *others]}

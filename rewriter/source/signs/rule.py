@@ -15,6 +15,7 @@ class Sign:
     changed: ast.expr | None = None  # the weights or the optimizer
     trainer: str | None = None
     obstacle: str | None = None  # why the runtime cannot resume inside it
+    lacks_adapter: bool = False  # that is the obstacle, so `--loop` overrides it: a plug-in may have one
     hides_state: bool = False  # nor around it: the weights are out of a checkpoint's reach
     is_weak: bool = False  # counts only in a script that shows no other training
     is_whole: bool = True  # there is no need to look into what it calls

@@ -48,7 +48,9 @@ def _is_called_trainer(receiver: ast.expr) -> bool:
 
 
 def _without_adapter(library: str, *, is_weak: bool = False) -> Sign:
-    return Sign(trainer=library, obstacle=f"{library} runs the loop, and has no adapter", is_weak=is_weak)
+    return Sign(
+        trainer=library, obstacle=f"{library} runs the loop, and has no adapter", lacks_adapter=True, is_weak=is_weak
+    )
 
 
 @rule("lightning-fit")

@@ -72,7 +72,7 @@ class Bucket:
 
     def __init__(self, url: str, *, timeout: float, patience: float) -> None:
         if importlib.util.find_spec("obstore") is None:
-            raise DetrainError(f"{url} needs the extra `cloud`; {_INSTALL}")
+            raise DetrainError(f"{url} needs the extra `cloud`", _INSTALL)
         self.url, self.patience = url, patience
         self._command = [sys.executable, str(Path(__file__).with_name("worker.py")), url, str(timeout)]
         # As they are now: the script may set other credentials for its data.
@@ -139,8 +139,8 @@ class Bucket:
                 with debug.suppress(Conflict):
                     self._call("put", key, "probe", version or "create")
                     raise BucketError(
-                        f"the server of {self.url} ignores conditional writes, which keep two machines off one run; "
-                        "upgrade it, or use another"
+                        f"the server of {self.url} ignores conditional writes, which keep two machines off one run",
+                        "upgrade it, or use another",
                     )
         finally:
             self.delete([key])
@@ -152,11 +152,12 @@ class Bucket:
             try:
                 return attempt()
             except Unavailable as error:
+                debug.swallowed()
                 if deadline is None and self.patience:
                     messages.say(f"{error}; waiting up to {self.patience:.0f} s")
                 deadline = deadline or time.monotonic() + self.patience
                 if time.monotonic() >= deadline:
-                    raise Unavailable(f"{error}; try again later, or allow more seconds by DETRAIN_WAIT") from None
+                    raise Unavailable(str(error), "try again later, or allow more seconds by DETRAIN_WAIT") from None
             time.sleep(pause)
             pause = min(2 * pause, 5.0)
 
@@ -180,7 +181,7 @@ class Bucket:
     def _call(self, request: str, *arguments: Any) -> Any:
         [answer] = self._each(request, [list(arguments)])
         if isinstance(answer, Missing):
-            raise BucketError(f"the bucket of {self.url} does not exist; create it, or mend CKPT_DIR")
+            raise BucketError(f"the bucket of {self.url} does not exist", "create it, or mend CKPT_DIR")
         return answer
 
     def _each(self, request: str, calls: list[list[Any]], done: Callable[[int], None] | None = None) -> list[Any]:
@@ -251,22 +252,24 @@ class Bucket:
         if name in ("AlreadyExistsError", "PreconditionError"):
             return Conflict(f"another process has changed {self.url}")
         if code in ("NoSuchBucket", "ContainerNotFound"):
-            return BucketError(f"the bucket of {self.url} does not exist; create it, or mend CKPT_DIR")
+            return BucketError(f"the bucket of {self.url} does not exist", "create it, or mend CKPT_DIR")
         if name == "FileNotFoundError":
             return Missing(detail)
         if code in _EXPIRED:
-            return Denied(f"the credentials for {self.url} have expired ({detail}); renew them")
+            return Denied(f"the credentials for {self.url} have expired ({detail})", "renew them")
         if status in (401, 403) or code in _UNKNOWN_KEY:
-            return Denied(f"{self.url} refused the credentials ({detail}); check that they are current and may use it")
+            return Denied(
+                f"{self.url} refused the credentials ({detail})", "check that they are current and may use it"
+            )
         if name == "ModuleNotFoundError":
-            return BucketError(f"{self.url} needs the extra `cloud` ({detail}); {_INSTALL}")
+            return BucketError(f"{self.url} needs the extra `cloud` ({detail})", _INSTALL)
         if status and status < 500 and status not in _PASSING_STATUSES and code != "RequestTimeout":
-            return BucketError(f"{self.url} refused a request ({detail}); check the bucket's region and endpoint")
+            return BucketError(f"{self.url} refused a request ({detail})", "check the bucket's region and endpoint")
         if status or name == "GenericError":
             return Unavailable(f"{self.url} is not available ({detail})")
         if name == "OSError":
-            return BucketError(f"a local copy of {self.url} failed ({detail}); free some space, or set DETRAIN_SPOOL")
-        return Denied(f"{self.url} cannot be opened ({detail}); check that cloud's credentials and variables")
+            return BucketError(f"a local copy of {self.url} failed ({detail})", "free some space, or set DETRAIN_SPOOL")
+        return Denied(f"{self.url} cannot be opened ({detail})", "check that cloud's credentials and variables")
 
     def _without_secrets(self, text: str) -> str:
         return credentials.without_secrets(text, [], self._environment)[:300]

@@ -14,10 +14,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from rewriter import debug, messages
-from rewriter.store import disk, locks
+from rewriter.store import disk
 from rewriter.store.bucket import index as indexes
 from rewriter.store.bucket.client import Bucket, BucketError, Conflict, Unavailable
 from rewriter.store.bucket.index import Holder, Index
+from rewriter.workspace import computer
 
 RENEWALS = 6
 """How often a holder renews within the lease's length."""
@@ -36,7 +37,7 @@ class Lease:
     def __init__(self, bucket: Bucket, prefix: str, seconds: float) -> None:
         self._bucket, self._prefix = bucket, prefix
         self._url, self._key = f"{bucket.url}/{prefix}", f"{prefix}/{indexes.NAME}"
-        self._holder = Holder(locks.host(), _machine(), os.getpid(), seconds)
+        self._holder = Holder(computer.host(), _machine(), os.getpid(), seconds)
         self._epoch = disk.token()
         self._lock = threading.Lock()
         self.index = Index()
@@ -111,6 +112,7 @@ def _exists(process: int) -> bool:
     try:
         os.kill(process, 0)
     except OSError as error:
+        debug.swallowed()
         return isinstance(error, PermissionError)
     return True
 
@@ -119,5 +121,5 @@ def _machine() -> str:
     """Name this boot and this container's process ids, since a host name may be shared. Only Linux tells."""
     with debug.suppress(OSError):
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        return f"{locks.host()} {boot} {os.stat('/proc/self/ns/pid').st_ino}"
+        return f"{computer.host()} {boot} {os.stat('/proc/self/ns/pid').st_ino}"
     return ""

@@ -73,6 +73,7 @@ class Spool:
         try:
             index = indexes.read(self.bucket, mirror.folder.prefix)
         except (Damaged, NewerFormat) as error:
+            debug.swallowed()
             if mirror.folder.path.name not in self._unreadable:
                 self._unreadable.add(mirror.folder.path.name)
                 messages.say(f"warning: {error}; that run is left alone [damaged]")
