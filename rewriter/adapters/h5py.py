@@ -1,4 +1,8 @@
-"""An HDF5 file that stays open across steps is flushed for each snapshot, and opened again after a restore."""
+"""An HDF5 file that stays open across steps is flushed for each snapshot, and opened again after a restore.
+
+Every call into h5py takes h5py's one lock, and holders are asked under ours. Two threads that took them in opposite
+orders would wait for ever. So a holder answers from what `refresh` last saw, and `close` reports outside h5py's lock.
+"""
 
 from __future__ import annotations
 
@@ -19,20 +23,34 @@ WRITERS = {"h5py": [Writer("File.__init__", 1, "name", how="update", held=True, 
 class Archive:
     """The `FileHolder` for an open HDF5 file."""
 
-    def __init__(self, file: Any) -> None:
+    def __init__(self, file: Any, open_archives: set[Archive]) -> None:
         self._file, self._path = weakref.ref(file), os.path.realpath(file.filename)
         self._stamp = self._look()
+        self._flush_error: Exception | None = None
+        self._open_archives = open_archives
+        open_archives.add(self)
+
+    def refresh(self, flush: bool) -> None:
+        """Ask h5py whether the file is still open, and have it written out if `flush` says so."""
+        if not (file := self._file()):
+            self._open_archives.discard(self)
+        elif flush:
+            try:
+                file.flush()
+                self._flush_error = None
+            except Exception as error:
+                self._flush_error = error.with_traceback(None)  # A traceback would keep the file open.
 
     def is_open(self) -> bool:
-        return bool(self._file())
+        return self in self._open_archives and self._file() is not None
 
     def close(self) -> None:
         if file := self._file():
             file.close()
 
     def has_changed(self) -> bool:
-        if file := self._file():
-            file.flush()
+        if self._flush_error:
+            raise self._flush_error
         before, self._stamp = self._stamp, self._look()
         return before is None or before != self._stamp
 
@@ -52,7 +70,8 @@ class Archive:
         file.close()
         copy_file(source, self._path)
         again = h5py.File(self._path, "r+")
-        file._id = again.id
+        file._id, self._flush_error = again.id, None
+        self._open_archives.add(self)
         for each, name in names:
             if name and name in again:
                 each._id = again.id if isinstance(each, h5py.File) else again[name].id
@@ -63,13 +82,26 @@ def install(host: Host) -> None:
     def begin(original: Callable[..., None], file: Any, name: Any, *args: Any, **kwargs: Any) -> None:
         original(file, name, *args, **kwargs)
         if isinstance(name, (str, bytes, os.PathLike)) and file.mode != "r" and file.driver == "sec2":
-            host.hold_file(name, Archive(file))
+            host.hold_file(name, Archive(file, open_archives))
+
+    def refresh(flush: bool) -> None:
+        for archive in tuple(open_archives):
+            archive.refresh(flush)
 
     def close(original: Callable[..., None], file: Any) -> None:
         original(file)
+        refresh(flush=False)
         host.release_files()
 
+    def leave(original: Callable[..., None], file: Any, *error: Any) -> None:
+        if file:
+            file.close()  # The original would call it under h5py's lock.
+        original(file, *error)
+
+    open_archives: set[Archive] = set()
     host.register_external("h5py")
     if host.tracks_outputs:
         host.wrap(h5py.File, "__init__", begin)
         host.wrap(h5py.File, "close", close)
+        host.wrap(h5py.File, "__exit__", leave)
+        host.observe(flush=lambda: refresh(flush=True))

@@ -35,6 +35,41 @@ def test_files_written_from_c(tmp_path):
     assert len(os.listdir(tmp_path / "broken" / "runs")) == 1
 
 
+THREADS = """
+    import threading
+    import h5py
+    import numpy as np
+    import report
+
+    def write(open_one):
+        while not done.is_set():
+            with open_one() as file:
+                file["x"] = np.arange(50)
+
+    def through_python():
+        return h5py.File(open("python.h5", "w+b"), "w")
+
+    done, held, w = threading.Event(), h5py.File("held.h5", "w"), np.zeros(2)
+    thread = threading.Thread(target=write, args=[{opener}])
+    thread.start()
+    for step in range(60):
+        w -= 0.1 * np.random.randn(2)
+        held[str(step)] = w
+        with h5py.File("each.h5", "a") as each:
+            each[str(step)] = w
+        report.step(w)
+    done.set()
+    thread.join()
+    report.result(len(held))
+    """
+
+
+@pytest.mark.parametrize("opener", ["lambda: h5py.File('thread.h5', 'w')", "through_python"])
+def test_h5py_in_two_threads_and_saving_never_wait_for_each_other(tmp_path, opener):
+    run = train(project(tmp_path, THREADS.format(opener=opener)), every=1, timeout=90)
+    assert (run.status, len(run.steps)) == (0, 60) and run.result and "[adapter]" not in run.stderr, run.stderr
+
+
 @pytest.mark.parametrize("chdir", [False, True])
 def test_hydra_keeps_its_first_folder(tmp_path, chdir):
     # Microseconds, so that every process gets a folder of its own at both levels, as on another day.
