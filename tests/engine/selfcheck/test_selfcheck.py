@@ -151,7 +151,8 @@ def timers(noise):
 
 def test_timers_and_meters_raise_no_alarm(tmp_path):
     resumed = killed(tmp_path, timers(0))()
-    assert not resumed.warnings and "steps matched" in resumed.stderr and "leaving aside `polls`" in resumed.stderr
+    assert not resumed.warnings and "steps matched" in resumed.stderr
+    assert "`table`" in resumed.stderr.partition("leaving aside")[2]
 
 
 def test_what_a_loop_over_a_set_leaves_behind_raises_no_alarm(tmp_path):
