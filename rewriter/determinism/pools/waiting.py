@@ -41,6 +41,9 @@ class Outstanding:
                 self._promises.popleft()
             self._promises.append(promise)
 
+    def may_be_running(self) -> bool:
+        return any(not (each.is_spent if isinstance(each, Results) else is_done(each)) for each in self._promises)
+
     def wait(self) -> None:
         while self._promises and threading.current_thread() is threading.main_thread():
             promise = self._promises.popleft()

@@ -19,6 +19,7 @@ from typing import Any, Literal
 import xxhash
 
 from rewriter import debug
+from rewriter.determinism.pools import streams_of
 from rewriter.engine.loops import LoopStack
 from rewriter.engine.variables import left_by_sets
 from rewriter.process import Process
@@ -82,6 +83,8 @@ class _Sampler:
             for owner, scope, path, layout in arrays:
                 self._add_array(layout, (role, owner, scope, path))  # type: ignore[arg-type]
         self._add_large()
+        if streams_of(self._process).may_be_drawing():
+            return self._samples
         for name, global_state in list(self._process.global_state.items()):
             state = global_state.read() if global_state.reseed else None
             for part, value in state.items() if isinstance(state, dict) else [("", state)]:

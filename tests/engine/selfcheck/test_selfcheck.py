@@ -155,6 +155,26 @@ def test_timers_and_meters_raise_no_alarm(tmp_path):
     assert "`table`" in resumed.stderr.partition("leaving aside")[2]
 
 
+def test_a_lone_thread_that_draws_ahead_raises_no_alarm(tmp_path):
+    body = """
+        from concurrent.futures import ThreadPoolExecutor
+
+        def draw():
+            time.sleep(0.05 * os.path.exists("die"))  # It ends after the step at first, and within it on a resume.
+            return np.random.rand()
+
+        pool, w = ThreadPoolExecutor(1), np.zeros(3)
+        ahead = pool.submit(draw)
+        for step in range(16):
+            die(step)
+            w -= 0.1 * ahead.result()
+            ahead = pool.submit(draw)
+            time.sleep(0.01)
+    """
+    resumed = killed(tmp_path, body)()
+    assert not resumed.warnings and "steps matched" in resumed.stderr, resumed.stderr
+
+
 def test_what_a_loop_over_a_set_leaves_behind_raises_no_alarm(tmp_path):
     body = """
         class Layer:
