@@ -64,7 +64,8 @@ clean:
 
 .venv-pythons/%/ready: pyproject.toml
 	python$* -m venv $(@D)
-	$(@D)/bin/pip install -q -e . hypothesis pillow pytest pytest-xdist ruff safetensors tqdm
+	$(@D)/bin/pip install -q -e ".[cloud]" flask-cors h5py hypothesis "moto[s3]" opencv-python-headless pillow \
+		pre-commit pytest pytest-xdist ruff safetensors "setuptools>=70.1" tensorboard tqdm
 	touch $@
 
 .venv-demo/ready: pyproject.toml

@@ -112,7 +112,8 @@ HELD = {
     "a forked worker": {
         "set_up": "import multiprocessing; Path('log.txt').write_text('')\n"
         "def add(w): print(w, file=open('log.txt', 'a'), flush=True)",
-        "body": "worker = multiprocessing.Process(target=add, args=[w]); worker.start(); worker.join(); del worker",
+        "body": "worker = multiprocessing.get_context('fork').Process(target=add, args=[w])\n"
+        "worker.start(); worker.join(); del worker",
         "result": "Path('log.txt').read_text()",
     },
     "a file that a child's command does not name": {

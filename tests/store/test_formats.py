@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 
 import pytest
 from harness import ROOT, reference, train
@@ -42,6 +43,8 @@ def test_a_stored_run_goes_on_to_the_bits_of_the_release_that_began_it(tmp_path,
     if other := [name for name, version in described["needs"].items() if samples.installed(name) != version]:
         assert_our_names_resolve(sample)
         pytest.skip(f"it holds the code or the private objects of another version of {other[0]}")
+    if sample.name == "checkpoint-1-objects" and sys.version_info < (3, 11):
+        pytest.skip("it names `enum.EnumType`, which came with Python 3.11")
     folder = samples.unpack(sample, tmp_path / "sample")
     resumed = train(folder, command=samples.command(described), every=None, CKPT_DIR="store")
     assert resumed.resumed and not resumed.warnings, resumed.stderr

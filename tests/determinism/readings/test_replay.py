@@ -7,6 +7,7 @@ import json
 import os
 import pickle
 import shutil
+import sys
 import time
 
 import pytest
@@ -227,6 +228,7 @@ def test_one_value_is_the_first_name_and_the_true_timer(first, true, step):
     assert (type(loaded), loaded) == (type(first), first) and b"rewriter" not in pickle.dumps(value)
 
 
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="the sample tells calls on one line apart, which 3.10 cannot")
 def test_the_stored_sample_gives_a_script_its_names(tmp_path):
     sample = ROOT / "fixtures/formats/readings-1"
     folder = project(tmp_path / "project", "fixtures/formats/readings-1/train.py")
