@@ -128,6 +128,24 @@ def test_an_object_may_change_its_class_and_lose_attributes(process):
     assert not hasattr(second["slotted"], "other")
 
 
+def test_a_class_made_since_may_fill_in_an_abstract_one(process):
+    def change(world):
+        class Half(collections.abc.Sequence):
+            def __len__(self):
+                return 2
+
+        class Whole(Half):
+            def __getitem__(self, index):
+                return range(2)[index]
+
+        world.update(half=Half, rows=Whole())
+
+    _, second = carried(process, dict, change)
+    assert list(second["rows"]) == list(type(second["rows"])()) == [0, 1]
+    with pytest.raises(TypeError, match="__getitem__"):
+        second["half"]()
+
+
 def test_functions_made_since_keep_sharing_their_cells(process):
     def counter():
         count = 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import collections
 import functools
 import importlib
@@ -179,6 +180,7 @@ class Class(TypeHandler):
         for name, value in parts.items():
             if name != "@bases" and (name not in before or before[name] is not value):
                 type.__setattr__(obj, name, value)
+        abc.update_abstractmethods(obj)
 
     def recipe(self, obj: Any) -> Recipe:
         if is_importable(obj):
@@ -204,7 +206,10 @@ def named_tuple(name: str, module: str, fields: tuple[str, ...], *defaults: Any)
 
 def new_class(meta: Any, name: str, qualname: str, module: str, names: tuple[str, ...] | None, *bases: type) -> Any:
     body: dict[str, Any] = {"__qualname__": qualname, "__module__": module}
-    return meta(name, bases, body if names is None else {**body, "__slots__": names})
+    made = meta(name, bases, body if names is None else {**body, "__slots__": names})
+    if isinstance(made, abc.ABCMeta):
+        made.__abstractmethods__ = frozenset()  # Its instances are made before its methods are written.
+    return made
 
 
 class LibraryModule(External):
