@@ -122,6 +122,8 @@ class Resumer:
         process = self._process
         loop.roots = self._loops.scopes() | loop.roots
         try:
+            if loop.target:  # A task from before the loop would otherwise go on to change the restored state.
+                process.state.wait_for_tasks()
             loop.baseline = Baseline(process.state, loop.roots, loop.parent.baseline)
             loop.mark["settings"] = loop.baseline.settings[:20]
             if loop.target:

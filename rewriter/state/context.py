@@ -47,6 +47,8 @@ class StateContext:
         self.handlers = HandlerRegistry(project)
         self.digests = KnownDigests()
         self.global_state: dict[str, GlobalState] = {}
+        self.wait_for_tasks: Callable[[], None] = lambda: None
+        """Waits for the script's pools. A running task may change any object, or load a library with global state."""
         self._unclaimed: dict[str, Any] = {}
         """Restored global state of libraries that this process has yet to import."""
 

@@ -126,6 +126,7 @@ class Restoration:
                 for _, obj, handler, parts in writes:
                     if handler.one_way:
                         handler.write(obj, parts)
+            self._context.wait_for_tasks()
             self._context.write_global_state(self._global_state)
         except (Inexact, DetrainError):
             raise
@@ -235,6 +236,7 @@ class Restoration:
 
     def reset(self) -> None:
         """Undo what the script's code did meanwhile to objects that the snapshot has no word on."""
+        self._context.wait_for_tasks()
         found = DiffBuilder(self.baseline, only_parts=True).run()
         patched = {node for number, node in self._nodes.items() if is_change(self._records[number])}
         for node, number in found.numbers.items():

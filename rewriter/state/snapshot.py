@@ -38,6 +38,7 @@ class Snapshot:
 def capture(baseline: Baseline, buffers: Buffers | None = None, spell_out: int = 0) -> Snapshot:
     """Save what differs from the baseline, and the process-wide state such as the global RNGs."""
     context = baseline.context
+    context.wait_for_tasks()
     context.handlers.wait_for_devices()
     for prepare in context.handlers.before_capture:
         prepare()

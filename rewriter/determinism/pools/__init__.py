@@ -17,9 +17,7 @@ __all__ = ["PerThreadRng", "Streams", "TaskRng", "install", "streams_of"]
 def install(process: Process) -> None:
     streams = streams_of(process)
     process.add_global_state("pools", streams.read, streams.write)
-    # Ours is read first, since it waits for the tasks that may still draw from the other RNGs.
-    for name in [name for name in process.global_state if name != "pools"]:
-        process.global_state[name] = process.global_state.pop(name)
+    process.state.wait_for_tasks = streams.wait
     process.patcher.at_fork(after_in_child=streams.forked)
     made: list[Submitting] = []
 

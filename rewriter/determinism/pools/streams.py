@@ -127,12 +127,13 @@ class Streams(Observer):
         """Tell whether a task may be drawing from the global RNGs, so that their state now is a matter of timing."""
         return self.has_lone_thread and self.outstanding.may_be_running()
 
-    def read(self) -> tuple[int, list[tuple[str, object]]]:
+    def wait(self) -> None:
         self.outstanding.wait()
+
+    def read(self) -> tuple[int, list[tuple[str, object]]]:
         return self._handed_out, self._seeding() if self._handed_out else []
 
     def write(self, state: tuple[int, list[tuple[str, object]]]) -> None:
-        self.outstanding.wait()
         self._handed_out, self._fingerprints = state[0], dict(state[1])
 
     def _seeding(self) -> list[tuple[str, object]]:

@@ -74,6 +74,7 @@ class LoneTask(Task):
         if self.state is not None and not index:
             process.write_global_state(self.state)
         result = call()
+        process.state.wait_for_tasks()
         kept = (
             name
             for name, global_state in process.global_state.items()

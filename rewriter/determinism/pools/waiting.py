@@ -1,4 +1,4 @@
-"""Wait for the tasks that are still running when a snapshot is taken: their work belongs in it."""
+"""Wait for the tasks that are still running when a snapshot is taken or restored."""
 
 from __future__ import annotations
 

@@ -85,3 +85,60 @@ def test_a_task_that_never_ends_is_warned_of(tmp_path):
     assert run.status == 0
     assert len(run.warnings) == 1
     assert "[pool]" in run.warnings[0]
+
+
+DRAWS_AHEAD = """
+    import time
+    from concurrent.futures import ThreadPoolExecutor
+    import numpy as np
+    import report
+
+    {set_up}
+
+    def draw(seconds):
+        time.sleep(seconds)
+        return {draw}
+
+    pool, w = ThreadPoolExecutor(1), np.zeros(1)
+    ahead = pool.submit(draw, 0.7)  # It is still running when a resume comes to the loop.
+    for step in range(8):
+        w -= 0.1 * ahead.result()
+        ahead = pool.submit(draw, 0)
+        report.step(w)
+    report.result(w)
+"""
+
+
+@pytest.mark.parametrize(
+    ("set_up", "draw"),
+    [
+        ("", "np.random.rand()"),  # The task is the first to load `np.random`.
+        ("rng = np.random.default_rng(0)", "rng.random()"),
+        ("rows = list(range(20))", "rows.pop()"),
+        ("counts = np.zeros(2000)", "np.add(counts, 1, out=counts).sum()"),
+    ],
+)
+def test_a_task_from_set_up_ends_before_the_state_is_restored(tmp_path, set_up, draw):
+    assert_resumes(tmp_path, DRAWS_AHEAD.format(set_up=set_up, draw=draw), (5,))
+
+
+def test_a_checkpoint_has_the_rng_that_a_pending_task_is_the_first_to_load(tmp_path):
+    script = """
+        import time
+        from concurrent.futures import ThreadPoolExecutor
+        import numpy as np
+        import report
+
+        def draw(step):
+            time.sleep(0.3 * (step == 3))
+            return np.random.rand() if step >= 3 else 1.0
+
+        pool, w = ThreadPoolExecutor(1), np.zeros(1)
+        ahead = pool.submit(draw, -1)
+        for step in range(8):
+            w -= 0.1 * ahead.result()
+            ahead = pool.submit(draw, step)
+            report.step(w)
+        report.result(w)
+    """
+    assert_resumes(tmp_path, script, (4,), every=4, how="term")
