@@ -195,6 +195,12 @@ class Resumer:
             self.restoring = False
         if (problem := self._any_objection(problem)) is not None:
             self.fall_back(problem)
+        if lost := restoration.left_out():
+            self._process.warn(
+                "unsaved",
+                f"the saved state of {loop} points to `{lost[0]}`, which set-up no longer makes; "
+                "this resume may not be exact",
+            )
         loop.entry.snapshot, loop.count, self._loops.step = target.snapshot, meta["count"], meta["step"]
         debug.log(f"restored {loop} to {loop.count} iterations, at step {meta['step']}")
         return True

@@ -57,6 +57,7 @@ class Restoration:
         self._objects: list[Any] = []
         self._advanced: dict[int, Any] = {}
         self._skipped: Collection[int] = ()
+        self._left_out: set[int] = set()
 
     def _refuse_other_setting(self) -> None:
         """Iterators, cells and sets may have other parts with `rewriter.cpython` than without. The rest is the same."""
@@ -102,6 +103,17 @@ class Restoration:
                 if type(now) is not Node and now != was and not (isinstance(now, float) and now > 1e9):  # A clock.
                     name = key if node.is_scope() else f"{node.path()}{step_to(node, key)}"
                     yield name, now
+
+    def left_out(self) -> list[str]:
+        """After `apply`, name the objects that the restored state should point to, and that set-up has not made."""
+        names, waiting = set(), list(self._left_out)
+        while waiting:
+            record = self._records[number := waiting.pop()]
+            if "at" in record:
+                names.add(self._name(number))
+            else:
+                waiting += (other for other in _made_from(record) if self._objects[other] is _LOST)
+        return sorted(names)
 
     def apply(self, move_iterator: Callable[[], None] | None = None, skipped: Collection[int] = ()) -> None:
         """Write everything but the objects whose ids are `skipped`, which also stay in the roots.
@@ -259,7 +271,7 @@ class Restoration:
             if objects[number] is not _UNMADE:
                 waiting.pop()
                 continue
-            needed = [value[0] for value in record["make"] if type(value) is list] + list(record.get("lender", ()))[:1]
+            needed = _made_from(record)
             if unmade := [other for other in needed if objects[other] is _UNMADE]:
                 if len(waiting) > 2 * len(objects):
                     raise Inexact("some objects can only be made from one another")
@@ -314,12 +326,14 @@ class Restoration:
             found = self._make(value[0]) if type(value) is list else value
             if found is not _LOST:
                 parts[key] = found
-            elif not handler.ordered:
-                return None
             elif node is None and isinstance(obj, types.ModuleType) and key in vars(obj):
                 parts[key] = vars(obj)[key]  # Importing it again has made this again.
-            elif not isinstance(key, (str, bytes)) or isinstance(obj, dict):
-                parts.setdefault(key, None)  # The others keep their places.
+            else:
+                self._left_out.add(value[0])
+                if not handler.ordered:
+                    return None
+                if not isinstance(key, (str, bytes)) or isinstance(obj, dict):
+                    parts.setdefault(key, None)  # The others keep their places.
         if "order" in record:
             parts = {**{key: parts[key] for key in record["order"] if key in parts}, **parts}
         return parts
@@ -334,6 +348,11 @@ class Restoration:
         keys: Record = {name: list(map(new, record[name])) for name in ("drop", "order") if name in record}
         name = "set" if "set" in record else "all"
         return {**keys, name: {new(key): new(value) for key, value in record[name].items()}}
+
+
+def _made_from(record: Record) -> list[int]:
+    """Return the numbers of the records whose objects a new object's recipe needs."""
+    return [value[0] for value in record["make"] if type(value) is list] + list(record.get("lender", ()))[:1]
 
 
 def restore(baseline: Baseline, objects: bytes, tensors: list[Tensor]) -> None:

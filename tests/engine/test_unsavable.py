@@ -1,7 +1,7 @@
 """What cannot be saved is named once; what need not be is passed over; and users can teach us or overrule us."""
 
 import pytest
-from harness import assert_resumes, project, train
+from harness import assert_resumes, project, reference, train
 
 SCRIPT = """
 import hashlib, logging, os, queue, random, sqlite3, threading, time
@@ -122,3 +122,30 @@ def test_a_failure_to_save_never_ends_the_training(tmp_path):
     run = train(project(tmp_path, script(before)))
     assert (run.status, len(run.steps)) == (0, 15)
     assert "ZeroDivisionError" in run.warnings[0]
+
+
+@pytest.mark.parametrize("pointer", ["extras['warm']", "[extras['warm']]", "(extras['warm'], [])", "{extras['warm']}"])
+def test_a_pointer_to_what_the_resumed_set_up_lacks_is_warned_of(tmp_path, pointer):
+    script = f"""
+        import os
+        import numpy as np
+        import report
+
+        class Table:
+            pass
+
+        extras = dict(warm=Table()) if not os.environ.get("SLURM_RESTART_COUNT") else dict()
+        w, chosen = np.zeros(1), None
+        for step in range(6):
+            w -= 0.1 * np.random.rand()
+            if step == 1:
+                chosen = {pointer}
+            report.step(w)
+        report.result(w)
+    """
+    folder = project(tmp_path, script)
+    steps = reference(folder).steps
+    train(folder, every=1, stop_at=steps[3], how="term")
+    resumed = train(folder, every=1, SLURM_RESTART_COUNT=1)
+    (warning,) = resumed.warnings
+    assert resumed.resumed and "`extras.warm`, which set-up no longer makes" in warning and "[unsaved]" in warning
