@@ -111,7 +111,7 @@ class Restoration:
             record = self._records[number := waiting.pop()]
             if "at" in record:
                 names.add(self._name(number))
-            else:
+            elif "make" in record:  # One with neither could not be saved or need not be, which the save dealt with.
                 waiting += (other for other in _made_from(record) if self._objects[other] is _LOST)
         return sorted(names)
 

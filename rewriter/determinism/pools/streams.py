@@ -109,8 +109,6 @@ class Streams(Observer):
         self.thread = _Thread()
         self.runs_tasks = False
         """This process is a pool's worker, and `process.seed` is that of its present task."""
-        self.has_lone_thread = False
-        """A pool of one thread has been given a task. Such tasks draw from the global RNGs."""
         self._handed_out = 0
         self._fingerprints: dict[str, object] = {}
         self._routed: dict[int, routing.Routed] | None = None
@@ -122,10 +120,6 @@ class Streams(Observer):
             self._route(library)
         if isinstance(library, PerThreadRng) and self.thread.stream:
             library.reseed(self.thread.stream.seed)  # A task may be the first to import it.
-
-    def may_be_drawing(self) -> bool:
-        """Tell whether a task may be drawing from the global RNGs, so that their state now is a matter of timing."""
-        return self.has_lone_thread and self.outstanding.may_be_running()
 
     def wait(self) -> None:
         self.outstanding.wait()

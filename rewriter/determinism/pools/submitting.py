@@ -98,7 +98,6 @@ class Submitting:
             function = self.streams.prepare_threads(function) if info.threads else function
             return Task(function, self.streams.next_seed(), info.threads)
         if info.threads:
-            self.streams.has_lone_thread = True
             return None
         state, info.restored_state = info.restored_state, None
         return LoneTask(function, 0, False, info.name, state)

@@ -144,7 +144,7 @@ class SelfCheck(Observer):
             return
         if not self._matched:
             self._record("unchecked")
-            self._say("no step of the interrupted run is done again, so this resume could not be checked")
+            self._say("no redone step has values to compare, so this resume could not be checked")
             return
         self._record("matched", steps=self._matched, passed_over=list(self._passed_over)[:10])
         aside = f" (leaving aside {messages.some(list(self._passed_over), 3)}, which may follow the clock)"

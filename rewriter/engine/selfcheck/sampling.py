@@ -56,8 +56,14 @@ class Sample:
 
 
 def take_samples(process: Process, loops: LoopStack, wanted: Collection[str] = ()) -> dict[str, Sample]:
-    """Return the samples by a key that is the same in every process. Of the weights, `wanted` ones are preferred."""
-    return _Sampler(process, loops).take(wanted)
+    """Return the samples by a key that is the same in every process. Of the weights, `wanted` ones are preferred.
+
+    A pool's task may be changing any RNG, array or number, and waiting for it would hold up training. So while one
+    runs, only weights are sampled.
+    """
+    is_busy = streams_of(process).outstanding.may_be_running()
+    samples = _Sampler(process, loops).take(wanted)
+    return {key: sample for key, sample in samples.items() if sample.role == "weight" or not is_busy}
 
 
 class _Sampler:
@@ -83,8 +89,6 @@ class _Sampler:
             for owner, scope, path, layout in arrays:
                 self._add_array(layout, (role, owner, scope, path))  # type: ignore[arg-type]
         self._add_large()
-        if streams_of(self._process).may_be_drawing():
-            return self._samples
         for name, global_state in list(self._process.global_state.items()):
             state = global_state.read() if global_state.reseed else None
             for part, value in state.items() if isinstance(state, dict) else [("", state)]:

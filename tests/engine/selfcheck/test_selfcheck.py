@@ -155,24 +155,34 @@ def test_timers_and_meters_raise_no_alarm(tmp_path):
     assert "`table`" in resumed.stderr.partition("leaving aside")[2]
 
 
-def test_a_lone_thread_that_draws_ahead_raises_no_alarm(tmp_path):
-    body = """
-        from concurrent.futures import ThreadPoolExecutor
+DRAWS_AHEAD = """
+    from concurrent.futures import ThreadPoolExecutor
 
-        def draw():
-            time.sleep(0.05 * os.path.exists("die"))  # It ends after the step at first, and within it on a resume.
-            return np.random.rand()
+    def draw():
+        time.sleep(0.05 * os.path.exists("die"))  # It ends after the step at first, and within it on a resume.
+        return np.random.rand() + np.add(counts, rng.random(), out=counts).sum()
 
-        pool, w = ThreadPoolExecutor(1), np.zeros(3)
+    pool, rng, counts = ThreadPoolExecutor(1), np.random.default_rng(0), np.zeros(3)
+    {set_up}
+    ahead = pool.submit(draw)
+    for step in range(16):
+        die(step)
+        w -= 0.1 * ahead.result() + hidden()
         ahead = pool.submit(draw)
-        for step in range(16):
-            die(step)
-            w -= 0.1 * ahead.result()
-            ahead = pool.submit(draw)
-            time.sleep(0.01)
-    """
-    resumed = killed(tmp_path, body)()
-    assert not resumed.warnings and "steps matched" in resumed.stderr, resumed.stderr
+        time.sleep(0.01)
+"""
+
+
+def test_what_a_running_task_changes_raises_no_alarm(tmp_path):
+    resumed = killed(tmp_path, DRAWS_AHEAD.format(set_up="w = np.zeros(3)"), NOISE=0)()
+    assert resumed.resumed and not resumed.warnings, resumed.stderr
+
+
+@pytest.mark.slow
+def test_weights_are_compared_while_a_task_runs(tmp_path):
+    set_up = "import torch; model = torch.nn.Linear(1, 1, bias=False); w = model.weight.data"
+    (warning,) = killed(tmp_path, DRAWS_AHEAD.format(set_up=set_up))().warnings
+    assert "step 9 differs from the interrupted run's in `model.weight`" in warning
 
 
 def test_what_a_loop_over_a_set_leaves_behind_raises_no_alarm(tmp_path):
