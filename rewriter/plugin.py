@@ -21,6 +21,8 @@ from typing import Any, NoReturn
 from rewriter import debug, outputs
 from rewriter.cpython.frames import write_locals
 from rewriter.determinism.pools import PerThreadRng, TaskRng, streams_of
+from rewriter.engine import library_calls as _library_calls
+from rewriter.engine import library_loops as _library_loops
 from rewriter.engine import ranks as _ranks
 from rewriter.engine.driver import LoopDriver, enter_loop
 from rewriter.engine.session import session_of
@@ -384,9 +386,26 @@ class Host:
 
     # A library's own training loop
 
-    def add_trainer(self, find: Callable[[Any], Callable[..., Any] | None]) -> None:
-        """Drive calls such as `model.fit(...)`. `find(method)` returns what to call instead, or None for another's."""
+    def wrap_loop(self, function: str, over: Collection[str] = ()) -> None:
+        """Save the training loop of `package.module:Class.method` like one of the script's, with its variables.
+
+        That is the function's largest loop over epochs or steps, and one over batches inside it. `over` chooses
+        others: those whose `for ... in` or `while` has one of these names.
+        """
+        _library_loops.wrap(self._process, function, [over] if isinstance(over, str) else over)
+
+    def add_trainer(
+        self, find: Callable[[Any], Callable[..., Any] | None], method: tuple[type, str] | None = None
+    ) -> None:
+        """Drive calls such as `model.fit(...)`. `find(method)` returns what to call instead, or None for another's.
+
+        Given the class and the name of that `method`, it is also driven where a library calls it for the script.
+        """
         self._process.trainers.append(_guarded(find))
+        if method:
+            self._process.library_loops.packages.add(method[0].__module__.partition(".")[0])
+            self._process.library_loops.trainer_methods.append(method)
+            _library_calls.route_trainers(self._process)
 
     def drive_loop(self, roots: Mapping[str, Any], extent: str | None = None, iterator: Any = None) -> LoopDriver:
         """Open one of the library's loops just before its first iteration, within a call that `add_trainer` found.

@@ -80,7 +80,7 @@ def _install_trainer(host: Host, module: ModuleType) -> None:
     if hasattr(module.Trainer, "_finalize_training"):  # Without it a resume does the last epoch's end again.
         wrap(module.Trainer, "_finalize_training", before(lambda each: each.close(_EPOCHS), lambda trainer: trainer))
     host.register(module.TrainerMemoryTracker, IGNORED)
-    host.add_trainer(driver)
+    host.add_trainer(driver, (module.Trainer, "train"))
 
 
 def _find_loops(cls: type) -> dict[tuple[CodeType, str, int], str]:

@@ -1,50 +1,92 @@
-"""XGBoost: a `DMatrix` has no pickle. Its features never change, and the columns that a loop may set are saved.
-
-A `Booster`'s pickle leaves out the RNGs that pick rows and columns. They lie in C++ under no exported name, and are
-seeded for a model's first round, so a model that is trained from its start within one step needs none of them.
-"""
+"""XGBoost: the loops of `train` and `cv`, which the scikit-learn interface runs too, and the objects in them."""
 
 from __future__ import annotations
 
+import json
 import re
-import weakref
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import xgboost  # type: ignore[import-not-found,unused-ignore]
+import xgboost
 
-from rewriter.plugin import Host, Parts, TypeHandler, Writer
+from rewriter.adapters._boosting import RESTORED, Rounds
+from rewriter.plugin import Host, Instance, Parts, TypeHandler, Writer, attributes, blank
 
 _COLUMNS = ("label", "weight", "base_margin", "label_lower_bound", "label_upper_bound")
 _SAMPLING = re.compile(
     r'"(subsample|colsample_by\w+)": ?"(?!1")|"(rate_drop|one_drop)": ?"(?!0")|"feature_selector": ?"(shuffle|random)"'
 )
-_RESEEDING = re.compile(r'"seed_per_iteration": ?"1"')
+_FIRST_SAMPLE_STAYS = [
+    re.compile(pattern)
+    for pattern in ('"tree_method": ?"approx"', '"subsample": ?"(?!1")', '"reg:(squared|absolute|quantile)error"')
+]
+"""Under these objectives the hessian is constant, so the data is not sketched again for each round."""
 
 WRITERS = {"xgboost": [Writer("Booster.save_model", 1, "fname")]}
 
 
 def install(host: Host) -> None:
+    rounds = Rounds(host, "XGBoost")
+    busy: list[Any] = []
+
+    def train(original: Callable[..., Any], booster: Any, data: Any, *args: Any, **kwargs: Any) -> Any:
+        # `update` calls `boost` for an objective of the user's.
+        if booster in busy or not rounds.may_follow_resume(booster) or not (config := _sampling_config(booster)):
+            return original(booster, data, *args, **kwargs)
+        if all(pattern.search(config) for pattern in _FIRST_SAMPLE_STAYS):
+            text = "XGBoost's `approx` keeps the bins that it made from its first `subsample`"
+            host.warn("library-random", f"{text}, so a resume may not be exact; `hist` does not")
+        own_seed = json.loads(config)["learner"]["generic_param"]["seed"]
+        booster.load_config(config)  # This makes the updaters anew, and with them the RNG that picks columns.
+        booster.set_param("seed", rounds.seed(own_seed, booster.num_boosted_rounds()))
+        busy.append(booster)
+        try:
+            return original(booster, data, *args, **kwargs)
+        finally:
+            busy.remove(booster)
+            booster.set_param("seed", own_seed)
+
     host.register(xgboost.DMatrix, Matrix())
-    last_steps = weakref.WeakKeyDictionary[Any, int]()
-
-    def train(original: Callable[..., Any], booster: Any, *args: Any, **kwargs: Any) -> Any:
-        result = original(booster, *args, **kwargs)
-        if host.in_loop and (before := last_steps.get(booster)) != host.step:
-            last_steps[booster] = host.step
-            config = booster.save_config() if booster.num_boosted_rounds() > 1 else ""
-            if (found := _SAMPLING.search(config)) and (before is not None or not _RESEEDING.search(config)):
-                name = found[0].split('"')[1]
-                text = f"XGBoost goes on training a model with `{name}`, from an RNG that we cannot save"
-                host.warn("library-random", f"{text}; a resume may not be exact")
-        return result
-
+    host.register(xgboost.Booster, Model(rounds))
     for name in ("update", "boost"):
         host.wrap(xgboost.Booster, name, train)
+    for name in ("train", "cv"):
+        host.wrap_loop(f"xgboost.training:{name}", over="num_boost_round")
+
+
+def _sampling_config(booster: Any) -> str | None:
+    config = booster.save_config()
+    return config if _SAMPLING.search(config) else None
+
+
+class Model(Instance):
+    """A `Booster`. Its pickle has the trees and the settings."""
+
+    ignored = frozenset({"handle"})
+
+    def __init__(self, rounds: Rounds) -> None:
+        self._rounds = rounds
+
+    def read(self, obj: Any) -> Parts:
+        return super().read(obj) | {"@": bytes(obj.__getstate__()["handle"])}
+
+    def write(self, obj: Any, parts: Parts) -> None:
+        parts = dict(parts)
+        model = parts.pop("@")
+        super().write(obj, parts)
+        if "handle" in attributes(obj):
+            attributes(blank(xgboost.Booster))["handle"] = obj.handle  # Which frees it, as it goes.
+        obj.__setstate__({"handle": bytearray(model)})
+        self._rounds.first_steps[obj] = RESTORED
+
+    def summary(self, obj: Any) -> bytes:
+        return bytes(obj.save_raw())
 
 
 class Matrix(TypeHandler):
+    """A `DMatrix` has no pickle. Its features never change, and the columns that a loop may set are saved."""
+
     def read(self, obj: Any) -> Parts:
         return {name: obj.get_float_info(name).tobytes() for name in _COLUMNS}
 

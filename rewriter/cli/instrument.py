@@ -10,12 +10,13 @@ import rewriter
 from rewriter.cli.console import show, tell
 from rewriter.cli.diff import show_diff
 from rewriter.cli.scripts import (
+    Named,
     Script,
     add_script_arguments,
     collector_paused,
     find_scripts,
     given_paths,
-    named_places,
+    named_loops,
     warn_of_obstacles,
 )
 from rewriter.errors import DetrainError
@@ -38,7 +39,8 @@ EXAMPLES = """\
 examples:
   detrain-rewrite instrument train.py
   detrain-rewrite instrument train.py --seed 7 --every 200steps
-  detrain-rewrite instrument train.py --loop engine.py:42 --diff"""
+  detrain-rewrite instrument train.py --loop engine.py:42 --diff
+  detrain-rewrite instrument train.py --loop library.engine:Trainer.fit"""
 
 
 @dataclass
@@ -72,13 +74,15 @@ def main(args: argparse.Namespace) -> int:
     for root in roots:
         load_settings(root, seed=args.seed, every=args.every)
     seed = None if args.seed is None else parse_seed(args.seed)
-    start = start_call(seed, args.every and "".join(args.every.split()).lower(), saves=not args.seed_only)
+    named, every = named_loops(args, scripts), args.every and "".join(args.every.split()).lower()
+    start = start_call(seed, every, not args.seed_only, named.functions)
 
     folders = [] if args.hook else [one for root in roots for one in (checkpoint_folder(root), *folders_above(root))]
     with opened(folders, lock=not args.diff) as manifests:
-        plans, surveys = _plans(args, scripts)
+        plans, surveys = _plans(args, scripts, named)
         if args.hook:
-            changes, replacements = [], _hook_replacements(plans, start, keep_start=(seed, args.every) == (None, None))
+            keep_start = seed is None and not (every or named.functions)
+            changes, replacements = [], _hook_replacements(plans, start, keep_start=keep_start)
         else:
             changes = _changes(plans, start, manifests)
             replacements = [Replacement(change.entry.path, change.before, change.after) for change in changes]
@@ -97,13 +101,15 @@ def main(args: argparse.Namespace) -> int:
     return 0
 
 
-def _plans(args: argparse.Namespace, scripts: Sequence[Script]) -> tuple[dict[Path, _FilePlan], list[Survey]]:
-    library, places = Library(), named_places(args, scripts)
+def _plans(
+    args: argparse.Namespace, scripts: Sequence[Script], named: Named
+) -> tuple[dict[Path, _FilePlan], list[Survey]]:
+    library = Library()
     plans: dict[Path, _FilePlan] = {}
     surveys = []
     for script in scripts:
-        found = Survey(script.path, [], []) if args.seed_only else script.survey(places, library)
-        if not (found.findings or args.seed_only):
+        found = Survey(script.path, [], []) if args.seed_only else script.survey(named, library)
+        if not ((found.findings if args.hook else found.has_training) or args.seed_only):
             if script.is_named:
                 raise _nothing_found(shown(script.path), found.unread)
             continue

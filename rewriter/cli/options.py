@@ -6,15 +6,16 @@ from collections.abc import Callable
 from pathlib import Path
 
 from rewriter import debug
-from rewriter.cli.scripts import find_scripts, named_places, warn_of_obstacles
+from rewriter.cli.scripts import Script, find_scripts, named_loops, warn_of_obstacles
 from rewriter.errors import DetrainError
 from rewriter.launch.config import LaunchConfig
 from rewriter.launch.target import Target
 from rewriter.source.modules import Library
 from rewriter.source.plan import parse_place
 from rewriter.workspace.paths import real, shown
+from rewriter.workspace.programs import program_at
 from rewriter.workspace.project import find_root
-from rewriter.workspace.settings import load_settings, parse_seed
+from rewriter.workspace.settings import is_function_name, load_settings, parse_seed
 
 
 def positive(kind: type[int] | type[float]) -> Callable[[str], float]:
@@ -33,7 +34,7 @@ def positive(kind: type[int] | type[float]) -> Callable[[str], float]:
 
 def add_target(parser: argparse.ArgumentParser, *, launchers: bool) -> None:
     """Add this last. Whatever follows the script is the script's, as with `python`."""
-    forms = ["SCRIPT [ARGS...]", "-m MODULE [ARGS...]", *["-- COMMAND..."] * launchers]
+    forms = ["SCRIPT [ARGS...]", "-m MODULE [ARGS...]", "PROGRAM [ARGS...]", *["-- COMMAND..."] * launchers]
     parser.usage = "\n       ".join(f"%(prog)s [OPTIONS] {form}" for form in forms)
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as `python -m` does")
     parser.add_argument("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
@@ -50,7 +51,8 @@ def target_of(args: argparse.Namespace) -> Target:
     if args.words in ([], ["--"]):
         raise DetrainError("no script is named; give the one that you would give to python, then its arguments")
     target = Target.of_script(args.words[0], args.words[1:])
-    find_scripts([target.entry or Path()] if Path(args.words[0]).is_dir() else [Path(args.words[0])])
+    if not (target.entry and program_at(target.entry)):
+        find_scripts([target.entry or Path()] if Path(args.words[0]).is_dir() else [Path(args.words[0])])
     return target
 
 
@@ -71,15 +73,21 @@ def config_of(
     if target.entry is None:
         if args.from_trace is not None:
             raise DetrainError("--from-trace needs a script; with `--`, name the loops with --loop FILE:LINE")
-        config.loops = [f"{path}:{line}" for path, line in map(parse_place, args.loop)]
-        for path, _ in map(parse_place, config.loops):
+        config.functions = list(filter(is_function_name, args.loop))
+        places = [parse_place(text) for text in args.loop if text not in config.functions]
+        config.loops = [f"{path}:{line}" for path, line in places]
+        for path, _ in places:
             if not path.is_file():
                 raise DetrainError(f"--loop names {shown(path)}, which is not there; check the path")
         return config
-    (script,), library = find_scripts([target.entry]), Library()
-    places = named_places(args, [script])
-    config.only, config.loops = str(real(target.entry)), [f"{path}:{line}" for path, line in places[script.path]]
-    survey = script.survey(places, library)
+    if program_at(target.entry):
+        script = Script(real(target.entry), real(find_root(target.entry)), is_named=True)
+    else:
+        (script,) = find_scripts([target.entry])
+    named, library = named_loops(args, [script]), Library()
+    config.only, config.functions = str(script.path), named.functions
+    config.loops = [f"{path}:{line}" for path, line in named.places[script.path]]
+    survey = script.survey(named, library)
     if not seed_only:
         warn_of_obstacles([survey], survey.findings)
     if not config.adopt(survey, library):

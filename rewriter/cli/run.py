@@ -13,6 +13,7 @@ EXAMPLES = """\
 examples:
   detrain-rewrite run train.py --lr 0.1
   detrain-rewrite run --every 200steps -m project.train
+  detrain-rewrite run --loop library.engine:Trainer.fit library-train config.yaml
   detrain-rewrite run -- torchrun --nproc-per-node 4 train.py"""
 
 

@@ -10,7 +10,7 @@ from rewriter.cli.scripts import (
     describe,
     find_scripts,
     given_paths,
-    named_places,
+    named_loops,
     warn_of_obstacles,
 )
 from rewriter.source.finder import Finding
@@ -31,8 +31,8 @@ def main(args: argparse.Namespace) -> int:
     scripts = find_scripts(given_paths(args))
     for root in {script.root for script in scripts}:
         load_settings(root)
-    places = named_places(args, scripts)
-    surveys = [script.survey(places, library) for script in scripts]
+    named = named_loops(args, scripts)
+    surveys = [script.survey(named, library) for script in scripts]
     findings = list({(one.file, one.site): one for survey in surveys for one in survey.findings}.values())
     if args.json:
         show(json.dumps({"loops": [_as_json(finding) for finding in findings]}, indent=2))
@@ -44,7 +44,9 @@ def main(args: argparse.Namespace) -> int:
             show(f"    {evidence.rule}: {evidence.text}  ({shown(evidence.file)}:{evidence.line}{through})")
             if finding.obstacle:
                 show(f"    cannot be resumed: {finding.obstacle}", "yellow")
-        if not findings:
+        for name in dict.fromkeys(name for survey in surveys for name in survey.functions):
+            show(f"{name}: a library's loop, which is wrapped in memory", "bold")
+        if not any(survey.has_training for survey in surveys):
             tell("no training loop found; name one with --loop FILE:LINE, or watch a run with `detrain-rewrite trace`")
     warn_of_obstacles(surveys, findings if args.json else [])
     return 0

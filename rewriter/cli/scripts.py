@@ -7,7 +7,8 @@ import gc
 import json
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from pathlib import Path
 
 from rewriter.cli.console import tell
@@ -19,8 +20,17 @@ from rewriter.source.plan import Place, Survey, parse_place, survey
 from rewriter.workspace.folders import walk
 from rewriter.workspace.paths import in_environment, is_environment, is_project, is_python, real, shown
 from rewriter.workspace.project import checkpoint_folder, find_root
+from rewriter.workspace.settings import is_function_name, load_settings
 
 TRACE_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Named:
+    """The loops that --loop and --from-trace name."""
+
+    places: dict[Path, list[Place]]  # by script
+    functions: list[str]  # each as package.module:Class.method
 
 
 @dataclass(frozen=True)
@@ -31,9 +41,12 @@ class Script:
     root: Path
     is_named: bool  # rather than met in a folder, where it may as well be a module
 
-    def survey(self, places: dict[Path, list[Place]], library: Library) -> Survey:
-        loops = places.get(self.path, [])
-        return survey(self.path, root=self.root, loops=loops, library=library, is_known_script=self.is_named)
+    def survey(self, named: Named, library: Library) -> Survey:
+        loops, functions = named.places.get(self.path, []), [*named.functions, *load_settings(self.root).loop]
+        found = survey(
+            self.path, root=self.root, loops=loops, library=library, is_known_script=self.is_named, functions=functions
+        )
+        return found if self.is_named or found.findings else replace(found, functions=())
 
 
 @contextlib.contextmanager
@@ -60,7 +73,7 @@ def add_loop_options(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="FILE:LINE",
-        help="a training loop that is not found (repeatable)",
+        help="a training loop that is not found, or a library's as package.module:Class.method (repeatable)",
     )
     parser.add_argument(
         "--from-trace", nargs="?", const="", metavar="FILE", help="add the loops that `detrain-rewrite trace` saw"
@@ -98,10 +111,10 @@ def find_scripts(paths: Iterable[Path], *, are_named: bool = True) -> list[Scrip
     return list(scripts.values())
 
 
-def named_places(args: argparse.Namespace, scripts: Sequence[Script]) -> dict[Path, list[Place]]:
-    """Return the loops that --loop and --from-trace name, by script."""
+def named_loops(args: argparse.Namespace, scripts: Sequence[Script]) -> Named:
     places: dict[Path, list[Place]] = {script.path: [] for script in scripts}
-    for text in args.loop:
+    functions = list(filter(is_function_name, args.loop))
+    for text in (text for text in args.loop if text not in functions):
         place = parse_place(text, scripts[0].path if scripts else None)
         owners = [place[0]] if place[0] in places else [script.path for script in scripts if script.is_named]
         if not owners:
@@ -110,23 +123,25 @@ def named_places(args: argparse.Namespace, scripts: Sequence[Script]) -> dict[Pa
             places[owner].append(place)
     if args.from_trace is not None and scripts:
         file = Path(args.from_trace or checkpoint_folder(scripts[0].root) / "trace" / "loops.json")
-        traced, loops = _read_trace(file)
+        traced, loops, seen = _read_trace(file)
         if traced not in places:
             raise DetrainError(
                 f"{shown(file)} is a trace of {shown(traced)}; run `detrain-rewrite trace` on this script"
             )
         places[traced] += loops
-    return places
+        functions += seen
+    return Named(places, functions)
 
 
-def _read_trace(file: Path) -> tuple[Path, list[Place]]:
+def _read_trace(file: Path) -> tuple[Path, list[Place], list[str]]:
     if not os.path.isfile(file):
         raise DetrainError(f"there is no trace at {shown(file)}; run `detrain-rewrite trace SCRIPT` first")
     try:
         trace = json.loads(file.read_bytes())
         if trace["version"] > TRACE_VERSION:
             raise DetrainError(f"{shown(file)} has version {trace['version']}, which is newer; upgrade detrain-rewrite")
-        return real(Path(trace["script"])), [(real(Path(loop["file"])), int(loop["line"])) for loop in trace["loops"]]
+        loops = [(real(Path(loop["file"])), int(loop["line"])) for loop in trace["loops"]]
+        return real(Path(trace["script"])), loops, list(filter(is_function_name, map(str, trace.get("functions", ()))))
     except (ValueError, KeyError, TypeError):
         raise DetrainError(f"{shown(file)} is not a trace; run `detrain-rewrite trace SCRIPT` again") from None
 
@@ -137,7 +152,10 @@ def describe(finding: Finding) -> str:
     return f"{finding.site.kind} loop, {'around training' if finding.role == 'outer' else 'of training steps'}"
 
 
-def warn_of_obstacles(surveys: Iterable[Survey], findings: Iterable[Finding]) -> None:
+def warn_of_obstacles(surveys: Sequence[Survey], findings: Iterable[Finding]) -> None:
+    for name in dict.fromkeys(name for one in surveys for name in one.functions):
+        if not find_spec(package := name.partition(":")[0].partition(".")[0]):
+            tell(f"warning: {package} is not installed here, so the loop of {name} will not be saved", "yellow")
     for reason in dict.fromkeys(reason for one in surveys for reason in one.unread):
         tell(f"warning: an imported module was not searched for loops: {reason}", "yellow")
     for finding in findings:

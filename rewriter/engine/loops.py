@@ -232,6 +232,12 @@ class LoopStack:
         roots |= {f"@module {name}": module for name, module in self._process.project.modules().items()}
         return roots | self._process.library_objects
 
+    def library_frames(self) -> dict[str, LiveFrame]:
+        """Return the frames of libraries' functions in which a loop is open. Their variables are state too."""
+        functions = self._process.project.library_functions
+        frames = dict.fromkeys(loop.frame for loop in self.active if id(loop.frame.f_code) in functions)
+        return {f"@library {depth}": LiveFrame(frame) for depth, frame in enumerate(frames)}
+
     def add_late_modules(self, loop: Loop) -> None:
         """A module that was first imported inside a loop has state too, though no variable may hold it."""
         for name, module in self._process.project.modules().items():

@@ -92,6 +92,8 @@ class Resumer:
         mark["zeroed"] = True
         if loop.outer is None:
             mark["random"] = xxhash.xxh3_64_hexdigest(repr(random.getstate()).encode())
+        if function := self._process.project.library_functions.get(id(loop.frame.f_code)):
+            mark["code"] = function.digest
         if read := identity.inputs.take_later():
             mark["read"] = read
         if not pending or pending[0].mark["ordinal"] != mark["ordinal"]:
@@ -100,6 +102,8 @@ class Resumer:
         objection: str | None = identity.inputs.later_change(saved.mark.get("read", {}), read)
         if saved.mark["site"] != mark["site"]:
             objection = f"the checkpoint has a loop in {saved.mark['site']} where the script now enters {mark['site']}"
+        elif function and saved.mark.get("code") != function.digest:
+            objection = f"the checkpoint was made with another version of {function.name}"
         elif saved.mark["extent"] != mark["extent"]:
             objection = f"{loop} ran over {saved.mark['extent']}, and now over {mark['extent']}"
         elif saved.mark.get("random", mark.get("random")) != mark.get("random"):
@@ -120,7 +124,7 @@ class Resumer:
     def take_baseline(self, loop: Loop) -> None:
         """Note the state as the loop begins. A target that does not fit it is dropped."""
         process = self._process
-        loop.roots = self._loops.scopes() | loop.roots
+        loop.roots = self._loops.scopes() | self._loops.library_frames() | loop.roots
         try:
             if loop.target:  # A task from before the loop would otherwise go on to change the restored state.
                 process.state.wait_for_tasks()

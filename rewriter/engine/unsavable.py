@@ -34,7 +34,10 @@ class Reviewer:
         handlers = self._process.handlers
         own = driven(handlers, loop)
         outer = {key for other in self._loops.active if other is not loop for key in driven(handlers, other)}
+        frames = [each.frame for each in self._loops.active]
         for node, obj, reason in problems:
+            if type(obj) is types.GeneratorType and obj.gi_frame in frames:  # A library's loop, whose frame is a root.
+                continue
             variable = node.lineage()[0]
             topic = (variable.key, type(obj), reason)
             if id(obj) in own or id(obj) in outer or topic in self._reviewed:

@@ -7,17 +7,19 @@ import inspect
 import sys
 import threading
 from collections.abc import Iterator
+from pathlib import Path
 from time import monotonic
 from types import FrameType
 from typing import Any, TypeVar
 
 from rewriter import messages
-from rewriter.engine import ending, exits
+from rewriter.engine import ending, exits, library_calls
 from rewriter.engine.driver import StatementDriver, enter_loop
 from rewriter.engine.session import Session, session_of
 from rewriter.process import Current
 from rewriter.script import calls, stack
 from rewriter.state.handler import Inexact
+from rewriter.workspace.programs import program_at
 
 T = TypeVar("T")
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
@@ -68,14 +70,22 @@ def fit(method: T) -> T:
     session = _session_for(frame)
     if session is None:
         return method
-    for find in session.process.trainers:
-        if (driven := find(method)) is not None:
-            return driven  # type: ignore[return-value]
+    if (driven := library_calls.driver_of(session.process, method)) is not None:
+        return driven  # type: ignore[return-value]
     code = getattr(method, "__code__", None)
-    if not session.active and not (code and session.process.project.owns(code.co_filename)):
-        name = getattr(method, "__qualname__", type(method).__name__)
-        session.process.warn("not-saved", f"{name} at {_where(frame)} is seeded, but no adapter can save it midway")
-    return method
+    is_expected = not session.active and not (code and session.process.project.owns(code.co_filename))
+    call = f"{getattr(method, '__qualname__', type(method).__name__)} at {_where(frame)}"
+
+    def unsaved() -> None:
+        if is_expected:
+            session.process.warn("not-saved", f"{call} is seeded, but no adapter can save it midway")
+
+    is_program = program_at(Path(frame.f_code.co_filename)) is not None
+    if not (is_program or library_calls.may_reach_loop(session.process, method)):
+        unsaved()
+        return method
+    is_expected &= not (is_program or isinstance(method, type))  # A command line may be asked for other work.
+    return library_calls.training_call(session, method, unsaved)  # type: ignore[return-value,arg-type]
 
 
 def _where(frame: FrameType) -> str:
@@ -102,7 +112,7 @@ def _session_for(frame: FrameType) -> Session | None:
         place = "a thread"
     elif session.restoring:
         return None
-    elif frame.f_code.co_flags & _SUSPENDS or _is_fetching(frame):
+    elif _may_pause_unseen(session, frame) or _is_fetching(frame):
         place = "a generator or a coroutine"
     else:
         return session
@@ -110,6 +120,12 @@ def _session_for(frame: FrameType) -> Session | None:
     if not (session and session.active):
         process.warn("not-saved", f"the loop at {_where(frame)} is not being saved: it runs in {place}")
     return None
+
+
+def _may_pause_unseen(session: Session, frame: FrameType) -> bool:
+    """A library's wrapped generator tells us when it yields."""
+    code = frame.f_code
+    return bool(code.co_flags & _SUSPENDS) and id(code) not in session.process.project.library_functions
 
 
 def _is_fetching(frame: FrameType) -> bool:
@@ -129,7 +145,7 @@ def _needs_only_counting(session: Session, frame: FrameType) -> bool:
         or session.selector.coordinator
         or session.saver.schedule.watched
         or session.resumer.restoring
-        or frame.f_code.co_flags & _SUSPENDS
+        or _may_pause_unseen(session, frame)
         or threading.get_ident() != threading.main_thread().ident
         or (process.tracing and any(is_tracing() for is_tracing in process.tracing))
     )

@@ -23,6 +23,8 @@ class LaunchConfig:
     only: str | None = None
     """The one script to rewrite. With None, it is any of the user's in which a training loop is found."""
     loops: list[str] = field(default_factory=list)
+    functions: list[str] = field(default_factory=list)
+    """The loops that are named as `package.module:Class.method`."""
     seed: int | str | None = None
     every: str | None = None
     seed_only: bool = False
@@ -56,7 +58,7 @@ class LaunchConfig:
             for path, found in sites.items()
         }
         is_instrumented = survey.entry in library.wrapped
-        return bool(survey.findings) or is_instrumented or (self.seed_only and self.only is not None)
+        return survey.has_training or is_instrumented or (self.seed_only and self.only is not None)
 
 
 def digest(data: bytes) -> str:

@@ -21,6 +21,7 @@ from rewriter.source.modules import Library
 from rewriter.source.plan import parse_place, survey
 from rewriter.source.sites import Site, rewrite_tree, wrapped_sites
 from rewriter.workspace.project import find_root
+from rewriter.workspace.settings import load_settings
 
 _INSTALLED = f"__import__('sys').modules[{__name__!r}].Loader.installed"
 
@@ -28,11 +29,12 @@ _INSTALLED = f"__import__('sys').modules[{__name__!r}].Loader.installed"
 def plan(config: LaunchConfig, entry: Path) -> bool:
     """Look for the script's loops, and note them in `config`. Return whether it is to be rewritten."""
     library, root = Library(), find_root(entry)
-    found = survey(entry, root=root, library=library)
+    functions = [*config.functions, *load_settings(root).loop]
+    found = survey(entry, root=root, library=library, functions=functions)
     places = [parse_place(text) for text in config.loops]
     # Under a launcher, a loop that the user named belongs to whichever script holds it or has modules beside it.
     if places := [place for place in places if config.only or _may_reach(entry, place[0], library)]:
-        found = survey(entry, root=root, loops=places, library=library)
+        found = survey(entry, root=root, loops=places, library=library, functions=functions)
     return config.adopt(found, library)
 
 
@@ -102,7 +104,9 @@ class Loader:
             given = {word.arg: getattr(word.value, "value", None) for node in starts for word in _keywords(node)}
             seed = given.get("seed") if config.seed is None else config.seed
             saves = bool(wrapped_sites(tree)) or any(sites for _, sites in config.files.values())
-            header += [start_call(seed, config.every or given.get("every"), saves)]
+            functions = [] if config.seed_only else [*(given.get("loop") or "").split(), *config.functions]
+            saves |= not config.seed_only and bool(functions or load_settings(find_root(Path(real))).loop)
+            header += [start_call(seed, config.every or given.get("every"), saves, functions)]
             header += [f"{_INSTALLED}.attach_observer()"] if config.observer else []
             if starts:
                 place = tree.body.index(starts[0])

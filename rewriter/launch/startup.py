@@ -23,7 +23,7 @@ def install() -> None:
         if config.entry is None or sys.argv[0] != "-c":
             return
     elif str(entry) != config.entry:
-        if config.only is not None or not _is_users(entry) or not _covers(config, entry):
+        if config.only is not None or not _is_wanted(config, entry) or not _covers(config, entry):
             debug.log(f"{entry} is not a script that this launch rewrites")
             return
         os.environ[VARIABLE] = config.encoded()
@@ -46,9 +46,14 @@ def _own_entry() -> Path | None:
     return Path(os.path.realpath(path)) if path and path.is_file() else None
 
 
-def _is_users(entry: Path) -> bool:
+def _is_wanted(config: LaunchConfig, entry: Path) -> bool:
+    """Tell whether this is the user's script. A library's program may be a launcher, unless its loop is named."""
     from rewriter.workspace.paths import in_environment
+    from rewriter.workspace.programs import program_at
 
+    if program := program_at(entry):
+        packages = {name.partition(":")[0].partition(".")[0] for name in config.functions}
+        return program.package != "rewriter" and (program.home is not None or program.package in packages)
     theirs = (Path(os.__file__).parent, Path(__file__).parents[1])
     return not in_environment(entry) and not any(entry.is_relative_to(os.path.realpath(folder)) for folder in theirs)
 

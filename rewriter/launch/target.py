@@ -11,6 +11,8 @@ from pathlib import Path
 
 from rewriter import debug
 from rewriter.errors import DetrainError
+from rewriter.workspace.paths import real
+from rewriter.workspace.programs import program_at
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,10 @@ class Target:
 
     @classmethod
     def of_script(cls, script: str, args: Sequence[str]) -> "Target":
-        if not os.path.exists(script) and cls.is_program(script):
+        found = None if os.path.isfile(script) and os.sep not in script else shutil.which(script)
+        if found and program_at(program := real(Path(found))):
+            return cls([found, *args], program, list(args))
+        if not os.path.exists(script) and found:
             raise DetrainError(f"{script} is a program and not a Python script; put `--` before it")
         entry = Path(os.path.abspath(script))
         return cls([*_python(), script, *args], entry / "__main__.py" if entry.is_dir() else entry, list(args))

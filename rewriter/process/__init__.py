@@ -6,6 +6,7 @@ import functools
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -36,6 +37,20 @@ class Refused(TypeHandler):
         raise DetrainError(f"{self._purpose} is off")
 
 
+@dataclass
+class LibraryLoops:
+    """What adapters have said of their libraries' own loops. `engine/library_calls.py` works with it."""
+
+    packages: set[str] = field(default_factory=set)
+    """Those that have a loop which can be saved."""
+    trainer_methods: list[tuple[type, str]] = field(default_factory=list)
+    """The methods that adapters can drive, until they are patched."""
+    is_routing: bool = False
+    """The script has made a wrapped call inside which a library may call one of those."""
+    driven: list[int] = field(default_factory=list)
+    """The ids of the trainers that are being driven."""
+
+
 class Process:
     """The settings, the patches, the type handlers and the observers. Each part adds its own in its `install`."""
 
@@ -57,6 +72,7 @@ class Process:
         self.library_objects: dict[str, Any] = {}
         """Objects that a library keeps globally, by name. They are saved like the script's variables."""
         self.trainers: list[TrainerFinder] = []
+        self.library_loops = LibraryLoops()
         self.tracing: list[Callable[[], bool]] = []
         """Each tells whether a library is tracing the script's code into a graph, where our calls must do nothing."""
         self.observers: list[Observer] = []

@@ -14,10 +14,13 @@ from rewriter.workspace.project import find_root
 from rewriter.workspace.settings import load_settings
 
 
-def start(name: str, *, seed: int | str | None = None, every: str | None = None, saves: bool = True) -> None:
+def start(
+    name: str, *, seed: int | str | None = None, every: str | None = None, saves: bool = True, loop: str | None = None
+) -> None:
     """Seed the process and open its run, if `name` is that of the main script.
 
     `saves=False` says that none of the script's loops is wrapped, so that the run can say so before it trains.
+    `loop` names the libraries' functions that hold its loops, as `package.module:Class.method`, with spaces between.
     """
     frame = sys._getframe(1)
     script = os.path.abspath(frame.f_globals.get("__file__") or frame.f_code.co_filename)
@@ -35,7 +38,7 @@ def start(name: str, *, seed: int | str | None = None, every: str | None = None,
     if Current.process or Current.disabled:
         return
     try:
-        settings = load_settings(root, seed=seed, every=every)
+        settings = load_settings(root, seed=seed, every=every, loop=loop)
         Current.disabled = settings.disable
         is_child = name == "__mp_main__" or seeding.STREAM in os.environ
         if settings.disable or not (name == "__main__" or is_child or settings.run):

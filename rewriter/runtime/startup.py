@@ -6,7 +6,7 @@ from types import FrameType
 
 from rewriter import debug, messages, outputs, record
 from rewriter.determinism import pools, readings, seeding
-from rewriter.engine import ranks, resume, spawned
+from rewriter.engine import library_loops, ranks, resume, spawned
 from rewriter.engine.ending import Ending
 from rewriter.engine.selection import new_seed
 from rewriter.engine.session import Session, session_of
@@ -23,6 +23,7 @@ def seed_child(process: Process) -> None:
     seeding.install(process, 0 if process.settings.seed == "random" else process.settings.seed)
     pools.install(process)
     readings.install(process)
+    library_loops.install(process)
     Current.process = process
 
 
@@ -56,7 +57,7 @@ def _open(process: Process, launch: Launch, saves: bool, main: FrameType | None)
     session = process.session = Session(process, selector)
     Current.process = process
     seeding.install(process, selector.seed)
-    for part in (pools, readings, outputs, record):
+    for part in (pools, readings, outputs, record, library_loops):
         part.install(process)
     process.observers.append(spawned.Parent(process))
     if main:

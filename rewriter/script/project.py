@@ -12,6 +12,7 @@ from types import FrameType, ModuleType
 from rewriter import debug
 from rewriter.script import stack
 from rewriter.script.calls import ALIAS
+from rewriter.script.library_code import LibraryFunction
 from rewriter.script.relocation import Relocation
 
 _INSTALLED = {"site-packages", "dist-packages"}
@@ -26,6 +27,8 @@ class Project:
         """By file name. A file may be edited while the run goes on, so it is read when Python reads it."""
         self.relocation = Relocation()
         """How absolute paths have moved since the checkpoint that is being resumed."""
+        self.library_functions: dict[int, LibraryFunction] = {}
+        """The functions of installed libraries whose loops are wrapped, by the id of their code."""
         self._folders = tuple({os.path.join(form(root), "") for form in (os.path.abspath, os.path.realpath)})
         self._prefix = os.path.join(root, "")
         self._library = os.path.join(os.path.dirname(os.__file__), "")
@@ -77,6 +80,8 @@ class Project:
         return {name: modules[name] for name in self._own if name in modules}
 
     def relative(self, filename: str) -> str:
+        if function := self._library_function_in(filename):
+            return function.file
         path = os.path.abspath(filename)
         return path[len(self._prefix) :].replace(os.sep, "/") if path.startswith(self._prefix) else path
 
@@ -88,8 +93,13 @@ class Project:
 
     def tree(self, filename: str) -> ast.Module | None:
         """Return the syntax tree of a loaded file, or None if it cannot be had. Trees are shared: do not edit one."""
+        if function := self._library_function_in(filename):
+            return self.parse(filename, function.source)
         self.note_source(filename)
         return self.parse(filename, self.sources[filename]) if filename in self.sources else None
+
+    def _library_function_in(self, filename: str) -> LibraryFunction | None:
+        return next((each for each in self.library_functions.values() if each.code.co_filename == filename), None)
 
     def parse(self, filename: str, source: bytes) -> ast.Module | None:
         """Like `tree`, for a file that may never be loaded."""

@@ -7,11 +7,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from rewriter.script.wrapping import Wrappable, kind_of
 from rewriter.source import sweeps
 from rewriter.source.graph import Edge, Graph
 from rewriter.source.scopes import Event, Guard, Loop, Scope
 from rewriter.source.signs import Sign
-from rewriter.source.sites import Site, Wrappable, kind_of, wrappables
+from rewriter.source.sites import Site, wrappables
 from rewriter.source.words import last_name, quote
 
 
@@ -65,8 +66,11 @@ def _lead(fact: _Fact, scope: Scope, event: Event, changed: ast.expr | None = No
 class Finder:
     """Carries each sign of training outwards, through the loops and calls around it."""
 
-    def __init__(self, graph: Graph, named: Sequence[tuple[Scope, Wrappable]] = ()) -> None:
-        self._graph, self._named = graph, named
+    def __init__(
+        self, graph: Graph, named: Sequence[tuple[Scope, Wrappable]] = (), functions: Sequence[str] = ()
+    ) -> None:
+        """The user has `named` some of the project's loops and calls, and some `functions` of installed libraries."""
+        self._graph, self._named = graph, [*named, *_calls_into(functions, graph)]
         self._callers: dict[Scope, list[tuple[Scope, Edge]]] = defaultdict(list)
         for scope, body in graph.bodies.items():
             for edge in body.edges:
@@ -182,6 +186,22 @@ class Finder:
             self._indexes[module] = {one: index for index, one in enumerate(wrappables(module.node))}
         site = Site(kind_of(node), node.lineno, self._indexes[module][node])
         return Finding(scope.path, site, role, evidence, obstacle or self._obstacle(scope))
+
+
+def _calls_into(functions: Sequence[str], graph: Graph) -> Iterable[tuple[Scope, Wrappable]]:
+    """Yield the calls that seem to lead to these functions, so that the loops around them are wrapped too."""
+    wanted = {(parts[0], parts[-1]) for parts in (name.replace(":", ".").split(".") for name in functions)}
+    for scope, body in graph.bodies.items() if wanted else ():
+        trainers = {event.node for event, sign in body.signs if sign.lacks_adapter}
+        for call in (event.node for event in scope.events if isinstance(event.node, ast.Call)):
+            packages = {origin.partition(".")[0] for origin in graph.values.origins(call.func, scope)}
+            for package, name in wanted:
+                if (
+                    (package in packages or not packages)
+                    if call in trainers
+                    else (package in packages and last_name(call.func) == name)
+                ):
+                    yield scope, call
 
 
 def _is_switched_off(guards: tuple[Guard, ...], edge: Edge) -> bool:

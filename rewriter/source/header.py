@@ -1,12 +1,16 @@
 """The lines that we add at the top of a file."""
 
 import ast
+from collections.abc import Iterable
 
 from rewriter.script.calls import ALIAS, ALLOW_LATE_IMPORTS, IMPORT, KEEP_PLACE, MARK
 
 
-def start_call(seed: int | str | None = None, every: str | None = None, saves: bool = True) -> str:
-    given = {"seed": seed, "every": every, "saves": None if saves else False}
+def start_call(
+    seed: int | str | None = None, every: str | None = None, saves: bool = True, functions: Iterable[str] = ()
+) -> str:
+    loop = " ".join(dict.fromkeys(functions)) or None
+    given = {"seed": seed, "every": every, "saves": None if saves else False, "loop": loop}
     options = [f", {name}={value!r}".replace("'", '"') for name, value in given.items() if value is not None]
     return f"{ALIAS}.start(__name__{''.join(options)})"
 

@@ -13,10 +13,11 @@ from rewriter.script import calls
 from rewriter.script.nodes import same_tree
 from rewriter.script.remove import cuts, strip
 from rewriter.script.text import MAX_DEPTH, Source
+from rewriter.script.wrapping import exits_of, wrap_node
 from rewriter.source.codemod import AddHeader, WrapLoops
 from rewriter.source.header import header_text, prelude_length
 from rewriter.source.outline import Outline
-from rewriter.source.sites import Site, exits_of, wrap_node, wrappables
+from rewriter.source.sites import Site, wrappables
 
 
 def instrument(data: bytes, sites: Sequence[Site], *, start: str | None, name: str = "<source>") -> bytes:

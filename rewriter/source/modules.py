@@ -14,6 +14,7 @@ from rewriter.source.scopes import Imported, Scope, index_module
 from rewriter.source.sites import Site, wrapped_sites
 from rewriter.source.words import chain, last_name, vocabulary
 from rewriter.workspace.paths import in_environment, shown
+from rewriter.workspace.programs import program_at
 
 # A checkout of one of these is still the library, and not the user's code.
 _LIBRARIES = vocabulary(
@@ -73,6 +74,8 @@ class Modules:
         # The folders above stand in for `python -m`, `pip install -e .` and most edits of sys.path.
         above = [folder for folder in entry.parents if folder.is_relative_to(boundary)]
         folders = [entry.parent, *listed, *self._added_folders(above), *above, *(folder / "src" for folder in above)]
+        if (program := program_at(entry)) and program.home:
+            folders = [program.home, *listed, boundary]
         self._search = [folder for folder in dict.fromkeys(folders) if folder.is_dir()]
 
     def locate(self, module: str, level: int, importer: Path) -> Path | None:
@@ -148,6 +151,12 @@ class Modules:
         """The top-level names of all that is imported."""
         scopes = [scope for module in self.imported for scope in module.descendants()]
         return frozenset(one.module.partition(".")[0] for scope in scopes for one in scope.imports if not one.level)
+
+    @functools.cached_property
+    def names(self) -> frozenset[str]:
+        """The names and attributes that these modules use or import."""
+        nodes = (node for module in self.imported for node in walk(module.node))
+        return frozenset(getattr(node, field, None) or "" for node in nodes for field in ("id", "attr", "name"))
 
     def _loaded_by_name(self, call: ast.Call, importer: Path) -> list[Scope]:
         """A registry that imports by name may load any module of the package that it names, or of its own."""

@@ -3,16 +3,10 @@
 import ast
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal
 
-from rewriter.script.calls import ALIAS, EXIT, WRAPPERS, has_calls, is_exit, is_start, is_wrapper, users_nodes
-from rewriter.script.nodes import walk
+from rewriter.script.calls import ALIAS, has_calls, is_start, is_wrapper, users_nodes
 from rewriter.script.text import Source
-
-SiteKind = Literal["for", "while", "call"]
-Wrappable = ast.For | ast.AsyncFor | ast.While | ast.Call
-
-_FIELDS: dict[SiteKind, str] = {"for": "iter", "while": "test", "call": "func"}
+from rewriter.script.wrapping import SiteKind, Wrappable, kind_of, subject_of, wrap_node
 
 
 @dataclass(frozen=True)
@@ -26,38 +20,6 @@ class Site:
     kind: SiteKind
     line: int
     index: int
-
-
-def kind_of(node: Wrappable) -> SiteKind:
-    return "call" if isinstance(node, ast.Call) else "while" if isinstance(node, ast.While) else "for"
-
-
-def subject_of(node: Wrappable) -> ast.expr:
-    """Return what gets wrapped: the iterable, the test or the callee."""
-    subject: ast.expr = getattr(node, _FIELDS[kind_of(node)])
-    return subject
-
-
-def exits_of(node: Wrappable) -> list[tuple[list[ast.stmt], ast.stmt]]:
-    """Return the statements that leave a loop unseen by its wrapper, each with the block that holds it.
-
-    A `for` loop's wrapper hears of a `break`, but could not keep a resumed script out of the loop's `else`.
-    """
-    if not isinstance(node, ast.For | ast.While):
-        return []
-    wanted = (ast.Return, ast.Break) if isinstance(node, ast.While) or node.orelse else (ast.Return,)
-    found: list[tuple[list[ast.stmt], ast.stmt]] = []
-    blocks = [node.body]
-    for block in blocks:
-        for statement in block:
-            if isinstance(statement, wanted):
-                found.append((block, statement))
-            elif isinstance(statement, ast.For | ast.AsyncFor | ast.While):
-                blocks.append(statement.orelse)
-            elif not isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
-                parts = [statement, *getattr(statement, "handlers", ()), *getattr(statement, "cases", ())]
-                blocks += (getattr(part, field, []) for part in parts for field in ("body", "orelse", "finalbody"))
-    return found
 
 
 def wrappables(tree: ast.AST) -> list[Wrappable]:
@@ -86,17 +48,3 @@ def rewrite_tree(tree: ast.Module, sites: Iterable[Site]) -> ast.Module:
             raise ValueError(f"the {site.kind} on line {site.line} is not in this tree")
         wrap_node(nodes[site.index])
     return tree
-
-
-def wrap_node(node: Wrappable) -> None:
-    subject, kind = subject_of(node), kind_of(node)
-    if not is_wrapper(subject):
-        name = ast.copy_location(ast.Name(ALIAS, ast.Load()), subject)
-        callee = ast.copy_location(ast.Attribute(name, WRAPPERS[kind], ast.Load()), subject)
-        setattr(node, _FIELDS[kind], ast.copy_location(ast.Call(callee, [subject], []), subject))
-    for block, statement in exits_of(node):
-        index = block.index(statement)
-        if not (index and is_exit(block[index - 1])):
-            block.insert(index, call := ast.parse(EXIT).body[0])
-            for part in walk(call):
-                ast.copy_location(part, statement)

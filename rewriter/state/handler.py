@@ -143,6 +143,10 @@ class TypeHandler:
         """For a model, return where each of its weights lies, so that `checkpoints export` can find them."""
         return None
 
+    def summary(self, obj: Any) -> bytes | None:
+        """For a model that has no arrays, such as one of trees, return bytes for the self-check to compare."""
+        return None
+
 
 Weight = tuple[object, str, tuple[int, ...], int, tuple[int, ...]]
 """An object with a `Memory` handler, a safetensors dtype, the shape, the offset in bytes, and the strides in elements.

@@ -6,6 +6,7 @@ import zlib
 from pathlib import Path
 
 from rewriter.errors import DetrainError
+from rewriter.workspace.programs import program_at
 
 DEFAULT_FOLDER = ".detrain"
 SPOOLS = "buckets"
@@ -15,8 +16,13 @@ _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://(.*)|(s3|gs|az):/(.*)", re.DOTAL
 
 
 def find_root(start: Path) -> Path:
-    """Return the nearest folder at or above `start` with `.git` or `pyproject.toml`, else the folder of `start`."""
+    """Return the nearest folder at or above `start` with `.git` or `pyproject.toml`, else the folder of `start`.
+
+    A console program belongs to the project whose code it runs, or if it runs a library, to the one where we are.
+    """
     start = Path(os.path.abspath(start))
+    if program := program_at(start):
+        start = program.home or Path.cwd()
     home = start if start.is_dir() else start.parent
     for folder in (home, *home.parents):
         if os.path.exists(folder / ".git") or os.path.isfile(folder / "pyproject.toml"):

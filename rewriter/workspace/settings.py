@@ -56,6 +56,7 @@ class Settings:
     spool: str | None = None
     cpython: bool = True
     max_outputs: int | None = None
+    loop: tuple[str, ...] = ()
 
 
 def parse_interval(text: object) -> Interval:
@@ -129,6 +130,19 @@ def _names(value: object) -> tuple[str, ...]:
     return tuple(name for item in items for name in _text(item).replace(",", " ").split())
 
 
+def is_function_name(text: str) -> bool:
+    """Tell whether the text has the form `package.module:Class.method`."""
+    module, _, function = text.partition(":")
+    return all(part.isidentifier() for name in (module, function) for part in name.split("."))
+
+
+def _functions(value: object) -> tuple[str, ...]:
+    for name in _names(value):
+        if not is_function_name(name):
+            raise DetrainError(f"{name!r} does not name a function", "write it as package.module:Class.method")
+    return _names(value)
+
+
 # Field of Settings: (environment variable, parser). The key in pyproject.toml is the field, with dashes.
 FIELDS: dict[str, tuple[str, Callable[[object], object]]] = {
     "seed": ("DETRAIN_SEED", parse_seed),
@@ -153,24 +167,29 @@ FIELDS: dict[str, tuple[str, Callable[[object], object]]] = {
     "spool": ("DETRAIN_SPOOL", _text),
     "cpython": ("DETRAIN_CPYTHON", _switch),
     "max_outputs": ("DETRAIN_MAX_OUTPUTS", _size_or_zero),
+    "loop": ("DETRAIN_LOOP", _functions),
 }
 
 
-def load_settings(root: Path, *, seed: int | str | None = None, every: str | None = None) -> Settings:
-    """Return the settings of the project at `root`. An empty variable counts as unset."""
+def load_settings(
+    root: Path, *, seed: int | str | None = None, every: str | None = None, loop: str | None = None
+) -> Settings:
+    """Return the settings of the project at `root`. An empty variable counts as unset, and named loops add up."""
     path = root / "pyproject.toml"
     given = [
         (field, value, f"{path}: {field.replace('_', '-')} in [tool.{TABLE}]")
         for field, value in _read_table(path).items()
     ]
-    given += [(field, value, f"--{field}") for field, value in (("seed", seed), ("every", every)) if value is not None]
+    flags = {"seed": seed, "every": every, "loop": loop}
+    given += [(field, value, f"--{field}") for field, value in flags.items() if value is not None]
     given += [
         (field, os.environ[name], name) for field, (name, _) in FIELDS.items() if os.environ.get(name, "").strip()
     ]
     values: dict[str, Any] = {}
     for field, value, origin in given:
         try:
-            values[field] = FIELDS[field][1](value)
+            parsed: Any = FIELDS[field][1](value)
+            values[field] = tuple(dict.fromkeys(values.get(field, ()) + parsed)) if field == "loop" else parsed
         except DetrainError as error:
             raise DetrainError(f"{origin}: {error.cause}", error.remedy) from None
         debug.log(f"{field} is set by {origin}")

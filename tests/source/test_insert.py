@@ -11,10 +11,11 @@ from rewriter.errors import DetrainError
 from rewriter.script import calls
 from rewriter.script.remove import strip
 from rewriter.script.text import Source
+from rewriter.script.wrapping import kind_of
 from rewriter.source.header import start_call
 from rewriter.source.insert import instrument
 from rewriter.source.plan import plan_rewrite
-from rewriter.source.sites import Site, kind_of, rewrite_tree, wrappables, wrapped_sites
+from rewriter.source.sites import Site, rewrite_tree, wrappables, wrapped_sites
 
 PAIRS = sorted((Path(__file__).parents[2] / "fixtures" / "rewrites").glob("*.before.py"))
 LOOP = b"for x in data:\n    pass\n"

@@ -70,7 +70,7 @@ def install(host: Host) -> None:
     for owner, name in ((EpochIterator, "_enumerate_iterator"), (keras.Model, "_get_metrics_result_or_logs")):
         host.wrap(owner, name, functools.partial(dispatch, name))
     host.wrap(py_dataset_adapter.PyDatasetAdapter, "__init__", load_in_turn)
-    host.add_trainer(driver)
+    host.add_trainer(driver, (keras.Model, "fit"))
     if keras.backend.backend() == "jax":
         host.observe(synchronize=attach_all)
 

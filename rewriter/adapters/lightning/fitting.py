@@ -63,7 +63,7 @@ def install(host: Host, package: ModuleType) -> None:
         return fit
 
     host.wrap(signals._SignalConnector, "_sigterm_notifier_fn", notice)
-    host.add_trainer(driver)
+    host.add_trainer(driver, (package.Trainer, "fit"))
 
 
 class Logging(ModuleHandler):

@@ -154,6 +154,8 @@ class _Sampler:
                 )
         elif layout := handler.layout(obj):
             self._arrays += [(owner, scope, path, layout)] * counts
+        elif (summary := handler.summary(obj)) is not None:
+            self._add("weight", owner, scope, path, summary)
         elif _is_rng(obj.__class__) and type(state := handler.read(obj).get("@")) is bytes:
             baseline = self._loops.active[0].baseline if self._loops.active else None
             node = baseline and baseline.node_of(obj)

@@ -1,6 +1,7 @@
 """What a rule is given, and what it answers."""
 
 import ast
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -36,6 +37,9 @@ class Context:
 
     def imports(self, *libraries: str) -> bool:
         return not self.values.modules.libraries.isdisjoint(libraries)
+
+    def mentions(self, name: re.Pattern[str]) -> bool:
+        return any(map(name.fullmatch, self.values.modules.names))
 
 
 Rule = Callable[[Context], Sign | None]

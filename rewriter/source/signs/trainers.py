@@ -17,21 +17,49 @@ _LIGHTNING = ("lightning", "pytorch_lightning")
 _TRANSFORMERS = re.compile(r"(transformers|trl|sentence_transformers)\..*Trainer\(\)$")
 _PREPARES_DATA = re.compile(r"preprocessing|feature_|decomposition|impute|[tT]okeniz|Scaler|Encoder\(|Vectorizer")
 
+# Library, the origin of the callee, and whether such a call is mere set-up in a script that shows other training.
+_WRAPPED = (
+    ("Stable-Baselines3", r"^(stable_baselines3|sb3_contrib)\..*\.learn$", False),
+    ("Ignite", r"^ignite\..*(trainer|Engine).*\.run$", False),
+    ("XGBoost", r"^xgboost\.(training\.)?(train|cv)$", False),
+    ("XGBoost", r"^xgboost\..*XGB\w+\(\).*\.fit$", True),
+    ("LightGBM", r"^lightgbm\.(engine\.)?(train|cv)$", False),
+    ("LightGBM", r"^lightgbm\..*LGBM\w+\(\).*\.fit$", True),
+    ("Optuna", r"^optuna\..*[sS]tudy\(\)\.optimize$", False),
+    ("scikit-learn", r"^sklearn\..*MLP(Classifier|Regressor)\(\).*\.fit$", True),
+    ("skorch", r"^skorch\..*Net\w*\(\).*\.(fit|partial_fit)$", False),
+    ("fastai", r"^fastai\..*[lL]earner\(\).*\.(fit\w*|fine_tune)$", False),
+    ("MMEngine", r"^mmengine\..*Runner.*\.train$", False),
+)
+# Where the callee cannot be followed, as with a class from a table: the method, its receiver's name, and the imports.
+_LIKELY = (
+    ("Stable-Baselines3", "learn", r"model|agent|algo|ppo|dqn|sac|a2c|td3", ("stable_baselines3", "sb3_contrib")),
+    ("Ignite", "run", "trainer|engine", ("ignite",)),
+    ("Optuna", "optimize", "study", ("optuna",)),
+    ("fastai", r"fit(_\w+)?|fine_tune", "learn", ("fastai",)),
+    ("MMEngine", "train", "runner", ("mmengine",)),
+)
+_HOLDS_ESTIMATORS = re.compile(
+    r"^sklearn\..*((ipeline|SearchCV|clone|Calibrated\w+|(Bagging|MultiOutput|OneVs|Stacking|Target|Voting)\w+)\(\)\.fit"
+    r"|\.cross_val\w+)$"
+)
+_ESTIMATOR_WITH_LOOP = re.compile(r"(MLP|XGB|LGBM|NeuralNet)\w*(Classifier|Regressor|Ranker)")
+
 # Method, and what the origin of the callee must look like.
 _OTHERS = {
     "fine_tune": ".",
-    "fit": r"Trainer|Learner|_learner|^(fastai|keras|tflearn|skorch|mxnet|paddle|sentence_transformers|tensorflow)",
+    "fit": r"Trainer|Learner|_learner|^(keras|tflearn|mxnet|paddle|sentence_transformers|tensorflow)",
     "fit_flat_cos": ".",
     "fit_generator": "",
     "fit_one_cycle": "",
     "learn": r"baselines|^sb3|^sbx",
-    "run": r"^ignite\..*(trainer|Engine)|Trainer\(|^(mm\w+|rl_games|catalyst)\..*Runner",
-    "train": r"Trainer|Runner|[eE]stimator|^(xgboost|lightgbm|catboost|ultralytics|gensim|ray)\.|learning\.train",
+    "run": r"Trainer\(|^(mm\w+|rl_games|catalyst)\..*Runner",
+    "train": r"Trainer|Runner|[eE]stimator|^(catboost|ultralytics|gensim|ray)\.|learning\.train",
     "train_and_evaluate": ".",
     "train_model": r"^(simpletransformers|allennlp|mm\w+)\.",
 }
 _CLASSICAL = re.compile(
-    r"^(sklearn|xgboost|lightgbm|catboost)\..*(Classifier|Regressor|Regression|SV[CR]|SearchCV|Ridge|Lasso|NB)\(\)\.fit$"
+    r"^(sklearn|catboost)\..*(Classifier|Regressor|Regression|SV[CR]|SearchCV|Ridge|Lasso|NB)\(\)\.fit$"
     r"|^scipy\.optimize\.(minimize|fmin\w*)$|Scipy\w*\(\)\.minimize$|lbfgs_minimize$"
 )
 
@@ -99,7 +127,31 @@ def lightning_cli(context: Context) -> Sign | None:
         return None
     if any(keyword.arg == "run" and getattr(keyword.value, "value", True) is False for keyword in call.keywords):
         return None
-    return Sign(trainer="LightningCLI", obstacle="it calls fit itself; give it run=False, and call cli.trainer.fit")
+    return Sign(trainer="LightningCLI")
+
+
+@rule("library-loop")
+def library_loop(context: Context) -> Sign | None:
+    """A call that leads to a loop which an adapter wraps inside the library."""
+    call = context.event.node
+    if not isinstance(call, ast.Call) or context.is_own:
+        return None
+    receiver = last_name(call.func.value) if isinstance(call.func, ast.Attribute) else ""
+    if "evaluator" in split(receiver):
+        return None
+    origins = context.origins(call.func)
+    for origin in origins:
+        for library, pattern, is_weak in _WRAPPED:
+            if re.search(pattern, origin):
+                return Sign(trainer=library, is_weak=is_weak, is_whole=library != "Optuna")
+        if _HOLDS_ESTIMATORS.search(origin) and context.mentions(_ESTIMATOR_WITH_LOOP):
+            return Sign(trainer="scikit-learn", is_weak=True)
+    for library, method, said, packages in _LIKELY if receiver else ():
+        is_unknown = all(origin.partition(".")[0] in (*packages, "builtins") for origin in origins)
+        is_named = re.fullmatch(method, last_name(call.func)) and re.search(said, receiver.lower())
+        if is_named and is_unknown and context.imports(*packages):
+            return Sign(trainer=library, is_whole=library != "Optuna")
+    return None
 
 
 @rule("other-trainer")

@@ -1,10 +1,10 @@
-"""LightGBM: a `Dataset` builds its bins again when it is next used. The columns that a loop may set are saved."""
+"""LightGBM: the loops of `train` and `cv`, which the scikit-learn interface runs too, and the objects in them."""
 
 from __future__ import annotations
 
 from typing import Any
 
-import lightgbm  # type: ignore[import-not-found,unused-ignore]
+import lightgbm
 
 from rewriter.plugin import Host, Parts, TypeHandler, Writer
 
@@ -15,9 +15,17 @@ WRITERS = {"lightgbm": [Writer("Booster.save_model", 1, "filename")]}
 
 def install(host: Host) -> None:
     host.register(lightgbm.Dataset, DatasetHandler())
+    with host.feature("saving a `Booster`", sole_saver_of=(lightgbm.Booster,)):
+        from rewriter.adapters.lightgbm import boosters, rounds
+
+        boosters.install(host, rounds.install(host))
+    for name in ("train", "cv"):
+        host.wrap_loop(f"lightgbm.engine:{name}", over="num_boost_round")
 
 
 class DatasetHandler(TypeHandler):
+    """A `Dataset` builds its bins again when it is next used. The columns that a loop may set are saved."""
+
     phase = 4  # After the columns, which the library copies.
 
     def read(self, obj: Any) -> Parts:
