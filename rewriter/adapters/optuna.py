@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -10,14 +11,20 @@ import optuna
 
 from rewriter.plugin import IGNORED, Host
 
+_CLOCK = "this study stops by its `timeout`, so another run may do other trials, and a resume starts that time anew"
+
 
 def install(host: Host) -> None:
     def optimize(original: Callable[..., None], study: Any, *args: Any, **kwargs: Any) -> None:
-        if kwargs.get("timeout", args[2] if args[2:] else None) is not None:
-            host.warn("clock", "a study with a `timeout` stops by the clock, and a resume starts that anew")
+        given = dict(zip(("func", "n_trials", "timeout"), args, strict=False)) | kwargs
+        timeout, began = given.get("timeout"), time.monotonic()
+        if timeout is not None and given.get("n_trials") is None:
+            host.warn("clock", _CLOCK)
         if place := _out_of_reach(host, study._storage):
             host.warn("unsaved", f"a study in {place} cannot be rolled back, so a resume may repeat some trials")
         original(study, *args, **kwargs)
+        if timeout is not None and time.monotonic() - began >= timeout:
+            host.warn("clock", _CLOCK)
 
     def on_sqlalchemy(_: ModuleType) -> None:
         host.register_external("alembic", "sqlalchemy")

@@ -55,7 +55,12 @@ def main(args: argparse.Namespace) -> int:
     show(outcome.summary)
     if outcome.failure:
         raise DetrainError(f"the script failed while it was traced ({outcome.failure}); mend that first")
-    if outcome.has_loops:
+    if outcome.functions:
+        flags = " ".join(f"--loop {name}" for name in outcome.functions)
+        tell(
+            f"`detrain-rewrite instrument {shown(target.entry)} {flags}` saves the library's loop, as does --from-trace"
+        )
+    elif outcome.has_loops:
         tell(f"`detrain-rewrite instrument {shown(target.entry)} --from-trace` wraps these loops")
     else:
         tell("if the script trains in another process, or by means that we do not know, name its loop with --loop")

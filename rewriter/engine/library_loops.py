@@ -184,10 +184,9 @@ def _pause(frame: FrameType) -> None:
         return
     function = process.project.library_functions[id(frame.f_code)]
     debug.log(f"{function.name} yields, which ends {loops[0]}")
-    is_once = loops[0].lines is None  # A `while` loop is entered anew when the generator goes on.
     function.empty_pauses += not loops[0].count
     session.loops.leave(loops[0])
-    if not session.active and (is_once or function.empty_pauses >= _MOST_EMPTY_PAUSES):
+    if not session.active and function.empty_pauses >= _MOST_EMPTY_PAUSES:
         text = f"the loop of {function.name} is not being saved, since it yields"
         process.warn("not-saved", f"{text}; name the loop that takes its items with `--loop FILE:LINE`")
 

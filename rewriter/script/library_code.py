@@ -7,7 +7,6 @@ us through an expression, since a global variable of ours would show in the libr
 from __future__ import annotations
 
 import ast
-import functools
 import inspect
 import re
 import sys
@@ -82,7 +81,9 @@ def module_exists(name: str) -> bool:
 def definitions(module: ModuleType, qualified_name: str) -> list[FunctionType]:
     """Return the function without its decorators. For a method, those that it overrides follow."""
     *path, last = qualified_name.split(".")
-    owner = functools.reduce(lambda obj, name: getattr(obj, name, None), path, module)
+    owner: object = module
+    for name in path:
+        owner = getattr(owner, name, None)
     found = [vars(cls).get(last) for cls in owner.__mro__] if isinstance(owner, type) else [getattr(owner, last, None)]
     if not (found := [each for each in found if each is not None]):
         raise NoLoop("this release has no such function")
@@ -103,6 +104,9 @@ def rewrite(source: bytes, code: CodeType, over: Collection[str] = ()) -> Rewrit
         assert isinstance(node, ast.FunctionDef)
         if not (loops := training_loops(node, over)):
             raise NoLoop(f"it has no loop over {' or '.join(over)}" if over else "it has no loop")
+        for loop in loops:  # A `while` loop can be closed at a `yield`, and entered anew at its next test.
+            if isinstance(loop, ast.For) and any(isinstance(n, ast.Yield | ast.YieldFrom) for n in _own_nodes(loop)):
+                raise NoLoop("it yields, so the loop to name is the one that takes its items")
         original, digest = _compiled(tree, code), _digest(node)
         for loop in loops:
             wrap_node(loop)
@@ -150,7 +154,7 @@ def _own_nodes(node: ast.AST) -> Iterator[ast.AST]:
 def _defines(node: ast.AST, code: CodeType) -> bool:
     if not (isinstance(node, ast.FunctionDef) and node.name == code.co_name):
         return False
-    return min(part.lineno for part in (node, *node.decorator_list)) == code.co_firstlineno
+    return min([node.lineno, *(each.lineno for each in node.decorator_list)]) == code.co_firstlineno
 
 
 def _digest(function: ast.FunctionDef) -> str:

@@ -15,6 +15,9 @@ from rewriter.source.signs import Sign
 from rewriter.source.sites import Site, wrappables
 from rewriter.source.words import last_name, quote
 
+_ESTIMATORS = {"library-loop", "boosting-round"}
+"""Where these rules find all the training, a call such as `XGBClassifier().fit` is training too, and not set-up."""
+
 
 @dataclass(frozen=True)
 class Evidence:
@@ -86,8 +89,10 @@ class Finder:
         trainers: dict[ast.Call, Finding] = {}
         loops: dict[Loop, _Fact] = {}
         leads = []
-        for scope, event, sign in self._signs():
-            if sign.is_weak and not is_last_resort:
+        signs = list(self._signs())
+        strong = {sign.rule for _, _, sign in signs if not sign.is_weak}
+        for scope, event, sign in signs:
+            if sign.is_weak and not is_last_resort and not (strong and {sign.rule, *strong} <= _ESTIMATORS):
                 continue
             evidence = Evidence(sign.rule, quote(event.node), scope.path, event.node.lineno)
             fact = _Fact(evidence, bool(sign.trainer), sign.obstacle if sign.hides_state else None)

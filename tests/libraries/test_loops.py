@@ -46,8 +46,88 @@ def test_lightning_cli(tmp_path):
     assert [path.name for path in (tmp_path / "broken" / "lightning_logs").iterdir()] == ["version_0"]
 
 
-@pytest.mark.parametrize("script", ["sklearn_mlp", "skorch_net", "mmengine_runner", "fastai_learner"])
+@pytest.mark.parametrize("script", ["sklearn_mlp", "skorch_net", "fastai_learner"])
 def test_libraries_whose_adapter_only_names_functions(tmp_path, script):
     if script == "fastai_learner" and not importlib.util.find_spec("fastai"):
         pytest.skip("fastai needs torchvision, so it is not in the extra; install it with --no-deps")
     assert_resumes(tmp_path, f"{SCRIPTS}/{script}.py", [7, 18], every=3, seeded=True)
+
+
+@pytest.mark.parametrize("by", ["epoch", "iteration"])
+def test_mmengine(tmp_path, by):
+    assert_resumes(tmp_path, f"{SCRIPTS}/mmengine_runner.py", [7, 18], every=3, seeded=True, BY=by)
+
+
+UPDATES = """
+import lightgbm, numpy as np, xgboost, report
+rng = np.random.default_rng(0)
+x = rng.normal(size=(1500, 6))
+y = np.abs(x.sum(1))
+labels = {{"binary": y > 2, "multiclass": np.digitize(y, [1, 3]), "binary:logistic": y > 2}}
+light, extreme = [], []
+for settings in {light}:
+    data = lightgbm.Dataset(x, labels.get(settings.get("objective"), y), params={{"verbose": -1}})
+    light.append(lightgbm.Booster({{"verbose": -1, "num_threads": 1, "num_leaves": 7, **settings}}, data))
+for settings in {extreme}:
+    data = xgboost.DMatrix(x, labels.get(settings.get("objective"), y))
+    extreme.append((xgboost.Booster({{"nthread": 1, **settings}}, [data]), data))
+for step in range(9):
+    for booster in light:
+        booster.update()
+    for bst, data in extreme:
+        bst.update(data, step)
+    {extra}
+    report.step([each.predict(x) for each in light], [each.predict(data) for each, data in extreme])
+texts = [lightgbm.Booster(model_str=each.model_to_string()).model_to_string() for each in light]
+report.result(texts, [repr(each.eval_train()) for each in light])
+"""
+BAGS = {"bagging_fraction": 0.4, "bagging_freq": 3}
+
+
+def updates(light=(), extreme=(), extra="pass"):
+    script = UPDATES.format(light=light, extreme=extreme, extra=extra)
+    return script, script.splitlines().index("for step in range(9):") + 1
+
+
+def resumes(tmp_path, monkeypatch, script, line, **options):
+    monkeypatch.chdir(tmp_path)
+    return assert_resumes(tmp_path, script, [5], every=2, flags=["--loop", f"train.py:{line}"], **options)
+
+
+def test_every_way_of_sampling_resumes(tmp_path, monkeypatch):
+    light = [
+        {"objective": "multiclass", "num_class": 3, "feature_fraction": 0.6, **BAGS},
+        {"objective": "binary", "pos_bagging_fraction": 0.5, "bagging_freq": 2},
+        {"objective": "poisson", "feature_fraction_bynode": 0.5, "extra_trees": True},
+        {"objective": "l1", "eta": 0.123456789, "min_gain_to_split": 30, **BAGS},
+    ]
+    extreme = [
+        {"subsample": 0.6, "colsample_bytree": 0.8, "colsample_bylevel": 0.8, "colsample_bynode": 0.8},
+        {"objective": "binary:logistic", "tree_method": "approx", "subsample": 0.6},
+        {"tree_method": "exact", "subsample": 0.6, "num_parallel_tree": 2},
+        {"booster": "dart", "rate_drop": 0.4},
+        {"booster": "gblinear", "feature_selector": "shuffle"},
+        {"booster": "gblinear", "alpha": 1e-7, "lambda": 1.1912691988876955e-08},  # Its own settings misspell these.
+    ]
+    weigh = "step % 3 or (data.set_weight(rng.random(1500)), light[1].train_set.set_weight(rng.random(1500)))"
+    resumes(tmp_path, monkeypatch, *updates(light, extreme, weigh))
+
+
+def test_models_that_do_not_sample_keep_their_numbers(tmp_path, monkeypatch):
+    settings = {"objective": "binary", "deterministic": True, "force_row_wise": True}
+    whole, _ = resumes(tmp_path, monkeypatch, *updates([settings], [{}]), seeded=True)
+    assert "seeded anew" not in whole.stderr
+
+
+def test_hidden_state_is_named_and_training_goes_on(tmp_path):
+    light = [{"boosting": "dart", "objective": "binary"}, {"boosting": "rf", **BAGS}, {"boosting": "goss", "eta": 0.5}]
+    late = "step == 1 and light[0].add_valid(lightgbm.Dataset(x, y > 2, reference=light[0].train_set), 'late')"
+    script, line = updates(light, [{"tree_method": "approx", "subsample": 0.5}], late)
+    folder = project(tmp_path, script, "--loop", f"{tmp_path / 'train.py'}:{line}")
+    whole = train(folder)
+    assert whole.steps == train(folder, every=1).steps, "saving disturbed the training"
+    for words in ("boosting=dart", "boosting=rf", "=goss", "`approx`", "valid_sets[0]"):
+        assert any(words in line for line in whole.warnings), whole.warnings
+    train(folder, stop_at=whole.steps[4], how="term")
+    rest = train(folder)
+    assert (rest.status, len(rest.steps)) == (0, 4), rest.stderr

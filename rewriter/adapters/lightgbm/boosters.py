@@ -18,10 +18,10 @@ from rewriter.adapters._boosting import RESTORED
 from rewriter.adapters.lightgbm import native
 from rewriter.adapters.lightgbm.native import Settings
 from rewriter.adapters.lightgbm.rounds import Training, hidden_state
-from rewriter.plugin import IGNORED, REMEDY, Host, Instance, Moved, Parts, attributes, derive
+from rewriter.plugin import IGNORED, REMEDY, Host, Inexact, Instance, Moved, Parts, attributes, derive
 
-_PREDICTOR, _BUFFERS, _FRESH = (
-    f"_Booster__{name}" for name in ("init_predictor", "inner_predict_buffer", "is_predicted_cur_iter")
+_COUNT, _PREDICTOR, _BUFFERS, _FRESH = (
+    f"_Booster__{name}" for name in ("num_dataset", "init_predictor", "inner_predict_buffer", "is_predicted_cur_iter")
 )
 _SEEDS = ("bagging_seed", "drop_seed", "extra_seed", "feature_fraction_seed", "objective_seed")
 _WITH_LINK = re.compile("binary|cross_entropy.*|gamma|multiclass.*|poisson|tweedie")
@@ -30,7 +30,7 @@ _WITH_LINK = re.compile("binary|cross_entropy.*|gamma|multiclass.*|poisson|tweed
 
 def install(host: Host, training: Training) -> None:
     used = {*lightgbm.Booster.add_valid.__code__.co_names}
-    if missing := {"_handle", _PREDICTOR, _BUFFERS, _FRESH} - used:
+    if missing := {"_handle", _COUNT, _PREDICTOR, _BUFFERS, _FRESH} - used:
         raise Moved(f"this release's `Booster` has no `{min(missing)}`", REMEDY)
     host.register(lightgbm.Booster, Model(training))
     host.register("lightgbm.basic._InnerPredictor", IGNORED)  # A copy of `init_model`, whose trees the booster has.
@@ -58,17 +58,29 @@ class Model(Instance):
         before, own["_handle"] = own.get("_handle"), native.load(text)
         if before:
             native.call("Free", before)
+        for index in reversed([n for n, each in enumerate(own.get("valid_sets", ())) if each is None]):
+            # The loop added this one, and the user has been told that it cannot be saved.
+            del obj.valid_sets[index], obj.name_valid_sets[index]
+            scores, own[_COUNT] = scores[: index + 1] + scores[index + 2 :], len(obj.valid_sets) + 1
         data = [own.get("train_set"), *own.get("valid_sets", ())]
         own |= {_BUFFERS: [None] * len(data), _FRESH: [False] * len(data)}
-        if None not in data:
+        if data[0] is not None:
             _make_trainable(obj, data, scores)
             own.setdefault(_PREDICTOR, obj.train_set._predictor)
             own["train_set_version"] = obj.train_set.version
+        if self.summary(obj) != _trees(text):
+            raise Inexact("LightGBM has read a model back as another")
         if number is not None:
             self._training.numbers[obj], self._training.first_steps[obj] = number, RESTORED
 
     def summary(self, obj: Any) -> bytes:
-        return obj.model_to_string(num_iteration=-1).partition("\nend of trees")[0].encode()
+        return _trees(obj.model_to_string(num_iteration=-1))
+
+
+def _trees(model: str) -> bytes:
+    """A tree of one leaf loses its weight when it is loaded, and nothing reads that."""
+    trees = model.partition("\nend of trees")[0].partition("\nTree=0")[2]
+    return re.sub(r"\nleaf_weight=\S*\n", "\n", trees).encode()
 
 
 def _scores(booster: Any, settings: Settings) -> tuple[bytes, ...]:

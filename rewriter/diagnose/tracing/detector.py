@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
+from rewriter.diagnose.tracing.libraries import LibraryLoops
 from rewriter.diagnose.tracing.marking import TRAINER_METHODS, MarkedSite
 from rewriter.diagnose.tracing.results import Loop, Place, Results
 from rewriter.diagnose.values import describe
@@ -65,6 +66,9 @@ class LoopDetector:
     _draws: dict[tuple[str, int, str, frozenset[MarkedSite]], int] = field(default_factory=dict)
     _by_line: dict[tuple[str, int], MarkedSite] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        self.libraries = LibraryLoops(self.project)
+
     def add_sites(self, file: str, sites: list[MarkedSite]) -> None:
         self.sites[file] = sorted(sites, key=lambda site: (site.line, site.kind == "call"))
         self._by_line |= {(file, site.line): site for site in sites if site.kind != "call"}
@@ -107,8 +111,11 @@ class LoopDetector:
             weights = self._weights[key] = _Weights(holder, nesting)
         elif weights is not None:
             self._compare(weights, nesting)
+        turns = self.libraries.updated(key)
         if weights and nesting and nesting[-1][0].site.kind == "call":
             self._step_of_trainer(nesting[-1][0], weights)
+        elif self.steps and turns >= self.steps and not self._stepping:
+            raise StepLimitReached
 
     def _compare(self, weights: _Weights, nesting: Nesting) -> None:
         for depth, (before, now) in enumerate(zip(weights.last, nesting, strict=True)):
@@ -173,6 +180,7 @@ class LoopDetector:
                 if depth == step_depth:
                     loops[site].role = "step"
         trace.loops = list(loops.values())
+        trace.functions = self.libraries.found(has_updates=bool(self._updates))
         trace.updates = [Place(*key, count) for key, count in list(self._updates.items())]
         steps = {site for site, loop in loops.items() if loop.role == "step"}
         trace.loaders = [Place(*key[:3], count) for key, count in list(self._draws.items()) if key[3] & steps]

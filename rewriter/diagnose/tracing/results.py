@@ -70,6 +70,8 @@ class Results:
     calls: list[Call] = field(default_factory=list)
     loops: list[Loop] = field(default_factory=list)
     """The training loops, outermost first."""
+    functions: list[Place] = field(default_factory=list)
+    """The loops of installed libraries that no adapter knows, each with its `package.module:Class.method`."""
     loaders: list[Place] = field(default_factory=list)
     """Those that the step loops drew from."""
     updates: list[Place] = field(default_factory=list)

@@ -46,6 +46,8 @@ class Outcome:
     has_loops: bool
     failure: str | None
     """How the script failed, if it did. What was seen until then is still reported."""
+    functions: list[str]
+    """The libraries' functions that seem to hold its loop."""
 
 
 def trace_script(target: Target, request: Request, tell: Callable[[str], None], output: Path | None = None) -> Outcome:
@@ -82,4 +84,4 @@ def trace_script(target: Target, request: Request, tell: Callable[[str], None], 
     if report["is_late"]:
         tell(f"warning: stopped after {request.seconds:g} s, before {request.steps} steps; --seconds gives it longer")
     summary = f"{report['summary']}\n\nOpen {shown(output)} at https://ui.perfetto.dev"
-    return Outcome(summary, report["has_loops"], report["failure"])
+    return Outcome(summary, report["has_loops"], report["failure"], report["functions"])

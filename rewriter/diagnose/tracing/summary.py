@@ -32,6 +32,10 @@ def _training(trace: Results) -> list[str]:
         )
         for loop in trace.loops
     ]
+    rows += [
+        ("library's loop", _at(one.file, one.line).rpartition("site-packages/")[2], str(one.count or ""), one.what)
+        for one in trace.functions
+    ]
     rows += [("loader", _at(one.file, one.line), str(one.count), one.what) for one in trace.loaders]
     if not trace.loaders:
         fed = [loop for loop in trace.loops if loop.role == "step" and loop.over]

@@ -120,6 +120,7 @@ class Tracer:
             namespace.update({**(initial_globals or {}), **namespace})
             cleanup.callback(self._close, namespace)
             self._open(project, {target.entry.stem: main, target.module or "__main__": main}, marks_sources=True)
+            self.detector.libraries.watch_time()
             if target.module:
                 name = f"{target.module}.__main__" if target.entry.stem == "__main__" else target.module
                 main.__spec__ = importlib.util.find_spec(name)  # This imports the packages above it.

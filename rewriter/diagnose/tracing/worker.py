@@ -68,7 +68,9 @@ def _report(folder: Path, script: Path, tracer: Tracer, outcome: dict[str, Any])
         trace = tracer.conclude()
         trace.save(folder / TRACE)
         loops = [{"file": one.file, "line": one.line, "kind": one.kind, "role": one.role} for one in trace.loops]
-        body = {"version": LOOPS_VERSION, "script": str(script), "loops": loops}
+        functions = list(dict.fromkeys(one.what for one in trace.functions))
+        body = {"version": LOOPS_VERSION, "script": str(script), "loops": loops, "functions": functions}
         (folder / LOOPS).write_text(json.dumps(body, indent=1) + "\n")
         report |= {"summary": trace.summary(), "has_loops": bool(loops), "never_found": trace.never_found}
+        report["functions"] = functions
     (folder / REPORT).write_text(json.dumps(report) + "\n")

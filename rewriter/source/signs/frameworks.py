@@ -11,6 +11,7 @@ from rewriter.source.words import last_name, split
 _STEP_NAME = re.compile(
     r"_?(p_|jit_)?train(ing)?_(one_|on_)?(step|batch|iter|iteration)(_fn)?|train_fn|optimize_parameters|opt_update"
 )
+_BOOSTER = re.compile(r"(lightgbm|xgboost)\.(\w+\.)?(Booster|train)\(\)")
 
 
 def _receiver(call: ast.Call) -> ast.expr | None:
@@ -51,6 +52,17 @@ def train_on_batch(context: Context) -> Sign | None:
     if receiver and split(last_name(receiver)) & {"metric", "normalizer", "scaler"}:
         return None
     return Sign(receiver, is_whole=False)
+
+
+@rule("boosting-round")
+def boosting_round(context: Context) -> Sign | None:
+    call = context.event.node
+    if not isinstance(call, ast.Call) or last_name(call.func) not in ("update", "boost") or context.is_own:
+        return None
+    if not ((receiver := _receiver(call)) and context.imports("lightgbm", "xgboost")):
+        return None
+    is_known = any(map(_BOOSTER.fullmatch, context.origins(receiver)))
+    return Sign(receiver) if is_known or split(last_name(receiver)) & {"booster", "bst", "gbm"} else None
 
 
 @rule("named-step")
