@@ -17,8 +17,9 @@ from rewriter import credentials
 
 VARIABLE = "DETRAIN_DEBUG"
 TOPICS = (
-    "adapters", "cli", "cpython", "determinism", "diagnose", "distributed", "engine", "identity", "launch", "outputs",
-    "patching", "process", "record", "runtime", "script", "source", "state", "store", "workspace", "errors", "all",
+    "adapters", "cli", "cpython", "determinism", "diagnose", "distributed", "engine", "identity", "launch", "notebook",
+    "outputs", "patching", "process", "record", "runtime", "script", "source", "state", "store", "workspace", "errors",
+    "all",
 )  # fmt: skip
 _TOPIC_OF = {"plugin": "adapters", "messages": "process"}
 _ON, _OFF = {"1", "true", "yes", "on"}, {"0", "false", "no", "off"}

@@ -5,6 +5,7 @@ An adapter has `install(host)`, which is called once the script has imported its
 """
 
 OTHER_NAMES = {
+    "IPython": "ipython",
     "lightning_fabric": "lightning:install_lightning_fabric",
     "pytorch_lightning": "lightning:install_pytorch_lightning",
     "mlx.core": "mlx:install_core",

@@ -275,7 +275,8 @@ class Saver:
 
     def _report_stop(self) -> None:
         if self._process.rank == 0:
-            messages.say(f"saved at step {self._loops.step} on a signal to stop; the same command resumes")
+            remedy = "run the cell again to go on" if self._signals.holds_interrupt else "the same command resumes"
+            messages.say(f"saved at step {self._loops.step} on a signal to stop; {remedy}")
         if late := next((loop for loop in self._loops.active if loop.entry.late_step), None):
             since = late.parent.entry.snapshot.meta["step"] if late.parent.entry.snapshot else 0
             messages.say(f"it will do steps {since + 1} to {late.entry.late_step} again on its way")

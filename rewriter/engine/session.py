@@ -192,7 +192,7 @@ class Session:
         self.saver.wait()
 
     def detach(self) -> None:
-        self.signals.uninstall()
+        self.signals.leave_to_parent()
 
 
 def session_of(process: Process) -> Session | None:

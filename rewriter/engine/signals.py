@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Sized
 from time import monotonic
@@ -59,6 +60,8 @@ class Signals:
         """A signal to stop was passed on to the script, whose course is from then on not that of an unbroken run."""
         self.distrusted_until = 0.0
         """Until this time the state may hold a flag by which a handler stops the training, and must not be saved."""
+        self.holds_interrupt = False
+        """The first Ctrl-C, too, waits for a safe point. That suits a notebook, whose process lives on."""
         self._deadline = 0.0
 
     def install(self) -> None:
@@ -81,6 +84,19 @@ class Signals:
                 if handler is not None:
                     self._set(number, handler)
 
+    def leave_to_parent(self) -> None:
+        """Call this in a forked child. A loader's workers must outlive a Ctrl-C for as long as it is held back."""
+        was_installed, theirs = self._installed, self._theirs.get(signal.SIGINT)
+        self.uninstall()
+
+        def interrupt(number: int, frame: FrameType | None) -> None:
+            multiprocessing = sys.modules.get("multiprocessing")
+            if callable(theirs) and not (multiprocessing and multiprocessing.current_process().daemon):
+                theirs(number, frame)
+
+        if was_installed and self.holds_interrupt:
+            self._set(signal.SIGINT, interrupt)
+
     def _take(self, number: int, handler: Any) -> None:
         ours = callable(handler) or (number == signal.SIGTERM and handler is not None)
         if ours or handler is not None:
@@ -101,6 +117,11 @@ class Signals:
         training = self._session.is_training(frame)
         if number == signal.SIGINT:
             self.stopped |= training
+            if number in self.pending:
+                self.pending.remove(number)
+            elif training and self.holds_interrupt and not self.has_reached_script:
+                self._hold_interrupt()
+                return
             self.has_reached_script |= training
             if training and self._theirs[number] is not signal.default_int_handler:
                 self._distrust(self._theirs[number])
@@ -112,6 +133,12 @@ class Signals:
             self._deadline = monotonic() + _DEADLINE_SECONDS
         if not training or (is_overdue and self._session.save_overdue()):
             self.deliver(frame)
+
+    def _hold_interrupt(self) -> None:
+        self.pending.append(signal.SIGINT)
+        self.noticed = True
+        self._session.schedule.request()
+        self._process.say("stopping after this step, to save it; interrupt again to stop at once")
 
     def note(self, number: int, training: bool = True) -> None:
         """Take note of a signal, which may also have come to another rank."""

@@ -30,7 +30,7 @@ def scope_of(project: Project, holder: object) -> tuple[str, ast.AST | None]:
             if first == code.co_firstlineno and getattr(node, "name", "<lambda>") == code.co_name:
                 return code.co_filename, node
         return code.co_filename, None
-    file = vars(holder).get("__file__") if isinstance(holder, ModuleType) else None
+    file = project.file_of(holder) if isinstance(holder, ModuleType) else None
     return (file, project.tree(file)) if file else ("", None)
 
 
@@ -92,6 +92,11 @@ def is_scratch(scope: ast.AST | None, name: str, lines: list[int]) -> bool:
     loops = {node for node in ast.walk(scope) if isinstance(node, _LOOPS) and any(_heads(node, n) for n in lines)}  # type: ignore[arg-type]
     in_loop = any(_binds(node, name) for loop in loops for node in _inside(loop, name))
     return in_loop and not _reads_stale(body, name, loops, fresh=False)
+
+
+def reads_before_setting(block: list[ast.stmt], name: str) -> bool:
+    """Tell whether these statements may use the value that a variable had before them."""
+    return _reads_stale(block, name, set(), fresh=False)
 
 
 def _heads(loop: ast.For | ast.While, line: int) -> bool:

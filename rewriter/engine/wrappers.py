@@ -99,15 +99,17 @@ def _session_for(frame: FrameType) -> Session | None:
     if process is None:
         if not Current.disabled and frame.f_code not in Current.told:
             Current.told.add(frame.f_code)
-            messages.say(f"the loop at {_where(frame)} is not being saved: the main script is not instrumented")
+            in_cell = "get_ipython" in vars(sys.modules["__main__"])
+            why = "no cell has run `%load_ext rewriter`" if in_cell else "the main script is not instrumented"
+            messages.say(f"the loop at {_where(frame)} is not being saved: {why}")
         return None
     if any(is_tracing() for is_tracing in process.tracing):
         return None
     session = session_of(process)
     if session is None:
-        if not process.child:
+        if not (process.child or process.cells):
             return None  # A rank that could not meet the others, and has said so.
-        place = "a child process"
+        place = "a child process" if process.child else "a cell that was not seen to train"
     elif threading.current_thread() is not threading.main_thread():
         place = "a thread"
     elif session.restoring:

@@ -96,8 +96,7 @@ def release(process: Process) -> None:
 
 def before_each_snapshot(process: Process, flush: Callable[[], None]) -> None:
     """Have a library write out what it has queued, before the files are recorded or restored."""
-    if files := _output_files(process):
-        files.flushers.append(flush)
+    process.flushers.append(flush)
 
 
 def is_following(process: Process) -> bool:

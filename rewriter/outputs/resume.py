@@ -38,7 +38,6 @@ class OutputFiles(Observer):
     def __init__(self, process: Process) -> None:
         self.process, self.hooks = process, Hooks(Scope(process.project, str(process.root)), self._failed)
         self.hooks.on_new_site = self._new_site
-        self.flushers: list[Callable[[], None]] = []
         self.after_restore: Callable[[], None] = lambda: None
         self._failure: Exception | None = None
         self._resumed_from: Checkpoint | None = None
@@ -451,7 +450,7 @@ class OutputFiles(Observer):
 
     def _flush(self) -> None:
         """Write out all buffers. Not under the lock: a thread may hold a file's own lock while it waits for ours."""
-        for flush in self.flushers:
+        for flush in self.process.flushers:
             flush()
         for handle in tuple(self.hooks.tracker.handles if self.hooks.tracker else ()):
             handle.flush()

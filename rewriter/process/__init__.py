@@ -54,9 +54,9 @@ class LibraryLoops:
 class Process:
     """The settings, the patches, the type handlers and the observers. Each part adds its own in its `install`."""
 
-    def __init__(self, settings: Settings, root: Path, script: str) -> None:
+    def __init__(self, settings: Settings, root: Path, script: str | Project) -> None:
         self.settings, self.root = settings, root
-        self.project = Project(root, script)
+        self.project = Project(root, script) if isinstance(script, str) else script
         self.rank, self.ranks = 0, 1
         self.seed = 0
         self.entropy = Entropy(0)
@@ -76,6 +76,11 @@ class Process:
         self.tracing: list[Callable[[], bool]] = []
         """Each tells whether a library is tracing the script's code into a graph, where our calls must do nothing."""
         self.observers: list[Observer] = []
+        self.flushers: list[Callable[[], None]] = []
+        """Each has a library write out what it has queued for the script's files."""
+        self.scanners: list[Callable[[bytes], None]] = []
+        self.cells: list[bytes] = []
+        """A notebook's source, which no file holds. See `scanning`."""
         self.remembered: dict[str, Any] = {}
         self.session: RunView | None = None
         self.forked_from: RunView | None = None

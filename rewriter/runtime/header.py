@@ -23,6 +23,10 @@ def start(
     `loop` names the libraries' functions that hold its loops, as `package.module:Class.method`, with spaces between.
     """
     frame = sys._getframe(1)
+    if name == "__main__" and "IPython" in sys.modules:  # By name, since notebooks are a layer above this one.
+        in_shell = importlib.import_module("rewriter.notebook.kernel").start_script
+        if in_shell(frame, seed=seed, every=every, saves=saves, loop=loop):
+            return
     script = os.path.abspath(frame.f_globals.get("__file__") or frame.f_code.co_filename)
     root = find_root(Path(script))
     if name == "__main__" and "rewriter.runtime.startup" not in sys.modules:

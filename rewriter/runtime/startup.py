@@ -8,7 +8,7 @@ from rewriter import debug, messages, outputs, record
 from rewriter.determinism import pools, readings, seeding
 from rewriter.engine import library_loops, ranks, resume, spawned
 from rewriter.engine.ending import Ending
-from rewriter.engine.selection import new_seed
+from rewriter.engine.selection import RunSelector, new_seed
 from rewriter.engine.session import Session, session_of
 from rewriter.errors import DetrainError
 from rewriter.process import Current, Process
@@ -53,22 +53,37 @@ def _open(process: Process, launch: Launch, saves: bool, main: FrameType | None)
         Current.process = process
         return
     selector.saves = saves
-    resume.choose_run(selector)
-    session = process.session = Session(process, selector)
-    Current.process = process
+    session = choose(selector)
     seeding.install(process, selector.seed)
-    for part in (pools, readings, outputs, record, library_loops):
-        part.install(process)
-    process.observers.append(spawned.Parent(process))
-    if main:
-        _end_at_exit(session, main)
-    session.begin()
+    pools.install(process)
+    library_loops.install(process)
+    follow(session, main)
     if not saves and process.rank == 0:
         process.warn(
             "not-saved",
             "no loop of this script is wrapped, so it is seeded but would start again from zero after a kill; "
             "name its training loop with `--loop FILE:LINE`",
         )
+
+
+def choose(selector: RunSelector) -> Session:
+    """Choose the run, roll its files back, and make it the one that the inserted calls find."""
+    process = selector.process
+    resume.choose_run(selector)
+    session = process.session = Session(process, selector)
+    Current.process = process
+    return session
+
+
+def follow(session: Session, main: FrameType | None = None) -> None:
+    """Install what belongs to one run, in a process that has been seeded."""
+    process = session.process
+    for part in (readings, outputs, record):
+        part.install(process)
+    process.observers.append(spawned.Parent(process))
+    if main:
+        _end_at_exit(session, main)
+    session.begin()
 
 
 def _end_at_exit(session: Session, main: FrameType) -> None:

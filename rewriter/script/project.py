@@ -79,6 +79,10 @@ class Project:
             self._own = sorted(names, key=lambda name: (name != "__main__", name))
         return {name: modules[name] for name in self._own if name in modules}
 
+    def file_of(self, module: ModuleType) -> str | None:
+        """Return the file that holds a module's top-level code."""
+        return vars(module).get("__file__")
+
     def relative(self, filename: str) -> str:
         if function := self._library_function_in(filename):
             return function.file

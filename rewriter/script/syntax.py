@@ -120,14 +120,18 @@ class ProjectSyntax:
         return [node for file in files for node in self._module(file).named.get(name, ())]
 
     def _module(self, filename: str) -> ModuleIndex:
-        filename = os.path.abspath(filename)
+        filename = self._absolute(filename)
         if filename not in self._modules:
             self._read(filename)
             self._modules[filename] = ModuleIndex(filename, self._project.parse(filename, self._sources[filename]))
         return self._modules[filename]
 
+    def _absolute(self, filename: str) -> str:
+        """The name of a notebook's cell may be no path."""
+        return filename if filename.startswith("<") else os.path.abspath(filename)
+
     def _read(self, filename: str) -> None:
-        waiting = [os.path.abspath(filename)]
+        waiting = [self._absolute(filename)]
         while waiting:
             if (file := waiting.pop()) not in self._sources:
                 try:

@@ -77,7 +77,7 @@ def survey(
     modules = Modules(entry, import_boundary(entry, real(root)), library)
     places = [parse_place(place, entry) if isinstance(place, str) else (real(place[0]), place[1]) for place in loops]
     named = [_node_at(place, library) for place in places]
-    own = {name: _own_loops(name, modules) for name in functions}
+    own = {name: own_loops(name, modules) for name in functions}
     named += [each for loops in own.values() for each in loops]
     installed = [name for name in functions if not own[name]]
     if (program := program_at(entry)) and not program.home:
@@ -91,7 +91,7 @@ def survey(
     return Survey(entry, findings, list(modules.unread.values()), installed)
 
 
-def _own_loops(name: str, modules: Modules) -> list[tuple[Scope, Wrappable]]:
+def own_loops(name: str, modules: Modules) -> list[tuple[Scope, Wrappable]]:
     """Return the loops of `package.module:Class.method`, if that is the project's code and not a library's."""
     module, _, function = name.partition(":")
     path = modules.locate(module, 0, modules.entry.path)

@@ -98,6 +98,9 @@ class TypeHandler:
         """
         return False
 
+    def rewound(self, obj: Any) -> None:
+        """A notebook's state has gone back to a cell's start. Drop any cache that points to objects made since."""
+
     def needs_advance(self, obj: Any, parts: Parts) -> bool:
         """Tell whether `advance` must run before `write` can."""
         return False

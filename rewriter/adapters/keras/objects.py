@@ -110,6 +110,9 @@ class ModelHandler(LayerHandler):
             places = ((node.operation, vars(node.operation)["_inbound_nodes"].index(node)) for node in nodes)
             vars(obj)["_nodes"] = {function.make_node_key(*place) for place in places}
 
+    def rewound(self, obj: Any) -> None:
+        vars(obj).update(dict.fromkeys((*_STEP_FUNCTIONS, "_eval_epoch_iterator")))
+
     def order(self, parts: Parts) -> int:
         return 1
 

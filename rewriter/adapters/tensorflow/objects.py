@@ -107,6 +107,13 @@ class FunctionHandler(TypeHandler):
             obj.__init__(parts["python_function"], name, **settings)
             obj.__wrapped__, obj.__name__ = parts["python_function"], name
 
+    def rewound(self, obj: Any) -> None:
+        """Its graphs hold the variables that their tracing made, and no public call discards them."""
+        require(obj, "_function_cache", "_function_captures", "_descriptor_cache", "_created_variables")
+        obj._function_cache, obj._function_captures = type(obj._function_cache)(), type(obj._function_captures)()
+        obj._created_variables = obj._variable_creation_config = obj._no_variable_creation_config = None
+        obj._descriptor_cache.clear()
+
 
 def blank_function(name: str, settings: bytes) -> Any:
     made = object.__new__(polymorphic_function.Function)
