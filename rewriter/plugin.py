@@ -369,6 +369,11 @@ class Host:
     # The script's files
 
     @property
+    def is_replay(self) -> bool:
+        """`detrain-rewrite replay` is running past steps again. Files are taken care of; write to nothing else."""
+        return self._process.is_replay
+
+    @property
     def tracks_outputs(self) -> bool:
         """The files that the script writes are saved and restored."""
         return outputs.is_following(self._process)
@@ -407,16 +412,26 @@ class Host:
             self._process.library_loops.trainer_methods.append(method)
             _library_calls.route_trainers(self._process)
 
-    def drive_loop(self, roots: Mapping[str, Any], extent: str | None = None, iterator: Any = None) -> LoopDriver:
+    def drive_loop(
+        self,
+        roots: Mapping[str, Any],
+        extent: str | None = None,
+        iterator: Any = None,
+        *,
+        takes_batch: Callable[[FrameType], bool] | None = None,
+    ) -> LoopDriver:
         """Open one of the library's loops just before its first iteration, within a call that `add_trainer` found.
 
         `roots` names the objects that hold the loop's state, beside the script's own variables. `extent` describes
         what the loop runs over, so that a resume over anything else is noticed. `iterator` is the source of its items,
-        which `LoopDriver.restore` replays if it cannot be saved.
+        which `LoopDriver.restore` replays if it cannot be saved. `takes_batch(frame)` tells whether a call is the one
+        that trains on a step's batch, where `replay --pdb` is to stop.
         """
         if (session := session_of(self._process)) is None:
             raise RuntimeError("`drive_loop` needs an open run; see `run_id`")
-        return LoopDriver(session, enter_loop(session, roots, extent, iterator))
+        loop = enter_loop(session, roots, extent, iterator)
+        loop.takes_batch = takes_batch
+        return LoopDriver(session, loop)
 
     def pass_through_when(self, is_tracing: Callable[[], bool]) -> None:
         """Make the inserted calls do nothing while the library is tracing the script's code into a graph."""

@@ -176,6 +176,7 @@ class _Counter:
             {"trainer": trainer, "@trainer's frame": LiveFrame(self._frame)},
             f"{self._numbers} of {trainer.state.max_steps} updates, with {together} batches to each",
             iterator=self._frame.f_locals.get("epoch_iterator") if is_updates else None,
+            takes_batch=lambda frame: frame.f_code.co_name == "training_step",
         )
 
         def replay(count: int) -> None:

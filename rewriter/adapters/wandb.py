@@ -16,6 +16,9 @@ _CHOSEN_OUTSIDE = ("WANDB_RUN_ID", "WANDB_SWEEP_ID")
 
 
 def install(host: Host) -> None:
+    if host.is_replay:  # An argument would overrule WANDB_MODE.
+        host.wrap(wandb, "init", lambda original, *args, **kwargs: original(*args, **kwargs | {"mode": "disabled"}))
+        host.wrap(wandb, "login", lambda *_, **__: True)
     if not host.tracks_outputs:
         return
     ids = Ids(host)

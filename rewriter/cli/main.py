@@ -23,6 +23,7 @@ COMMANDS = {
     "run": "run a script with the rewrite done in memory",
     "verify": "prove that a script repeats and resumes to the same bits",
     "trace": "watch a few steps, and report the loops, loaders and updates",
+    "replay": "run past steps of a run again, to print or debug them, and change nothing",
     "checkpoints": "list, show, export or prune what is stored",
     "doctor": "show what is installed, and what it was built with",
 }

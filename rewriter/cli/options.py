@@ -1,4 +1,4 @@
-"""The arguments that `run`, `verify`, `trace` and `doctor` have in common."""
+"""The arguments that `run`, `verify`, `trace`, `replay` and `doctor` have in common."""
 
 import argparse
 import math
@@ -56,8 +56,10 @@ def target_of(args: argparse.Namespace) -> Target:
     return target
 
 
-def add_rewrite_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--seed", metavar="N", help="the seed, or `random` (default 42)")
+def add_rewrite_options(parser: argparse.ArgumentParser, *, with_seed: bool = True) -> None:
+    parser.set_defaults(seed=None)
+    if with_seed:
+        parser.add_argument("--seed", metavar="N", help="the seed, or `random` (default 42)")
     parser.add_argument("--loop", action="append", default=[], metavar="FILE:LINE", help="as for `instrument`")
     # Unlike that of `instrument` it takes no file, which could not be told from the script.
     parser.add_argument("--from-trace", action="store_const", const="", help="add the loops that `trace` last saw")

@@ -7,12 +7,21 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from rewriter import debug
 from rewriter.errors import DetrainError
+
+PLAINLY = {
+    **dict.fromkeys(
+        ("DETRAIN_DISABLE", "ENABLE_TRACE", "DETRAIN_STRICT", "DETRAIN_TENSORBOARD", "DETRAIN_PROFILE"), "0"
+    ),
+    "DETRAIN_RESUME": "auto",
+}
+"""Whatever the user has set, a script with these variables is seeded and resumed in the ordinary way, and no more."""
 
 
 def calling(module: str, *arguments: str) -> list[str]:
@@ -22,11 +31,16 @@ def calling(module: str, *arguments: str) -> list[str]:
 
 
 @contextlib.contextmanager
-def started(command: Sequence[str], env: Mapping[str, str], output: Path) -> Iterator["subprocess.Popen[bytes]"]:
-    with output.open("ab") as log:
+def started(
+    command: Sequence[str], env: Mapping[str, str], output: Path | None, errors: Path | None = None
+) -> Iterator["subprocess.Popen[bytes]"]:
+    """Both of its streams go to `output`, unless `errors` is given. With no `output` it has ours, and our input."""
+    with contextlib.ExitStack() as files:
+        out, err = (path and files.enter_context(path.open("ab")) for path in (output, errors))
+        stdin = subprocess.DEVNULL if output else None
         try:
             process = subprocess.Popen(
-                command, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
+                command, env=env, stdin=stdin, stdout=out, stderr=err or out, start_new_session=True
             )
         except FileNotFoundError:
             raise DetrainError(f"there is no program {command[0]!r}; check the command after `--`") from None
@@ -44,6 +58,32 @@ def kill_group(leader: int) -> bool:
             os.killpg(leader, signal.SIGKILL)
             return True
     return False
+
+
+def kill_rank(pid: int) -> None:
+    """A launcher may have given each rank a process group of its own."""
+    if hasattr(os, "getpgid"):
+        with debug.suppress(ProcessLookupError):
+            if os.getpgid(pid) != pid or not kill_group(pid):
+                os.kill(pid, signal.SIGKILL)
+
+
+def is_awaited(parent: int, folder: Path) -> bool:
+    """Tell, in the child, whether the command that started it is still there, and its scratch folder too."""
+    try:
+        if os.name == "posix":
+            os.kill(parent, 0)
+    except ProcessLookupError:
+        debug.swallowed()
+        return False
+    return folder.exists()
+
+
+def wait_for_kill(parent: int, folder: Path) -> NoReturn:
+    """Wait, in the child. Nothing of the script's may run on: neither a `finally` nor an exit handler."""
+    while is_awaited(parent, folder):
+        time.sleep(0.1)
+    os._exit(1)
 
 
 @contextlib.contextmanager
@@ -74,6 +114,15 @@ def last_line(output: Path) -> str:
         log.seek(max(0, output.stat().st_size - 4096))
         lines = [line.strip() for line in log.read().decode(errors="replace").splitlines() if line.strip()]
     return lines[-1][:300] if lines else ""
+
+
+def read_new_lines(path: Path, offsets: dict[Path, int]) -> list[Any]:
+    """Like `read_lines`, but only those since the last call with these `offsets`."""
+    with path.open("rb") as file:
+        file.seek(offsets.get(path, 0))
+        *lines, rest = file.read().split(b"\n")
+        offsets[path] = file.tell() - len(rest)
+    return [json.loads(line) for line in lines]
 
 
 def read_lines(path: Path) -> list[Any]:

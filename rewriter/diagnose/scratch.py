@@ -46,8 +46,8 @@ def scratch_for(target: Target, tell: Callable[[str], None]) -> Iterator["Scratc
     _refuse_beside_live_run(home, root, target)
     for stale in stale_scratches(home):
         tell(
-            f"warning: another `verify` or `trace` is running, or was killed; {shown(stale)} has the files it changed, "
-            "and `detrain-rewrite restore` puts them back"
+            f"warning: another `verify`, `trace` or `replay` is running, or was killed; {shown(stale)} has the files "
+            "it changed, and `detrain-rewrite restore` puts them back"
         )
     missing = [folder for folder in (home, *home.parents) if not folder.exists()]
     prepare_checkpoint_folder(home)
@@ -60,7 +60,7 @@ def scratch_for(target: Target, tell: Callable[[str], None]) -> Iterator["Scratc
             scratch.take_spares(real(root), real(home))
             yield scratch
         finally:
-            with _undisturbed():
+            with undisturbed():
                 scratch.put_back()  # If this fails the folder stays, with the backups in it.
                 scratch.name_changes()
                 locks.release(scratch.folder, 0)
@@ -89,7 +89,7 @@ def _refuse_beside_live_run(home: Path, root: Path, target: Target) -> None:
 
 
 @contextlib.contextmanager
-def _undisturbed() -> Iterator[None]:
+def undisturbed() -> Iterator[None]:
     """Hold back a second Ctrl-C until the files are whole again."""
     if not hasattr(signal, "pthread_sigmask"):
         yield
@@ -120,7 +120,7 @@ class Scratch:
 
     def put_back(self) -> None:
         """Undo what the script has done so far. None of its processes may be alive."""
-        with _undisturbed():
+        with undisturbed():
             trackers = [Tracker(Journal(folder, Path(os.sep))) for folder in journal_folders(self.folder)]
             try:
                 stuck = self._roll_back(trackers)

@@ -75,6 +75,8 @@ class Loop(Level):
         self.lines: range | None = None
         self.tests: dict[int, Callable[[object], bool]] = {}
         """For a `while` loop: what to call with the outcome of its test, by the offset of each copy of that test."""
+        self.takes_batch: Callable[[FrameType], bool] | None = None
+        """For a library's loop: tells whether a call is the one that trains on the batch."""
         self.is_savable = self.covered = self.around.covered or late
         """`is_savable` holds for the loop as a whole, and `covered` only for its present iteration."""
         self.has_ended = False
@@ -161,6 +163,8 @@ class LoopStack:
         """The open loops, outermost first."""
         self.has_lost_loop = False
         """Some loop's state could not be read, and trying again would only cost time."""
+        self.on_cut_short: Callable[[Loop], None] = lambda _: None
+        """Hears of a step that ends with no safe point, by `break`, `return` or an exception, before it is counted."""
 
     def push(self, loop: Loop) -> None:
         loop.around.entered += 1
@@ -173,6 +177,8 @@ class LoopStack:
         if loop not in self.active:
             return
         self.leave_inside(loop)
+        if not (loop.has_ended or loop.entered):
+            self.on_cut_short(loop)
         self.active.pop()
         self.step += not (loop.has_ended or loop.entered)  # The iteration that broke out was a step too.
         if loop.is_savable and not loop.entry.snapshots() and loop.entry in loop.parent.entry.children[-1:]:

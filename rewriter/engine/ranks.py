@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 from rewriter import debug, messages, outputs, record
 from rewriter.distributed import rank_info
 from rewriter.distributed.rank_info import RankInfo
-from rewriter.engine import resume, spawned
+from rewriter.engine import opening, resume, spawned
 from rewriter.engine.selection import RunSelector, other_ranks
 from rewriter.engine.session import Session, session_of
 from rewriter.errors import DetrainError
@@ -33,7 +33,7 @@ def selector_at_start(process: Process, launch: Launch) -> RunSelector | None:
         return None
     info = rank_info.find(os.environ)
     coordinator = _join(process, info) if info else None
-    return None if info and not coordinator else RunSelector(process, launch, coordinator)
+    return None if info and not coordinator else opening.new_selector(process, launch, coordinator)
 
 
 def _join(process: Process, info: RankInfo) -> Coordinator | None:
@@ -110,7 +110,7 @@ def _open_in_child(process: Process, info: RankInfo) -> None:
     process.child, process.forked_from = False, None
     if (coordinator := _join(process, info)) is None:
         return
-    selector = RunSelector(process, Launch(None), coordinator)
+    selector = opening.new_selector(process, Launch(None), coordinator)
     # A child's stream is drawn from its parent's, so it tells this group from the parent's others, in every run.
     selector.identity.given |= {"launched_by": digest(repr(process.entropy.read()[0])), "parent": ticket["parent"]}
     selector.identity.adopt(ticket["read"])
@@ -119,7 +119,7 @@ def _open_in_child(process: Process, info: RankInfo) -> None:
         resume.choose_run(selector)
     except DetrainError as error:
         raise messages.stop(error) from None
-    session = process.session = Session(process, selector)
+    session = process.session = opening.new_session(process, selector)
     for part in () if was_forked else (outputs, record):  # A forked child has its parent's.
         part.install(process)
     session.begin()

@@ -315,7 +315,7 @@ class Saver:
             self.schedule.request()
 
     def finish(self) -> None:
-        """Mark the run as finished, and keep only its last checkpoint."""
+        """Mark the run as finished, and drop the checkpoints that only a resume would need."""
         try:
             if self._process.rank == 0:
                 self._selector.run.update(state="finished")

@@ -58,10 +58,13 @@ def loop_while(test: object) -> object:
 def loop_exit() -> None:
     """Stand before a `break` or a `return` that leaves a training loop."""
     session = Current.process and Current.process.session
-    if isinstance(session, Session) and session.active and session.active[-1].baseline:
-        frame = sys._getframe(1)
-        if current := next((each for each in reversed(session.active) if each.frame is frame), None):
-            exits.before_exit(StatementDriver(session, current))
+    if not (isinstance(session, Session) and session.active):
+        return
+    frame, last = sys._getframe(1), session.active[-1]
+    if last.lines and last.frame is frame and not last.entered:  # Nothing else tells at once that a `while` is left.
+        session.loops.on_cut_short(last)
+    if last.baseline and (current := next((each for each in reversed(session.active) if each.frame is frame), None)):
+        exits.before_exit(StatementDriver(session, current))
 
 
 def fit(method: T) -> T:

@@ -20,6 +20,8 @@ JOURNAL = "journal"
 LOG = "log.jsonl"
 AWAY = "away"
 """An empty file which tells other processes, without their reading the log, that files may be out of their places."""
+REPLAYED = "replayed"
+"""A note in the copy of a journal that a replay uses. What others have written since is not at stake there."""
 ORIGIN = 0
 """The mark that stands for the files as they were before the run."""
 

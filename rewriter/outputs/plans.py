@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from rewriter import debug
 from rewriter.outputs.contents import UNKNOWN, Content, is_under, parents, same, status_of
-from rewriter.outputs.journal import ANYHOW, AWAY, ORIGIN, PASSING, THEIRS, Journal, Record
+from rewriter.outputs.journal import ANYHOW, AWAY, ORIGIN, PASSING, REPLAYED, THEIRS, Journal, Record
 from rewriter.outputs.others import arguments, is_live
 from rewriter.outputs.tracker import Tracker, explains
 
@@ -63,6 +63,8 @@ class Planner:
 
     def in_use(self, paths: Collection[str]) -> set[str]:
         """Return those of `paths` that a live run writes too, or that another process holds open."""
+        if REPLAYED in self._journal.notes:
+            return set()
         live = [journal.records for journal in self._other_runs() if is_live(journal)] if paths else []
         written = {path for records in live for path in paths if path in records and records[path].changed}
         return written | (self._tracker.others.open_elsewhere(paths) if paths else set())
@@ -87,7 +89,7 @@ class Planner:
         is_theirs = any(explains(each, path, now, times=times) or (record.unseen and not each.last) for each in later)
         if is_theirs and not any(each.updated for each in later):
             return "overwritten"
-        return "foreign"
+        return "ours" if REPLAYED in self._journal.notes and record.changed and not record.unseen else "foreign"
 
     def has_written(self, path: str) -> bool:
         """Tell whether this run, or another, is known to have written a file."""

@@ -408,7 +408,9 @@ class OutputFiles(Observer):
             chains = journal.notes.get(_CHAINS, {})
             is_over = session.run.record.get("state") == "finished"  # One rank may finish while another has crashed.
             if is_over and chains:
-                tracker.collect(self._chain().union(chains[max(chains, key=int)]))
+                last = self._chain().union(chains[max(chains, key=int)])
+                older = () if self.process.settings.keep is None else chains.values()  # For replays.
+                tracker.collect(last.union(*older), last)
             for record in tracker.records.values() if is_over else ():
                 if record.origin and record.last and record.origin.name == record.last.name:
                     tracker.backups.drop(record.origin.name)

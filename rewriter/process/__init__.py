@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
@@ -21,6 +22,7 @@ from rewriter.process.observer import Observer, RunView
 from rewriter.script.project import Project
 from rewriter.state.context import GlobalState, StateContext
 from rewriter.state.handler import IGNORED, Parts, TypeHandler
+from rewriter.store.location import REPLAYED_HOME
 from rewriter.workspace.settings import Settings
 
 TrainerFinder = Callable[[Any], "Callable[..., Any] | None"]
@@ -82,6 +84,8 @@ class Process:
         """In a forked child, its copy of the parent's session."""
         self.child = False
         """This process was started by the script's, through fork or multiprocessing."""
+        self.is_replay = REPLAYED_HOME in os.environ
+        """`detrain-rewrite replay` is running past steps again, so nothing may be saved or reported anywhere."""
         self._warned: set[str] = set()
         self._on_close: list[Callable[[], object]] = []
 

@@ -6,7 +6,7 @@ from types import FrameType
 
 from rewriter import debug, messages, outputs, record
 from rewriter.determinism import pools, readings, seeding
-from rewriter.engine import library_loops, ranks, resume, spawned
+from rewriter.engine import library_loops, opening, ranks, resume, spawned
 from rewriter.engine.ending import Ending
 from rewriter.engine.selection import new_seed
 from rewriter.engine.session import Session, session_of
@@ -54,7 +54,7 @@ def _open(process: Process, launch: Launch, saves: bool, main: FrameType | None)
         return
     selector.saves = saves
     resume.choose_run(selector)
-    session = process.session = Session(process, selector)
+    session = process.session = opening.new_session(process, selector)
     Current.process = process
     seeding.install(process, selector.seed)
     for part in (pools, readings, outputs, record, library_loops):

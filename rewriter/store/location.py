@@ -20,6 +20,9 @@ if TYPE_CHECKING:
     from rewriter.store.bucket.mirror import Mirror
     from rewriter.store.bucket.spool import Spool
 
+REPLAYED_HOME = "_DETRAIN_REPLAYED_HOME"
+"""Set for the processes of a replay: the folder that they take for `CKPT_DIR`, and in which they can do no harm."""
+
 _PATIENCE_SECONDS = 300.0
 _RUN_URL = re.compile(rf"(.+)/{names.RUNS}/{names.RUN.pattern}")
 
@@ -29,6 +32,8 @@ _spools: dict[Path, Spool] = {}
 
 def open_home(root: Path, settings: Settings) -> Path:
     """Return the folder that holds `runs/`. If it stands for a bucket, it does so until `close_all`."""
+    if replayed := os.environ.get(REPLAYED_HOME):
+        return Path(replayed)
     url = bucket_url()
     if url is None:
         return checkpoint_folder(root)

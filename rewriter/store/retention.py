@@ -8,6 +8,7 @@ from rewriter.store import disk, names
 from rewriter.store.manifests import Group, Survey, lost_manifests
 
 _WIDENING = 4
+USUAL_KEEP = 3
 # How many parts a rank keeps while it waits for the others to complete one of them.
 MOST_WAITING = 8
 
@@ -16,6 +17,7 @@ def thin(numbers: list[int], keep: int) -> list[int]:
     """Choose the last two of `numbers` (newest first), and up to `keep` older ones at widening gaps.
 
     The n-th older one is the first of its block of 4**n numbers, so it stays put while newer ones come and go.
+    If more than usual are wanted, those that the widening gaps leave over are spread evenly, for parallel replays.
     """
     chosen, older = numbers[:2], numbers[2:]
     for level in range(1, keep + 1):
@@ -24,7 +26,13 @@ def thin(numbers: list[int], keep: int) -> list[int]:
         width = _WIDENING**level
         chosen.append(min(number for number in older if number // width == older[0] // width))
         older = [number for number in older if number < chosen[-1]]
-    return chosen
+    if keep <= USUAL_KEEP:
+        return chosen
+    kept = [*numbers, 0]
+    while len(kept) - 1 > keep + 2:  # Drop the one that leaves the smallest gap.
+        spare = (index for index in range(len(kept) - 1) if kept[index] not in chosen)
+        del kept[min(spare, key=lambda index: kept[index - 1] - kept[index + 1])]
+    return kept[:-1]
 
 
 def worth_keeping(found: Survey, keep: int, max_size: int | None) -> list[Group]:

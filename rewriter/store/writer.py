@@ -12,7 +12,7 @@ from typing import Any
 from rewriter import debug
 from rewriter.errors import DetrainError
 from rewriter.store import location, names, replicas, retention
-from rewriter.store.manifests import Part, Survey, survey
+from rewriter.store.manifests import Group, Part, Survey, survey
 from rewriter.store.run import Run
 from rewriter.store.saving import Save
 from rewriter.store.snapshot import LoopSnapshot, StoredSnapshot
@@ -45,7 +45,7 @@ class Writer:
         *,
         rank: int = 0,
         ranks: int = 1,
-        keep: int = 3,
+        keep: int | None = None,
         max_size: int | None = None,
         attempt: int | None = None,
         on_failure: Callable[[Exception], None],
@@ -107,7 +107,7 @@ class Writer:
                 job.done.set()
 
     def finish(self) -> None:
-        """Keep only the last checkpoint."""
+        """Keep only the last checkpoint, unless the user has said how many to keep."""
         if os.getpid() != self._process:
             return
         self.wait()
@@ -116,9 +116,12 @@ class Writer:
                 with debug.suppress(DetrainError):  # `Run.release` tries harder, and reports.
                     self._mirror.flush()
             found = survey(self._folder, self._manifests)
-            self.run.remove(
-                found, retention.surplus(found, [*found.complete[:1], *self._committed(found).complete[:1]])
-            )
+            kept = self._committed(found).complete[:1] if self._keep is None else self._worth_keeping(found)
+            self.run.remove(found, retention.surplus(found, [*found.complete[:1], *kept]))
+
+    def _worth_keeping(self, found: Survey) -> list[Group]:
+        keep = retention.USUAL_KEEP if self._keep is None else self._keep
+        return retention.worth_keeping(self._committed(found), keep, self._max_size)
 
     def discard_after(self, number: int) -> None:
         """Set aside what follows the checkpoint that is resumed. Each rank calls this before any of them saves."""
@@ -185,8 +188,7 @@ class Writer:
     def _prune(self, found: Survey) -> None:
         # Windows refuses to delete a file that is mapped or open. It goes at a later save.
         with debug.suppress(*([PermissionError] if os.name == "nt" else [])):
-            kept = retention.worth_keeping(self._committed(found), self._keep, self._max_size)
-            self.run.remove(found, retention.surplus(found, [*kept, *found.complete[:1]]))
+            self.run.remove(found, retention.surplus(found, [*self._worth_keeping(found), *found.complete[:1]]))
         if len(retention.waiting(found)) > retention.MOST_WAITING and not self._told_of_ranks:
             self._told_of_ranks = True
             raise DetrainError(

@@ -42,7 +42,7 @@ class Settings:
     run: str | None = None
     disable: bool = False
     trace: bool = False
-    keep: int = 3
+    keep: int | None = None  # None is three, and only the last checkpoint once the run has finished
     max_size: int | None = None
     comment: str | None = None
     tensorboard: bool = False

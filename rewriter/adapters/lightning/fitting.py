@@ -10,7 +10,7 @@ import importlib
 import signal
 import sys
 from collections.abc import Callable
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any
 
 from rewriter.adapters.torch.models import ModuleHandler
@@ -158,7 +158,12 @@ class Epochs(_Level):
 class Batches(_Level):
     def enter(self, trainer: Any) -> LoopDriver:
         extent = f"{trainer.num_training_batches} batches, {trainer.accumulate_grad_batches} to an update"
-        return self.host.drive_loop({"trainer": trainer}, extent, iterator=trainer.fit_loop._data_fetcher)
+
+        def takes_batch(frame: FrameType) -> bool:
+            return frame.f_code.co_name == "training_step" and frame.f_locals.get("self") is trainer.lightning_module
+
+        fetcher = trainer.fit_loop._data_fetcher
+        return self.host.drive_loop({"trainer": trainer}, extent, iterator=fetcher, takes_batch=takes_batch)
 
     def restore(self, loop: LoopDriver, is_done: Callable[[], bool]) -> bool:
         def replay(count: int) -> None:

@@ -15,9 +15,9 @@ _HINT = "`detrain-rewrite checkpoints list` shows what there is"
 
 
 @contextlib.contextmanager
-def opened(*typed: str | None) -> Iterator[None]:
+def opened(*typed: str | None, root: Path | None = None) -> Iterator[None]:
     """Surround a command. A run or checkpoint that is named by its URL stands in for `CKPT_DIR`."""
-    root = find_root(Path.cwd())
+    root = root or find_root(Path.cwd())
     url = next(filter(None, (location.bucket_of(text) for text in typed if text)), None)
     with location.viewing(root, url) as folder:
         _homes.append(folder)

@@ -9,13 +9,12 @@ import contextlib
 import functools
 import json
 import os
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
-from rewriter import debug
+from rewriter.diagnose import child
 from rewriter.diagnose.verify.oplog import OpLog
 from rewriter.diagnose.verify.state import State, read_state
 from rewriter.process import Process
@@ -60,7 +59,8 @@ class StepReporter(Observer):
         self._observe(step, loop)
         if step >= self._options["last"]:
             loop.session.wait()
-            self._wait_for_kill()
+            self._write(waiting=True)
+            child.wait_for_kill(self._options["parent"], Path(self._options["log"]).parent)
 
     def closed(self, finished: bool) -> None:
         if finished and self._descriptor is not None and self._process.session:
@@ -86,13 +86,6 @@ class StepReporter(Observer):
     def _write(self, **report: object) -> None:
         assert self._descriptor is not None
         disk.write_all(self._descriptor, json.dumps(report).encode() + b"\n")
-
-    def _wait_for_kill(self) -> NoReturn:
-        """Wait to be killed. Nothing of the script's may run on: neither a `finally` nor an exit handler."""
-        self._write(waiting=True)
-        while _is_alive(self._options["parent"]) and Path(self._options["log"]).parent.exists():
-            time.sleep(0.1)
-        os._exit(1)
 
 
 @dataclass
@@ -139,13 +132,3 @@ class RankReports:
         """Return the paths whose values were not there from the first, or did not stay."""
         later = list(self.observations.values())[1:]
         return {path for report in later for path in report["changed"]}
-
-
-def _is_alive(pid: int) -> bool:
-    try:
-        if os.name == "posix":
-            os.kill(pid, 0)
-    except ProcessLookupError:
-        debug.swallowed()
-        return False
-    return True

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import json
 import os
 import re
-import signal
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -25,13 +23,6 @@ Progress = Callable[[str, int, int], None]
 """Is told the name of the run, the step that it has reached, and its last."""
 
 _NEVER = f"{10**9}steps"
-# Whatever the user has set, these runs seed, save and resume in the ordinary way, and do nothing besides.
-_FIXED = {
-    **dict.fromkeys(
-        ("DETRAIN_DISABLE", "ENABLE_TRACE", "DETRAIN_STRICT", "DETRAIN_TENSORBOARD", "DETRAIN_PROFILE"), "0"
-    ),
-    "DETRAIN_RESUME": "auto",
-}
 
 
 @dataclass
@@ -79,7 +70,7 @@ class Trials:
     def _run(self, name: str, last: int, every: str, oplog: bool) -> Trial:
         log = self._scratch.folder / f"reports-{next(self._numbers)}"
         options = {"log": str(log), "last": last, "oplog": oplog, "parent": os.getpid()}
-        settings = {**_FIXED, **self._seeds, "CKPT_DIR": str(self._folder), "DETRAIN_EVERY": every}
+        settings = {**child.PLAINLY, **self._seeds, "CKPT_DIR": str(self._folder), "DETRAIN_EVERY": every}
         env = (
             self._scratch.environment(dataclasses.replace(self._config, observer=(reports.__name__, options)))
             | settings
@@ -95,8 +86,8 @@ class Trials:
                         break
                     time.sleep(0.02)
         finally:
-            if trial.status is None:
-                _kill_ranks(trial)
+            for rank in trial.ranks.values() if trial.status is None else ():
+                child.kill_rank(rank.start["pid"])
         debug.log(
             f"{name}: {len(trial.steps)} steps, " + ("killed" if trial.status is None else f"status {trial.status}")
         )
@@ -109,19 +100,5 @@ class Trials:
 
 def _read_reports(trial: Trial, log: Path, offsets: dict[Path, int]) -> None:
     for path in log.parent.glob(f"{log.name}.*"):
-        with path.open("rb") as file:
-            file.seek(offsets.get(path, 0))
-            *lines, rest = file.read().split(b"\n")
-            offsets[path] = file.tell() - len(rest)
-        for line in lines:
-            trial.ranks.setdefault(int(path.suffix[1:]), RankReports()).add(json.loads(line))
-
-
-def _kill_ranks(trial: Trial) -> None:
-    """A launcher may have given each rank a process group of its own."""
-    for rank in trial.ranks.values():
-        if hasattr(os, "getpgid"):
-            with debug.suppress(ProcessLookupError):
-                pid = rank.start["pid"]
-                if os.getpgid(pid) != pid or not child.kill_group(pid):
-                    os.kill(pid, signal.SIGKILL)
+        for report in child.read_new_lines(path, offsets):
+            trial.ranks.setdefault(int(path.suffix[1:]), RankReports()).add(report)

@@ -2,7 +2,7 @@
 
 The steps between a checkpoint and a kill are run twice. So 1, 2, 4, 8 ... steps after each checkpoint we note digests
 of a few values, and a resumed run compares its own as it passes those steps. That needs no knowledge of what might
-make it differ.
+make it differ. `replay` compares the same digests, and for its sake a few are also noted before the first checkpoint.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from rewriter.engine.loops import LoopStack
 from rewriter.engine.resume import Resumer
 from rewriter.engine.save import Saver
 from rewriter.engine.selfcheck.log import DigestLog, Digests
+from rewriter.engine.selfcheck.reached import ReachedNote
 from rewriter.engine.selfcheck.sampling import Sample, take_samples
 from rewriter.process import Process
 from rewriter.process.observer import LoopView, Observer
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
     from rewriter.store import Checkpoint, Run
 
 _NEVER = sys.maxsize
+_BEFORE_ANY_SAVE = 8
+"""Until the first checkpoint, each noted step is so many times the one before."""
 
 
 class SelfCheck(Observer):
@@ -36,6 +39,9 @@ class SelfCheck(Observer):
         self.next_step = _NEVER
         """The loops call `look` once this step is done."""
         self._saved_at, self._next_noted = 0, _NEVER
+        self._after = 0
+        """The number of the checkpoint that the noted steps follow, or 0."""
+        self._reached: ReachedNote | None = None
         self._expected: dict[int, Digests] = {}
         self._resumed_from: int | None = None
         """The checkpoint's step, until the outcome has been told."""
@@ -55,23 +61,34 @@ class SelfCheck(Observer):
         noted = DigestLog(checkpoint.run.folder, self._process.rank).read() if checkpoint else {}
         self._expected = {step: noted[step] for step in sorted(noted) if start is not None and step > start}
         self.next_step = self._next_noted = _NEVER
-        self._has_begun = False
+        self._after = checkpoint.number if checkpoint else 0
+        self._has_begun, self._reached = False, None
 
     def entered(self, loop: LoopView) -> None:
         if not self._has_begun:  # Only now is it certain that the run is this one.
             self._has_begun = True
-            self._log.replace({} if self._resumer.changed else self._expected)
-            if self._resumed_from is not None:
-                self._count_from(self._resumed_from)
+            start = self._resumed_from or 0
+            self._log.keep(lambda step: step <= start or (step in self._expected and not self._resumer.changed))
+            if self._process.rank == 0 and not self._run.mirror:  # A bucket would have it only as of a checkpoint.
+                self._reached = ReachedNote(self._run.folder)
+                self._reached.note(start)
+            self._count_from(start)
 
     def restored(self, loop: LoopView) -> None:
         if not self._expected and not self._loops.is_catching_up():
             self._conclude()
 
     def saved(self, number: int, step: int, pause_seconds: float) -> None:
+        self._after = number
+        if self._reached and self._process.session and self._process.session.stop_requested:
+            self._reached.note(step, most=step)
         self._count_from(step)
 
     def closed(self, finished: bool) -> None:
+        if self._reached:
+            step = self._loops.step  # A step that raised may or may not have been counted.
+            is_whole = finished or bool(self._process.session and self._process.session.was_stopped)
+            self._reached.note(step, most=step + (not is_whole and self._reached.next_step > step))
         if self._has_begun and (finished or self._matched):
             self._conclude()
 
@@ -80,15 +97,20 @@ class SelfCheck(Observer):
         self._plan()
 
     def _plan(self) -> None:
-        self.next_step = min([self._next_noted, *self._expected])
+        self.next_step = min([self._next_noted, *self._expected, self._reached.next_step if self._reached else _NEVER])
 
     def look(self) -> None:
         """Note or compare the step that was just done."""
         step = self._loops.step
         due = {each: self._expected.pop(each) for each in list(self._expected) if each <= step}
+        is_wanted = bool(due) or self._next_noted <= step
         while self._next_noted <= step:
-            self._next_noted += self._next_noted - self._saved_at
+            self._next_noted += (self._next_noted - self._saved_at) * (1 if self._after else _BEFORE_ANY_SAVE - 1)
+        if self._reached and self._reached.next_step <= step:
+            self._reached.note(step)
         self._plan()
+        if not is_wanted:
+            return
         samples: dict[str, Sample] = {}
         # Once the script's own signal handler has run, its course is not one that a resumed run would take.
         if self._saver.may_save():
@@ -100,23 +122,24 @@ class SelfCheck(Observer):
         if step in due:
             self._compare(step, due[step], samples, digests)
         elif digests:
-            self._log.append(step, digests)
+            self._log.append(step, digests, self._after)
         if due and not self._expected:
             self._conclude()
 
     def _compare(self, step: int, before: Digests, samples: dict[str, Sample], now: Digests) -> None:
         both = [key for key in now if key in before]
         differing = [samples[key] for key in both if now[key] != before[key]]
-        if culprits := [_name(sample) for sample in differing if self._counts(sample)]:
+        if culprits := [name_of(sample) for sample in differing if self.counts(sample)]:
             self._diverge(step, list(dict.fromkeys(culprits)))
-            self._log.replace({step: now})
+            self._log.keep(lambda each: each < step)
+            self._log.append(step, now, self._after)
         elif len(both) > len(differing):
             for sample in differing:
-                debug.log(f"{_name(sample)} differs, but is not taken for training state")
+                debug.log(f"{name_of(sample)} differs, but is not taken for training state")
             self._matched.append(step)
-            self._passed_over.update((_name(sample), None) for sample in differing if sample.role == "array")
+            self._passed_over.update((name_of(sample), None) for sample in differing if sample.role == "array")
 
-    def _counts(self, sample: Sample) -> bool:
+    def counts(self, sample: Sample) -> bool:
         """Tell whether a difference in this value shows that the run has taken another course."""
         if sample.role == "weight":
             return not self.timers.is_timer_attribute(sample.path)
@@ -164,5 +187,5 @@ class SelfCheck(Observer):
                 )
 
 
-def _name(sample: Sample) -> str:
+def name_of(sample: Sample) -> str:
     return f"the global RNG of {sample.path}" if sample.role == "global rng" else f"`{sample.path}`"

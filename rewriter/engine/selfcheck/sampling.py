@@ -156,7 +156,7 @@ class _Sampler:
             self._arrays += [(owner, scope, path, layout)] * counts
         elif (summary := handler.summary(obj)) is not None:
             self._add("weight", owner, scope, path, summary)
-        elif _is_rng(obj.__class__) and type(state := handler.read(obj).get("@")) is bytes:
+        elif is_rng(obj.__class__) and type(state := handler.read(obj).get("@")) is bytes:
             baseline = self._loops.active[0].baseline if self._loops.active else None
             node = baseline and baseline.node_of(obj)
             if counts and not (node and node.parts.get("@") == state):  # One that is never drawn from does no harm.
@@ -266,7 +266,7 @@ def _is_namespace(obj: Any) -> bool:
 
 
 @functools.lru_cache(1024)
-def _is_rng(cls: type) -> bool:
+def is_rng(cls: type) -> bool:
     return any(_RNG_CLASS.fullmatch(base.__name__) for base in cls.__mro__)
 
 
