@@ -57,15 +57,15 @@ def save_next_and_time_the_self_check() -> None:
         def entered(self, loop: Any) -> None:
             loop.session.schedule.request()
 
-    def timed(look: Callable[[], None]) -> None:
+    def timed(look: Callable[[int], None], step: int) -> None:
         started = time.thread_time()
-        look()
+        look(step)
         samples["look"].append(time.thread_time() - started)
 
     process = current()
     assert process is not None and process.session is not None, "the script is not instrumented"
     process.observers.append(Saver())
-    process.patcher.wrap(process.session.check, "look", timed)
+    process.patcher.wrap(process.session.check, "_sample", timed)
 
 
 def await_writer() -> None:

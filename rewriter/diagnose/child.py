@@ -36,7 +36,7 @@ def started(
 ) -> Iterator["subprocess.Popen[bytes]"]:
     """Both of its streams go to `output`, unless `errors` is given. With no `output` it has ours, and our input."""
     with contextlib.ExitStack() as files:
-        out, err = (path and files.enter_context(path.open("ab")) for path in (output, errors))
+        out, err = (files.enter_context(path.open("ab")) if path else None for path in (output, errors))
         stdin = subprocess.DEVNULL if output else None
         try:
             process = subprocess.Popen(

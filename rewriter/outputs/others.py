@@ -114,7 +114,9 @@ class Others:
             ):
                 link = f"/proc/{process}/fd/{descriptor}"
                 with debug.suppress(OSError):
-                    if (path := os.readlink(link)) in paths and os.lstat(link).st_mode & 0o200:
+                    # In another mount namespace, such as a replay's, the same path may name another file.
+                    path = os.readlink(link)
+                    if path in paths and os.lstat(link).st_mode & 0o200 and os.path.samefile(link, path):
                         flags = Path(f"/proc/{process}/fdinfo/{descriptor}").read_bytes().split()[3]
                         found.update(() if but_appenders and int(flags, 8) & os.O_APPEND else [path])
         return found

@@ -12,6 +12,7 @@ from rewriter.cli.checkpoints import choosing
 from rewriter.cli.options import config_of
 from rewriter.cli.runs import title
 from rewriter.diagnose.replay import past
+from rewriter.diagnose.replay.copying import fetch_records
 from rewriter.diagnose.replay.shelter import Subject
 from rewriter.errors import DetrainError
 from rewriter.launch.config import LaunchConfig
@@ -31,6 +32,7 @@ def chosen(args: argparse.Namespace, target: Target) -> Iterator[Subject]:
     with choosing.opened(args.run, root=root):
         run = _named(args.run, scripts, root) if args.run else _newest(scripts, root)
         run.check_format()
+        fetch_records(run)
         script, recorded = real(root / run.record["script"]), run.record.get("args", [])
         if args.run and target.entry and not target.args and not run.record.get("args_hash"):
             target = dataclasses.replace(target, command=[*target.command, *recorded], args=recorded)

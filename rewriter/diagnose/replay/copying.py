@@ -14,8 +14,19 @@ from rewriter.store import Checkpoint, Damaged, Run, disk, names
 _SMALL_PARTS = ("checks", "readings")
 
 
+def fetch_records(run: Run) -> None:
+    """If the run is in a bucket, download its digests and clock readings."""
+    if mirror := run.mirror:
+        mirror.describe()
+        small = {path: entry for path, entry in mirror.index.files.items() if path.startswith(_SMALL_PARTS)}
+        mirror.bucket.patiently(lambda: mirror.folder.fetch(small))
+
+
 def copy_run(run: Run, checkpoint: Checkpoint | None, home: Path, local: Path) -> None:
-    """Copy into `home`, which stands for `CKPT_DIR`. `local` is the folder in which this machine has run it."""
+    """Copy into `home`, which stands for `CKPT_DIR`. `local` is the folder in which this machine has run it.
+
+    From a bucket, the checkpoint must have been loaded, which downloads it.
+    """
     target = home / names.RUNS / run.folder.name
     disk.make_folder(target / names.FOLDER)
     indexes = _indexes(run, checkpoint)
@@ -25,7 +36,9 @@ def copy_run(run: Run, checkpoint: Checkpoint | None, home: Path, local: Path) -
         files += [index.file, *map(index.file.with_name, pieces)]
     if mirror := run.mirror:
         wanted = {file.relative_to(run.folder).as_posix() for file in files}
-        mirror.bucket.patiently(lambda: mirror.update(lambda path: path in wanted or path.startswith(_SMALL_PARTS)))
+        stored = mirror.index.files.items()
+        rest = {path: entry for path, entry in stored if path.startswith(copies.FOLDER) and path in wanted}
+        mirror.bucket.patiently(lambda: mirror.folder.fetch(rest))
     for file in files:
         disk.make_folder((place := target / file.relative_to(run.folder)).parent)
         with debug.suppress(FileNotFoundError):  # The script's process tells of damage.

@@ -28,7 +28,7 @@ class Extent(NamedTuple):
 
 def starts(run: Run) -> list[Start]:
     """Return the starts, latest first. Each snapshot of a checkpoint is one, such as that from its epoch's start."""
-    found = []
+    found: list[Start] = []
     for checkpoint in run.checkpoints():
         with debug.suppress(Damaged):
             snapshots = checkpoint.describe()[: chain.usable_length(checkpoint, run.record.get("rejected", []))]

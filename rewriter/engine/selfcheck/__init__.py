@@ -102,15 +102,16 @@ class SelfCheck(Observer):
     def look(self) -> None:
         """Note or compare the step that was just done."""
         step = self._loops.step
-        due = {each: self._expected.pop(each) for each in list(self._expected) if each <= step}
-        is_wanted = bool(due) or self._next_noted <= step
-        while self._next_noted <= step:
-            self._next_noted += (self._next_noted - self._saved_at) * (1 if self._after else _BEFORE_ANY_SAVE - 1)
         if self._reached and self._reached.next_step <= step:
             self._reached.note(step)
+        if step >= min([self._next_noted, *self._expected]):
+            self._sample(step)
         self._plan()
-        if not is_wanted:
-            return
+
+    def _sample(self, step: int) -> None:
+        due = {each: self._expected.pop(each) for each in list(self._expected) if each <= step}
+        while self._next_noted <= step:
+            self._next_noted += (self._next_noted - self._saved_at) * (1 if self._after else _BEFORE_ANY_SAVE - 1)
         samples: dict[str, Sample] = {}
         # Once the script's own signal handler has run, its course is not one that a resumed run would take.
         if self._saver.may_save():

@@ -11,6 +11,8 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
+from rewriter.script import calls
+
 Name = tuple[str, str]
 """A function's name, or "" for a module, and a variable. Attributes, keys and functions' results go under "."."""
 
@@ -103,6 +105,8 @@ class Timers:
                 self._functions[node.name] += (
                     each for each in node.body if isinstance(each, _FUNCTIONS) and each.name == "__init__"
                 )
+            elif calls.is_import(node):  # Our module's name would pass for a gauge's, and with it each loop's item.
+                self._imported[calls.ALIAS] = calls.ALIAS
             elif isinstance(node, (ast.Import, ast.ImportFrom)):
                 for alias in node.names:
                     home = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""

@@ -215,9 +215,10 @@ def test_the_stored_sample_is_read_and_the_log_stays_short(tmp_path):
     assert list(steps) == [9, 10] and "module __main__||w" in steps[9]
     log = DigestLog(tmp_path, 0)
     for step in range(1000):
-        log.append(step, steps[9])
+        log.append(step, steps[9], after=step // 10)
     lines = (tmp_path / "checks/rank0.jsonl").read_text().splitlines()
-    assert 60 <= len(lines) <= 120 and json.loads(lines[-1])["step"] == 999
+    assert 70 <= len(lines) <= 130 and json.loads(lines[-1])["step"] == 999
+    assert [step for step in log.read() if step < 800] == list(range(10))  # A replay from set-up compares these.
 
 
 @pytest.mark.slow

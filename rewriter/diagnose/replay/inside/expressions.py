@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from time import monotonic
 from types import CodeType
-from typing import Any
+from typing import Any, cast
 
 from rewriter import debug, messages
 from rewriter.diagnose.replay.inside.stopping import library_frames
@@ -103,7 +103,7 @@ class Expressions:
             known = next((each.baseline for each in reversed(self._session.active) if each.baseline), None)
             with debug.suppress(Exception):  # Then no checkpoint could be made either.
                 nodes = Baseline(self._process.state, loop.roots | self._session.scopes(), known).nodes.values()
-                self._rngs = [node for node in nodes if is_rng(node.cls) and not node.handler.frozen]
+                self._rngs = [node for node in nodes if is_rng(cast(Hashable, node.cls)) and not node.handler.frozen]
             self._searched_in, self._next_search = loop.began, began + (monotonic() - began) / _MOST_FOR_SEARCHES
         return self._rngs
 

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 from rewriter.engine.loops import Loop
 from rewriter.script import stack
 
-Tracer = Callable[[FrameType, str, Any], Any]
+Tracer = Callable[[FrameType, Any, Any], Any]
 Action = Callable[[FrameType], Tracer]
 """Is called at a line of the frame, and returns what is to trace the frame from there on."""
 

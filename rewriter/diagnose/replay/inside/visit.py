@@ -108,6 +108,7 @@ class Visit(Observer):
                 raise Refused(f"step {step} left its `while` loop by an exception, so its values are gone")
             texts, values, holds = self._expressions.evaluate(loop, step)
         except Refused as error:
+            debug.swallowed()
             if not (is_error or is_late):
                 self._line.halt("error", text=str(error))
             if task.prints:
