@@ -110,7 +110,9 @@ class _Replay:
         task = dataclasses.replace(task, pdb=True, position=outcome.position)
         if not (outcome := self._pass(shelter, task, first, last, 1)).debugged and outcome.position:
             tell(f"step {first} is found, and is now replayed again for the debugger")
-            self._pass(shelter, dataclasses.replace(task, position=outcome.position), first, last, 1)
+            outcome = self._pass(shelter, dataclasses.replace(task, position=outcome.position), first, last, 1)
+        if not outcome.debugged:
+            raise DetrainError(f"step {first} has no line of its own to stop at", "put `breakpoint()` in the script")
 
     def _jobs(self, shelter: Shelter) -> int:
         if self._args.jobs > 1 and (self._run.record.get("ranks", 1) > 1 or not shelter.is_private):

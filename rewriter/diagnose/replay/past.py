@@ -38,7 +38,7 @@ def starts(run: Run) -> list[Start]:
 
 
 def extent(run: Run) -> Extent:
-    ends = [event for event in events.read(run.folder, "end") if event.get("finished") and event.get("step")]
+    ends = [event for event in events.read(run.folder, "end") if event.get("step")]
     if ends and run.record.get("state") == "finished":
         return Extent(ends[-1]["step"], ends[-1]["step"])
     done = max([run.progress()[0], *DigestLog(run.folder, 0).read()])

@@ -48,6 +48,13 @@ class ReplaySelector(RunSelector):
             self.line.report("say", text=text)
 
     def choose(self) -> PassedOver | None:
+        try:
+            self._choose()
+        except DetrainError as error:
+            self.line.halt("error", text=str(error))
+        return None
+
+    def _choose(self) -> None:
         wanted = store.open_run(self.folder / names.RUNS / self.line.task.run)
         if self._is_ours(wanted):
             self._take_run(wanted)
@@ -58,7 +65,6 @@ class ReplaySelector(RunSelector):
         else:
             self.seed = wanted.record["seed"]
             self._create()
-        return None
 
     def _leads_up(self, run: Run) -> bool:
         return self._is_ours(run) and not self.identity.other_command(run.record)

@@ -52,7 +52,7 @@ def at_batch(loop: Loop, action: Action) -> Trap:
                 each.f_trace = None
         return bool(loop.takes_batch and loop.takes_batch(frame))
 
-    return Trap(action, theirs[-1:], is_wanted)
+    return Trap(action, theirs, is_wanted)
 
 
 def library_frames(loop: Loop) -> list[FrameType]:
