@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -48,6 +49,11 @@ class Trial:
         if "detrain: warning" in messages or resumes != ("detrain: resum" in messages):
             raise RuntimeError(f"{self.folder.name} did not run as it should:\n{messages}")
         return {**json.loads(output.splitlines()[-1]), "cpu": cpu}
+
+    def command(self, *arguments: str, settings: dict[str, str]) -> tuple[str, float]:
+        """Run one of our commands, and return its output and the seconds that it took."""
+        started = time.monotonic()
+        return self._complete(["-m", "rewriter", *arguments], settings)[0], time.monotonic() - started
 
     def _complete(self, arguments: list[str], settings: dict[str, str]) -> tuple[str, str, float]:
         with self.start(arguments, settings) as process, ThreadPoolExecutor(2) as pool:

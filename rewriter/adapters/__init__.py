@@ -7,6 +7,7 @@ An adapter has `install(host)`, which is called once the script has imported its
 OTHER_NAMES = {
     "lightning_fabric": "lightning:install_lightning_fabric",
     "pytorch_lightning": "lightning:install_pytorch_lightning",
+    "mlflow.tracking": "_mlflow_replay",
     "mlx.core": "mlx:install_core",
 }
 """The modules whose adapter has another name, and which of its functions to call."""

@@ -163,6 +163,8 @@ class LoopStack:
         """The open loops, outermost first."""
         self.has_lost_loop = False
         """Some loop's state could not be read, and trying again would only cost time."""
+        self.is_over = False
+        """The script has ended inside a step."""
         self.on_cut_short: Callable[[Loop], None] = lambda _: None
         """Hears of a step that ends with no safe point, by `break`, `return` or an exception, before it is counted."""
 
@@ -191,6 +193,14 @@ class LoopStack:
     def leave_inside(self, loop: Loop) -> None:
         while loop in self.active and self.active[-1] is not loop:
             self.leave(self.active[-1])
+
+    def end_all(self, in_step: bool) -> None:
+        """The script is over. Nothing has told us of a `while` loop that it left last, so that step is counted now."""
+        if in_step and self.active and not (self.active[-1].has_ended or self.active[-1].entered):
+            self.is_over = True
+            self.on_cut_short(self.active[-1])
+            self.step += 1
+        self.active.clear()
 
     def live(self, frame: FrameType | None) -> list[Loop]:
         """Return the loops that the code in `frame` is really in.

@@ -84,6 +84,7 @@ class OutputFiles(Observer):
             return
         if self._resumed_from:
             journal.notes.setdefault(AWAY, tracker.began)
+        if self._resumed_from or self.process.is_replay:
             hooks.forgives_all = not journal.marks  # The journal is lost, or set-up made no folder.
         if self.process.ranks > 1 and self._resumed_from:
             others.note_child(journal.folder)

@@ -99,7 +99,7 @@ def _end(session: Session, ended_normally: bool, frame: FrameType) -> None:
     signals = session.signals
     session.exited_cleanly = ended_normally and not (signals.stopped or signals.noticed)
     finished = session.exited_cleanly and not session.top.pending
-    session.active.clear()
+    session.loops.end_all(in_step=not signals.stopped)
     if signals.pending:
         signals.deliver(frame)
     session.close(finished)

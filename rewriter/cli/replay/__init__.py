@@ -72,7 +72,7 @@ def main(args: argparse.Namespace) -> int:
             try:
                 replay.run(shelter)
             finally:
-                display.clear()
+                display.end_line()
     display.finish()
     return 0
 
@@ -88,10 +88,8 @@ class _Replay:
             how = "has" if is_finished(self._run) else "has so far reached" if self._run.is_live() else "reached"
             cause = f"the run never reached step {max(self._first, last or 0)}: it {how} {most} steps"
             raise DetrainError(cause, "choose --steps among those" if most else "there is nothing to replay")
-        if last is None and self._first <= done + 1 and (done or most):  # A step that was cut short is replayed too.
-            self._last = done if most is None and self._first <= done else min(most or done + 1, done + 1)
-        elif last is None:
-            self._last = most
+        if last is None:  # A step that was cut short is replayed too.
+            self._last = most or (done if self._first <= done else None)
 
     def run(self, shelter: Shelter) -> None:
         args, first, last = self._args, self._first, self._last
@@ -126,7 +124,7 @@ class _Replay:
         self._announce(stretches, jobs)
         self._display.begin(None if last is None else sum(each.length or 0 for each in stretches), quietly=task.pdb)
         outcome = run_jobs(shelter, stretches, task, self._display)
-        self._display.clear()
+        self._display.end_line()
         self._tell_check(outcome, is_final=outcome.debugged or not task.pdb)
         self._tell_end(outcome, first, last)
         return outcome
@@ -156,6 +154,8 @@ class _Replay:
         tell(f"replaying {steps} of {self._run.folder.name} from {origin}{count}{among}")
         if len(stretches) < jobs:
             tell("note: more jobs need more checkpoints among these steps; DETRAIN_KEEP has a run keep them")
+        if (source := self._run.record.get("resumed_from")) and start < (joined := past.first_resume(self._run)):
+            tell(f"note: at step {joined} the run went on from {source}, whose settings may have been others")
         if self._extent.most is None and (last is None or last > self._extent.done):
             tell(f"note: the run is only known to have done {self._extent.done} steps")
 

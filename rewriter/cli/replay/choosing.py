@@ -18,7 +18,7 @@ from rewriter.errors import DetrainError
 from rewriter.launch.config import LaunchConfig
 from rewriter.launch.target import Target, locate_module
 from rewriter.script import calls
-from rewriter.store import Run, location
+from rewriter.store import Run, list_runs, location
 from rewriter.workspace.paths import real, shown
 from rewriter.workspace.project import find_root
 from rewriter.workspace.settings import load_settings
@@ -28,8 +28,11 @@ from rewriter.workspace.settings import load_settings
 def chosen(args: argparse.Namespace, target: Target) -> Iterator[Subject]:
     """Surround the replay, since a bucket has to stay open for it."""
     scripts = _scripts(target)
-    root = find_root(next(iter(scripts), Path.cwd()))
+    here = (script for script in scripts if script.is_relative_to(real(find_root(Path.cwd()))))
+    root = find_root(next(here, next(iter(scripts), Path.cwd())))
     with choosing.opened(args.run, root=root):
+        if not (target.entry or any(_is_of(run, scripts, root) for run in list_runs(choosing.home()))):
+            scripts = {}  # The command hides its script, as a shell script does.
         run = _named(args.run, scripts, root) if args.run else _newest(scripts, root)
         run.check_format()
         fetch_records(run)

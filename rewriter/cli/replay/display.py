@@ -47,12 +47,13 @@ class Display:
         stream.flush()
         stream.buffer.write(data)
         stream.buffer.flush()
-        self._is_in_line = stream.isatty() and not data.endswith(b"\n")
+        if is_error or stream.isatty():
+            self._is_in_line = not data.endswith(b"\n")
 
     def say(self, text: str) -> None:
         if text not in self._said:  # Each job would say it.
             self._said.add(text)
-            self.clear()
+            self.end_line()
             tell(text, "yellow" if text.startswith("warning") else None)
 
     def progress(self, done: int) -> None:
@@ -66,6 +67,13 @@ class Display:
         if self._is_drawn:
             print("\r\033[K", end="", file=sys.stderr, flush=True)
             self._is_drawn = False
+
+    def end_line(self) -> None:
+        """Make room for a message."""
+        self.clear()
+        if self._is_in_line:
+            tell("")
+            self._is_in_line = False
 
     def finish(self) -> None:
         for text in self._plot.write() if self._plot else ():

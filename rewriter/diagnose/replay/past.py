@@ -37,6 +37,11 @@ def starts(run: Run) -> list[Start]:
     return [*sorted(found, key=lambda start: -start.step), Start()]
 
 
+def first_resume(run: Run) -> int:
+    """Return the step at which the run was first resumed, or 0. A branch begins there."""
+    return next((event.get("step") or 0 for event in events.read(run.folder, "resume")), 0)
+
+
 def extent(run: Run) -> Extent:
     ends = [event for event in events.read(run.folder, "end") if event.get("step")]
     if ends and run.record.get("state") == "finished":

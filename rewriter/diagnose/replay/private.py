@@ -40,7 +40,7 @@ def command_in_view(command: Sequence[str], layers: Path, shared: Path, written:
     """Return the command that runs `command` in a view. With none, it only tries to make the view.
 
     The changes go to `layers`. Only the folder `shared` is the same inside and outside. `written` are files and
-    folders that the command is sure to write to.
+    folders that the command is likely to write to.
     """
     layers.mkdir()
     (layers / "written.json").write_text(json.dumps(list(written)))
@@ -84,7 +84,7 @@ class _View:
 
     def enter(self, shared: str) -> None:
         here = os.getcwd()
-        writable = [path for path in (here, *self._written) if os.access(path, os.W_OK)]
+        writable = [path for path in (here, *self._written) if os.path.isdir(path) and os.access(path, os.W_OK)]
         self._unshare()
         self._mount(None, "/", None, _RECURSIVE | _PRIVATE)  # From here on, no mount shows outside.
         self._mounts = _read_mounts()

@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import os
 import shutil
+import stat
 import subprocess
 import tempfile
 from collections.abc import Callable, Iterator
@@ -21,8 +22,10 @@ from rewriter.diagnose.scratch import Scratch, scratch_for, undisturbed
 from rewriter.errors import DetrainError
 from rewriter.launch.config import LaunchConfig
 from rewriter.launch.target import Target
+from rewriter.outputs.discovery import walk
 from rewriter.outputs.journal import Journal
 from rewriter.outputs.others import journal_folders
+from rewriter.outputs.scope import Scope
 from rewriter.store import Run, location, names
 from rewriter.workspace.paths import real
 from rewriter.workspace.project import spool_folder
@@ -120,8 +123,10 @@ def _obstacle(subject: Subject, folder: Path) -> str | None:
 
 
 def _written(subject: Subject) -> list[str]:
-    """Return what a resume of the run writes to: the project, the run's own records, and the script's outputs."""
+    """Return what a resume of the run may write to: the project's folders, the run's records, and its outputs."""
     paths, run = {os.getcwd(), str(subject.root), tempfile.gettempdir()}, subject.local_folder
+    for path, status in walk(str(subject.root), Scope(None, str(subject.root))) if os.name == "posix" else ():
+        paths.update([path] if stat.S_ISDIR(status.st_mode) and status.st_gid != os.getegid() else ())
     for home, _, files in os.walk(run):
         paths.update([home, *(os.path.join(home, name) for name in files if Path(home).name != names.FOLDER)])
     for folder in journal_folders(run):

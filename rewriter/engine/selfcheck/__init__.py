@@ -71,6 +71,7 @@ class SelfCheck(Observer):
             self._log.keep(lambda step: step <= start or (step in self._expected and not self._resumer.changed))
             if self._process.rank == 0 and not self._run.mirror:  # A bucket would have it only as of a checkpoint.
                 self._reached = ReachedNote(self._run.folder)
+                self._process.on_close(self._reached.close)
                 self._reached.note(start)
             self._count_from(start)
 

@@ -39,6 +39,7 @@ class ReachedNote:
 
     def __init__(self, run_folder: Path) -> None:
         self._path, self._before = run_folder / _NAME, read(run_folder) or Reached(0, 0)
+        self._descriptor: int | None = None
         self.next_step = 0
         """The step that is to be noted next."""
         self._step, self._time, self._spent, self._stride = 0, monotonic(), 0.0, 1
@@ -63,11 +64,14 @@ class ReachedNote:
             self._stride = max(1, min(2 * self._stride, int(cost / _MOST_SHARE / per_step)))
         self._step, self._time = step, began + cost
 
+    def close(self) -> None:
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+            self._descriptor = None
+
     def _write(self, line: str) -> None:
-        if not self._spent:
+        if self._descriptor is None:
             self._path.parent.mkdir(disk.FOLDER_MODE, exist_ok=True)
-        descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT | disk.BINARY, disk.FILE_MODE)
-        try:
-            disk.write_all(descriptor, f"{line:<{_WIDTH}}\n".encode())
-        finally:
-            os.close(descriptor)
+            self._descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT | disk.BINARY, disk.FILE_MODE)
+        os.lseek(self._descriptor, 0, os.SEEK_SET)
+        disk.write_all(self._descriptor, f"{line:<{_WIDTH}}\n".encode())

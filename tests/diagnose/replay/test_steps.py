@@ -133,6 +133,13 @@ def test_the_crash_that_ended_a_run_comes_again(finished, tmp_path):
     assert_refused(replay(tmp_path, "--steps=7", **crash), "exited with status 1 in step 7")
 
 
+@pytest.mark.parametrize("ending", ["exit()", "1 / 0"])
+def test_the_step_in_which_a_while_loop_ends_the_script_has_its_row(tmp_path, ending):
+    train(project(tmp_path, f"n = 0\nwhile True:  # wrapped\n    n += 1\n    if n == 3:\n        {ending}\n"))
+    done = replay(tmp_path, "--print=n")
+    assert rows(done) == [[n, n] for n in "123"] and ("ZeroDivisionError" in done.stderr) == (ending == "1 / 0")
+
+
 def test_an_expression_that_changes_the_run_is_refused(tmp_path):
     train(project(tmp_path, "import numpy\nw = numpy.ones(3)\nfor step in range(4):  # wrapped\n    w *= 0.9\n"))
     assert_refused(replay(tmp_path, "--print=w.fill(0)"), "an expression changed `w` at step 1")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import weakref
 from time import monotonic
 from types import FrameType
@@ -70,9 +71,11 @@ class Visit(Observer):
     def cut_short(self, loop: Loop) -> None:
         self._disarm()
         step, is_error = self._session.step + 1, self._session.left_by_error
-        # We hear only later of a `while` loop that an exception has left, when its variables may have changed.
-        is_late = loop.lines is not None and loop not in self._session.loops.live(stack.above(1))
-        self._step(loop, step, loop.count + 1, is_error=is_error and loop.lines is None, is_late=is_late)
+        is_late, loops = False, self._session.loops
+        if loop.lines is not None:  # We hear only later that an exception has left it, when its variables may differ.
+            is_error = loops.is_over and hasattr(sys, "last_value")
+            is_late = loop.frame.f_lineno not in loop.lines if loops.is_over else loop not in loops.live(stack.above(1))
+        self._step(loop, step, loop.count + 1, is_error=is_error, is_late=is_late)
         if not is_error:
             self._mark()
             self._halt_if_left(loop)
