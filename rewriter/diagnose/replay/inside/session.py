@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from types import FrameType
 from typing import Any
 
@@ -45,6 +46,8 @@ class ReplaySession(Session):
 
     def close(self, finished: bool) -> None:
         """The script has ended by itself. Nothing is put in order, since all that it wrote is thrown away."""
+        if self._visit and self.loops_entered and self.step < self._line.task.first:
+            self._line.report("passed", step=self.step - (self.left_by_error or hasattr(sys, "last_value")))
         self._line.report("closed", pid=os.getpid())
 
 
