@@ -83,6 +83,7 @@ class OutputFiles(Observer):
             return
         if self._resumed_from:
             journal.notes.setdefault(AWAY, tracker.began)
+        if self._resumed_from or self.process.is_replay:
             hooks.forgives_all = not journal.marks  # The journal is lost, or set-up made no folder.
         if self.process.ranks > 1 and self._resumed_from:
             others.note_child(journal.folder)
@@ -407,7 +408,9 @@ class OutputFiles(Observer):
             chains = journal.notes.get(_CHAINS, {})
             is_over = session.run.record.get("state") == "finished"  # One rank may finish while another has crashed.
             if is_over and chains:
-                tracker.collect(self._chain().union(chains[max(chains, key=int)]))
+                last = self._chain().union(chains[max(chains, key=int)])
+                older = () if self.process.settings.keep is None else chains.values()  # For replays.
+                tracker.collect(last.union(*older), last)
             for record in tracker.records.values() if is_over else ():
                 if record.origin and record.last and record.origin.name == record.last.name:
                     tracker.backups.drop(record.origin.name)

@@ -6,7 +6,7 @@ from types import FrameType
 
 from rewriter import debug, messages, outputs, record
 from rewriter.determinism import pools, readings, seeding
-from rewriter.engine import library_loops, ranks, resume, spawned
+from rewriter.engine import library_loops, opening, ranks, resume, spawned
 from rewriter.engine.ending import Ending
 from rewriter.engine.selection import RunSelector, new_seed
 from rewriter.engine.session import Session, session_of
@@ -70,7 +70,7 @@ def choose(selector: RunSelector) -> Session:
     """Choose the run, roll its files back, and make it the one that the inserted calls find."""
     process = selector.process
     resume.choose_run(selector)
-    session = process.session = Session(process, selector)
+    session = process.session = opening.new_session(process, selector)
     Current.process = process
     return session
 
@@ -114,7 +114,7 @@ def _end(session: Session, ended_normally: bool, frame: FrameType) -> None:
     signals = session.signals
     session.exited_cleanly = ended_normally and not (signals.stopped or signals.noticed)
     finished = session.exited_cleanly and not session.top.pending
-    session.active.clear()
+    session.loops.end_all(in_step=not signals.stopped)
     if signals.pending:
         signals.deliver(frame)
     session.close(finished)
