@@ -29,39 +29,62 @@ WRITERS = {"xgboost": [Writer("Booster.save_model", 1, "fname")]}
 
 
 def install(host: Host) -> None:
-    rounds, fractions = Rounds(host, "XGBoost"), Fractions()
-    busy: list[Any] = []
-
-    def train(original: Callable[..., Any], booster: Any, data: Any, *args: Any, **kwargs: Any) -> Any:
-        # `update` calls `boost` for an objective of the user's.
-        if booster in busy or not rounds.may_follow_resume(booster) or not (config := _sampling_config(booster)):
-            return original(booster, data, *args, **kwargs)
-        if all(pattern.search(config) for pattern in _FIRST_SAMPLE_STAYS):
-            text = "XGBoost's `approx` keeps the bins that it made from its first `subsample`"
-            host.warn("library-random", f"{text}, so a resume may not be exact; `hist` does not")
-        own_seed = json.loads(config)["learner"]["generic_param"]["seed"]
-        booster.load_config(config)  # This makes the updaters anew, and with them the RNG that picks columns.
-        fractions.mend(booster, config)
-        booster.set_param("seed", rounds.seed(own_seed, booster.num_boosted_rounds()))
-        busy.append(booster)
-        try:
-            return original(booster, data, *args, **kwargs)
-        finally:
-            busy.remove(booster)
-            booster.set_param("seed", own_seed)
-
+    fractions = Fractions()
+    training = Training(host, fractions)
     host.register(xgboost.DMatrix, Matrix())
-    host.register(xgboost.Booster, Model(host, rounds, fractions))
+    host.register(xgboost.Booster, Model(host, training, fractions))
+    host.wrap(xgboost.DMatrix, "set_weight", training.set_weight)
     host.wrap(xgboost.Booster, "set_param", fractions.set_param)
     for name in ("update", "boost"):
-        host.wrap(xgboost.Booster, name, train)
+        host.wrap(xgboost.Booster, name, training.update)
     for name in ("train", "cv"):
         host.wrap_loop(f"xgboost.training:{name}", over="num_boost_round")
 
 
-def _sampling_config(booster: Any) -> str | None:
-    config = booster.save_config()
-    return config if _SAMPLING.search(config) else None
+class Training(Rounds):
+    """All boosters draw from one RNG, which any of them seeds when it finds that its own seed is new."""
+
+    def __init__(self, host: Host, fractions: Fractions) -> None:
+        super().__init__(host, "XGBoost")
+        self._fractions = fractions
+        self._binned = weakref.WeakSet[Any]()
+        self._busy: list[Any] = []  # `update` calls `boost` for an objective of the user's.
+
+    def update(self, original: Callable[..., Any], booster: Any, *args: Any, **kwargs: Any) -> Any:
+        if booster in self._busy:
+            return original(booster, *args, **kwargs)
+        self._binned.update(each for each in (*args[:1], kwargs.get("dtrain")) if isinstance(each, xgboost.DMatrix))
+        is_first = self._host.in_loop and booster not in self.first_steps
+        may_follow = self.may_follow_resume(booster)
+        if not ((may_follow or is_first) and _SAMPLING.search(config := booster.save_config())):
+            return original(booster, *args, **kwargs)
+        own_seed = int(json.loads(config)["learner"]["generic_param"]["seed"])
+        if may_follow or booster.num_boosted_rounds():
+            self._seed_anew(booster, config, own_seed)
+        else:  # It starts as it would without us, although a snapshot may have woken other boosters since it was made.
+            booster.set_param("seed", own_seed ^ 1)
+            booster.save_config()
+            booster.set_param("seed", own_seed)
+        self._busy.append(booster)
+        try:
+            return original(booster, *args, **kwargs)
+        finally:
+            self._busy.remove(booster)
+            booster.set_param("seed", own_seed)
+
+    def _seed_anew(self, booster: Any, config: str, own_seed: int) -> None:
+        if all(pattern.search(config) for pattern in _FIRST_SAMPLE_STAYS):
+            text = "XGBoost's `approx` keeps the bins that it made from its first `subsample`"
+            self._host.warn("library-random", f"{text}, so a resume may not be exact; `hist` does not")
+        booster.load_config(config)  # This makes the updaters anew, and with them the RNG that picks columns.
+        self._fractions.mend(booster, config)
+        booster.set_param("seed", self.seed(own_seed, booster.num_boosted_rounds()))
+
+    def set_weight(self, original: Callable[..., None], data: Any, *args: Any, **kwargs: Any) -> None:
+        if self._host.in_loop and data in self._binned:
+            text = "XGBoost keeps the bins and sums that it made from a DMatrix's first weights"
+            self._host.warn("library-random", f"{text}, so a resume after `set_weight` may not be exact")
+        original(data, *args, **kwargs)
 
 
 class Fractions:

@@ -87,14 +87,16 @@ class Graph:
         if not isinstance(node, ast.Call) or (sign and sign.is_whole):
             return
         launches = last_name(node.func) in _LAUNCHERS
+        is_search = sign is not None and sign.rule == "library-loop"  # Its objective may be a callable object.
         for callee, _ in callees:
             function = callee.function if isinstance(callee, Method) else callee
             body.edges.append(Edge(event, function, last_name(node.func) != "remote", self._bind(node, scope, callee)))
         for argument in (*node.args, *(keyword.value for keyword in node.keywords)):
-            if isinstance(argument, ast.Call) and last_name(argument.func) not in (*PARTIALS, *_COMPILERS):
+            is_made_here = isinstance(argument, ast.Call) and last_name(argument.func) not in (*PARTIALS, *_COMPILERS)
+            if is_made_here and not is_search:
                 continue
             for value in self.values.of(argument, scope):
-                for passed in self._runs(value, "__call__") if launches else self._functions([value]):
+                for passed in self._runs(value, "__call__") if launches or is_search else self._functions([value]):
                     function = passed.function if isinstance(passed, Method) else passed
                     if last_name(node.func) in PARTIALS and argument is node.args[0]:
                         self._bind(ast.Call(argument, node.args[1:], node.keywords), scope, passed)

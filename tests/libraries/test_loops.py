@@ -85,16 +85,10 @@ BAGS = {"bagging_fraction": 0.4, "bagging_freq": 3}
 
 
 def updates(light=(), extreme=(), extra="pass"):
-    script = UPDATES.format(light=light, extreme=extreme, extra=extra)
-    return script, script.splitlines().index("for step in range(9):") + 1
+    return UPDATES.format(light=light, extreme=extreme, extra=extra)
 
 
-def resumes(tmp_path, monkeypatch, script, line, **options):
-    monkeypatch.chdir(tmp_path)
-    return assert_resumes(tmp_path, script, [5], every=2, flags=["--loop", f"train.py:{line}"], **options)
-
-
-def test_every_way_of_sampling_resumes(tmp_path, monkeypatch):
+def test_every_way_of_sampling_resumes(tmp_path):
     light = [
         {"objective": "multiclass", "num_class": 3, "feature_fraction": 0.6, **BAGS},
         {"objective": "binary", "pos_bagging_fraction": 0.5, "bagging_freq": 2},
@@ -109,25 +103,45 @@ def test_every_way_of_sampling_resumes(tmp_path, monkeypatch):
         {"booster": "gblinear", "feature_selector": "shuffle"},
         {"booster": "gblinear", "alpha": 1e-7, "lambda": 1.1912691988876955e-08},  # Its own settings misspell these.
     ]
-    weigh = "step % 3 or (data.set_weight(rng.random(1500)), light[1].train_set.set_weight(rng.random(1500)))"
-    resumes(tmp_path, monkeypatch, *updates(light, extreme, weigh))
+    relabel = "step % 3 or data.set_label(rng.random(1500))"
+    assert_resumes(tmp_path, updates(light, extreme, relabel), [5], every=2)
 
 
-def test_models_that_do_not_sample_keep_their_numbers(tmp_path, monkeypatch):
+def test_models_that_do_not_sample_keep_their_numbers(tmp_path):
     settings = {"objective": "binary", "deterministic": True, "force_row_wise": True}
-    whole, _ = resumes(tmp_path, monkeypatch, *updates([settings], [{}]), seeded=True)
+    whole, _ = assert_resumes(tmp_path, updates([settings], [{}]), [5], every=2, seeded=True)
     assert "seeded anew" not in whole.stderr
 
 
 def test_hidden_state_is_named_and_training_goes_on(tmp_path):
     light = [{"boosting": "dart", "objective": "binary"}, {"boosting": "rf", **BAGS}, {"boosting": "goss", "eta": 0.5}]
     late = "step == 1 and light[0].add_valid(lightgbm.Dataset(x, y > 2, reference=light[0].train_set), 'late')"
-    script, line = updates(light, [{"tree_method": "approx", "subsample": 0.5}], late)
-    folder = project(tmp_path, script, "--loop", f"{tmp_path / 'train.py'}:{line}")
+    late += "; data.set_weight(rng.random(1500))"
+    script = updates(light, [{"tree_method": "approx", "subsample": 0.5}], late)
+    folder = project(tmp_path, script)
     whole = train(folder)
     assert whole.steps == train(folder, every=1).steps, "saving disturbed the training"
-    for words in ("boosting=dart", "boosting=rf", "=goss", "`approx`", "valid_sets[0]"):
+    for words in ("boosting=dart", "boosting=rf", "=goss", "`approx`", "`set_weight`", "valid_sets[0]"):
         assert any(words in line for line in whole.warnings), whole.warnings
     train(folder, stop_at=whole.steps[4], how="term")
     rest = train(folder)
     assert (rest.status, len(rest.steps)) == (0, 4), rest.stderr
+
+
+STRETCHES = """
+import lightgbm, numpy as np, xgboost, report
+x = np.random.default_rng(0).normal(size=(300, 5))
+data, rows, extreme, light = xgboost.DMatrix(x, x.sum(1)), lightgbm.Dataset(x, x.sum(1), free_raw_data=False), None, None
+settings = {"subsample": 0.7, "subsample_freq": 1, "colsample_bytree": 0.7, "nthread": 1, "verbosity": 0}
+for stretch in range(6):
+    extreme = xgboost.train(settings, data, 2, xgb_model=extreme)
+    fresh = xgboost.train({**settings, "seed": stretch}, data, 2)
+    light = lightgbm.train(settings, rows, 2, init_model=light)
+    report.step(extreme.predict(data), fresh.predict(data), light.predict(x))
+report.result(light.model_to_string())
+"""
+
+
+def test_boosters_that_go_on_a_stretch_at_a_time(tmp_path):
+    whole, _ = assert_resumes(tmp_path, STRETCHES, [2, 5])
+    assert train(tmp_path / "whole", every=None).steps == whole.steps, "saving disturbed the training"

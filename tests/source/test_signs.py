@@ -189,6 +189,7 @@ def test_not_an_update(tmp_path, body):
         ("library-loop", "import lightgbm as l\nfor fold in folds:  # <\n    l.LGBMRegressor().fit(a, b)  # <"),
         ("library-loop", "import stable_baselines3\nmodel = TABLE[name]()\nmodel.learn(9)  # <"),
         ("library-loop", "import optuna\nstudy = optuna.create_study()\nstudy.optimize(objective)  # <"),
+        ("study-tell", "import optuna\nfor i in a:  # <\n    t = s.ask()\n    s.tell(t, f(t))"),
         ("boosting-round", "import xgboost\nb = xgboost.Booster()\nfor i in a:  # <\n    b.update(d, i)"),
         ("library-loop", "from stable_baselines3 import PPO\nPPO().learn(9)  # <"),
         ("library-loop", "from ignite.engine import Engine\nEngine(step).run(x)  # <"),
@@ -206,6 +207,19 @@ def test_trainer_or_session(tmp_path, rule, text):
 
 
 SCRIPTS = {
+    "an Optuna objective that is an object, or behind a lambda": """
+        import optuna
+        class Objective:
+            def __call__(self, trial):
+                for x in data:  # <
+                    optimizer.step()
+        def objective(trial, data):
+            for x in data:  # <
+                optimizer.step()
+        study = optuna.create_study()
+        study.optimize(Objective())  # <
+        study.optimize(lambda trial: objective(trial, data))  # <
+        """,
     "helper that returns new weights": """
         def descend(a, slope, learning_rate):
             return a - learning_rate * slope

@@ -51,6 +51,8 @@ class Training(Rounds):
             self._host.warn("library-random", f"LightGBM does not tell {hidden}, so a resume may not be exact")
             return original(booster, *args, **kwargs)
         if booster.train_set_version != booster.train_set.version:  # As a resume would, it sees the new labels.
+            text = "LightGBM's metrics keep what they made from a Dataset's first labels and weights"
+            self._host.warn("library-random", f"{text}, so after a resume they may differ")
             native.set_objective(booster._handle, settings, settings["objective"])
         if not (seeds := self._seeds(settings, number)):
             return original(booster, *args, **kwargs)

@@ -65,6 +65,13 @@ def boosting_round(context: Context) -> Sign | None:
     return Sign(receiver) if is_known or split(last_name(receiver)) & {"booster", "bst", "gbm"} else None
 
 
+@rule("study-tell")
+def study_tell(context: Context) -> Sign | None:
+    call = context.event.node
+    is_tell = isinstance(call, ast.Call) and last_name(call.func) == "tell" and call.args and not context.is_own
+    return Sign() if is_tell and context.imports("optuna") else None
+
+
 @rule("named-step")
 def named_step(context: Context) -> Sign | None:
     """A call that cannot be followed, but whose name leaves little doubt."""
