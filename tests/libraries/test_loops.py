@@ -131,7 +131,8 @@ def test_hidden_state_is_named_and_training_goes_on(tmp_path):
 STRETCHES = """
 import lightgbm, numpy as np, xgboost, report
 x = np.random.default_rng(0).normal(size=(300, 5))
-data, rows, extreme, light = xgboost.DMatrix(x, x.sum(1)), lightgbm.Dataset(x, x.sum(1), free_raw_data=False), None, None
+data, rows = xgboost.DMatrix(x, x.sum(1)), lightgbm.Dataset(x, x.sum(1), free_raw_data=False)
+extreme = light = None
 settings = {"subsample": 0.7, "subsample_freq": 1, "colsample_bytree": 0.7, "nthread": 1, "verbosity": 0}
 for stretch in range(6):
     extreme = xgboost.train(settings, data, 2, xgb_model=extreme)
