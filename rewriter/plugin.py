@@ -52,12 +52,15 @@ from rewriter.state.handler import (
     Parts,
     Recipe,
     SaveLater,
+    Shard,
     TypeHandler,
     Unreadable,
     Unsavable,
     Weight,
+    WeightName,
     view_memory,
 )
+from rewriter.state.shares import ITEMS, PROBLEM, WRAPS, Piece
 from rewriter.state.stable_ids import Pickler, Unpickler, is_ours
 
 __all__ = [  # noqa: RUF022  # By subject.
@@ -68,6 +71,8 @@ __all__ = [  # noqa: RUF022  # By subject.
     "Unsavable", "Disposable", "SaveLater", "Inexact",
     "attributes", "blank", "refill", "imported", "is_importable", "is_closed", "Pickler", "Unpickler",
     "address_of", "allocate", "view_memory",
+    # Another number of ranks.
+    "Shard", "Piece", "WeightName", "ITEMS", "PROBLEM", "WRAPS",
     # Patching.
     "Feature", "Moved", "REMEDY", "require", "require_call", "above", "frames", "LiveFrame", "write_locals",
     # Pools and workers.
@@ -101,6 +106,11 @@ class Host:
     def rank(self) -> int:
         """This process's number among the ranks of a distributed run, or 0."""
         return self._process.rank
+
+    @property
+    def ranks(self) -> int:
+        """How many ranks share the run, or 1."""
+        return self._process.ranks
 
     @property
     def is_worker(self) -> bool:
@@ -263,6 +273,10 @@ class Host:
         finders = self._process.handlers.model_finders
         finders.append(guarded := _guarded(find))
         self.on_undo(lambda: finders.remove(guarded) if guarded in finders else None)
+
+    def take_shares(self) -> None:
+        """Have snapshots ask each handler for its `share`, so that the run can go on with another number of ranks."""
+        self._process.state.takes_shares = True
 
     # Patches
 

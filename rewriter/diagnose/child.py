@@ -32,7 +32,11 @@ def calling(module: str, *arguments: str) -> list[str]:
 
 @contextlib.contextmanager
 def started(
-    command: Sequence[str], env: Mapping[str, str], output: Path | None, errors: Path | None = None
+    command: Sequence[str],
+    env: Mapping[str, str],
+    output: Path | None,
+    errors: Path | None = None,
+    folder: Path | None = None,
 ) -> Iterator["subprocess.Popen[bytes]"]:
     """Both of its streams go to `output`, unless `errors` is given. With no `output` it has ours, and our input."""
     with contextlib.ExitStack() as files:
@@ -40,7 +44,7 @@ def started(
         stdin = subprocess.DEVNULL if output else None
         try:
             process = subprocess.Popen(
-                command, env=env, stdin=stdin, stdout=out, stderr=err or out, start_new_session=True
+                command, env=env, cwd=folder, stdin=stdin, stdout=out, stderr=err or out, start_new_session=True
             )
         except FileNotFoundError:
             raise DetrainError(f"there is no program {command[0]!r}; check the command after `--`") from None

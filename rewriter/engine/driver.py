@@ -45,6 +45,7 @@ def enter_loop(
     """
     loop = session.open_loop(frame, extent, late)
     loop.lines, loop.roots = lines, {**roots} if iterator is None else {**roots, ITERATOR: iterator}
+    loop.is_librarys = frame is None
     if loop.is_savable:
         try:
             session.resumer.match(loop)
@@ -144,6 +145,8 @@ class LoopDriver:
             loop.begin_iteration(session.step)
             for observer in session.process.observers:
                 observer.restored(loop)
+            if resharder := session.resumer.resharder:
+                resharder.finish(loop, self._saver.capture)
 
     def step(self, place: Any = None) -> None:
         """An iteration is done, and the next has not taken its item. This is a safe point: it may save, or stop."""

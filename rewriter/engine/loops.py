@@ -80,6 +80,8 @@ class Loop(Level):
         self.is_savable = self.covered = self.around.covered or late
         """`is_savable` holds for the loop as a whole, and `covered` only for its present iteration."""
         self.has_ended = False
+        self.is_librarys = False
+        """A trainer runs it, and no statement of the script."""
         self.target: Entry | None = None
         """The checkpoint's entry for this loop, until it is restored."""
         self.restoration: Restoration | None = None

@@ -23,6 +23,7 @@ import xxhash
 from rewriter import credentials, debug, messages
 from rewriter.engine import chain, unsavable
 from rewriter.engine.loops import Loop, LoopStack
+from rewriter.engine.resharder import Resharder
 from rewriter.engine.selection import RunSelector
 from rewriter.identity import environment
 from rewriter.identity.run import recorded
@@ -30,6 +31,7 @@ from rewriter.outputs import start as files
 from rewriter.process import Process
 from rewriter.state.baseline import Baseline, Node
 from rewriter.state.handler import Inexact, Memory
+from rewriter.state.reshard import Resharding
 from rewriter.state.restore import Restoration
 from rewriter.store import LoopSnapshot, names
 
@@ -50,7 +52,7 @@ def choose_run(selector: RunSelector) -> None:
         if process.settings.outputs:
             source = selector.checkpoint.run if selector.checkpoint else selector.run
             asked = selector.identity.inputs.asked(recorded(source.record))
-            files.roll_back(process, selector.run, selector.checkpoint, asked)
+            files.roll_back(process, selector.run, selector.checkpoint, asked, reshards=selector.reshards)
     selector.share()
     selector.apply_threads()
     selector.announce(passed_over)
@@ -64,6 +66,8 @@ class Resumer:
         self._process, self._selector, self._loops = process, selector, loops
         self.changed = selector.forced and selector.has_changed()
         """The checkpoint is forced on a script that has other code, arguments or inputs."""
+        self.resharder = Resharder(process, selector, loops) if selector.reshards else None
+        """It has a say in steps 5 to 7 if the checkpoint has another number of ranks."""
         self.restoring = False
         self._restored: LoopSnapshot | None = None
         loaded, selector.snapshots = selector.snapshots, []
@@ -104,7 +108,7 @@ class Resumer:
             objection = f"the checkpoint has a loop in {saved.mark['site']} where the script now enters {mark['site']}"
         elif function and saved.mark.get("code") != function.digest:
             objection = f"the checkpoint was made with another version of {function.name}"
-        elif saved.mark["extent"] != mark["extent"]:
+        elif saved.mark["extent"] != mark["extent"] and not self.resharder:
             objection = f"{loop} ran over {saved.mark['extent']}, and now over {mark['extent']}"
         elif saved.mark.get("random", mark.get("random")) != mark.get("random"):
             # An import may draw: scikit-learn loads rich, which does.
@@ -136,7 +140,9 @@ class Resumer:
                 loop.baseline.fingerprint()
         except Exception as error:
             problem = f"reading its state raised {messages.told(error)}"
-            if loop.target and self._selector.coordinator:  # The others are about to skip what this one would redo.
+            if loop.target and (
+                self._selector.coordinator or self.resharder
+            ):  # The others are about to skip what this one would redo.
                 raise messages.stop(f"rank {process.rank} cannot resume: {problem}") from None
             self._loops.stop_saving(loop)
             process.warn("capture", f"{loop} is not being saved: {problem}")
@@ -145,11 +151,13 @@ class Resumer:
         restoration, objection, forced = None, None, self._selector.forced
         try:
             before, now = target.mark.get("settings", []), loop.mark["settings"]
-            if before != now and not forced:
+            if self.resharder:
+                restoration = self.resharder.prepare(loop, target, baseline)
+            elif before != now and not forced:
                 pairs = zip([*before, "none"], [*now, "none"], strict=False)
                 old, new = next((old, new) for old, new in pairs if old != new)
                 raise Inexact(f"the optimizer was {old}, and is now {new}")
-            if snapshot := target.snapshot:
+            elif snapshot := target.snapshot:
                 restoration = Restoration(baseline, snapshot.objects, snapshot.tensors)
                 for node in restoration.differing():
                     if _was_never_written(snapshot, node):
@@ -162,7 +170,11 @@ class Resumer:
         if not self._go_on_unless(objection):
             loop.target = None
             return
-        if restoration and forced and (edited := list(dict.fromkeys(starmap(_shown, restoration.overridden())))):
+        if (
+            restoration
+            and (self.changed if self.resharder else forced)
+            and (edited := list(dict.fromkeys(starmap(_shown, restoration.overridden()))))
+        ):
             self._process.say(f"the checkpoint overrides these edited values: {', '.join(edited)}")
         loop.restoration = restoration
 
@@ -199,6 +211,8 @@ class Resumer:
             self.restoring = False
         if (problem := self._any_objection(problem)) is not None:
             self.fall_back(problem)
+        if self.resharder and isinstance(restoration, Resharding):
+            self.resharder.restored(loop, restoration)
         if lost := restoration.left_out():
             self._process.warn(
                 "unsaved",
@@ -228,13 +242,17 @@ class Resumer:
         """
         debug.log(f"the rest of the checkpoint is dropped: {reason}")
         self._loops.drop_pending()
-        if self._restored:
+        if self.resharder:
+            self.resharder.conclude(reason) if self._restored else self.resharder.refuse(reason)
+        elif self._restored:
             self._process.warn("fallback", f"{reason}; going on from step {self._loops.step} instead")
         else:
             self._selector.abandon(reason)
 
     def fall_back(self, reason: str) -> NoReturn:
         """Start the process again without the last snapshot, which proved unusable after the state was touched."""
+        if self.resharder:
+            self.resharder.refuse(reason)
         if self.changed and len(self._loops.active) <= 1:  # The snapshot is sound, and its own script may want it.
             raise messages.stop(f"the checkpoint cannot be forced on this script: {reason}")
         self._process.warn("fallback", f"{reason}; falling back on an earlier state")

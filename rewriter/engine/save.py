@@ -24,6 +24,7 @@ from rewriter.engine.selection import RunSelector
 from rewriter.engine.signals import Signals
 from rewriter.engine.unsavable import Reviewer
 from rewriter.process import Process
+from rewriter.state import shares
 from rewriter.state.copying import Buffers
 from rewriter.state.handler import SaveLater
 from rewriter.state.snapshot import capture
@@ -183,6 +184,7 @@ class Saver:
             meta |= {"ended": False, "exit": True}
         meta |= {"place": place() if callable(place) else place, "marks": loop.marks, "replay": replay}
         meta |= {"variables": taken.variables, "models": taken.models}
+        meta |= {"shares": shares.VERSION} if self._process.state.takes_shares else {}
         entry.snapshot = LoopSnapshot(os.urandom(8).hex(), meta, taken.objects, taken.tensors)
         loop.covered, loop.cost = True, monotonic() - began
         debug.log(f"took a snapshot of {loop} after {loop.count} iterations, in {loop.cost:.4f} s")

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from rewriter import debug, messages, store
-from rewriter.engine import chain, restarts
+from rewriter.engine import chain, rank_change, restarts
 from rewriter.engine.passing_over import PassedOver
 from rewriter.errors import DetrainError
 from rewriter.identity.change import Change
@@ -41,6 +41,9 @@ class RunSelector:
         self.checkpoint: Checkpoint | None = None
         self.snapshots: list[LoopSnapshot] = []
         """The usable part of this rank's chain in the checkpoint, until the `Resumer` takes it over."""
+        self.reshards = False
+        """The checkpoint has another number of ranks. Then `old_chains` has all of theirs, for the `Resharder`."""
+        self.old_chains: list[list[LoopSnapshot]] = []
         self.forced = False
         self.saves = True
         """False for a script that has no wrapped loop."""
@@ -88,7 +91,7 @@ class RunSelector:
         """Take the run that `DETRAIN_RESUME` asks for, if there is one. After an error this is simply called again."""
         resume = self.process.settings.resume
         vars(self).pop("run", None)
-        self.checkpoint, self.snapshots, self.forced = None, [], False
+        self.checkpoint, self.snapshots, self.forced, self.reshards = None, [], False, False
         debug.log(f"looking for a run in {self.folder}, with DETRAIN_RESUME={resume}")
         if resume == "never":
             return None
@@ -119,10 +122,13 @@ class RunSelector:
         same = [run for run in runs if identity.other_command(run.record) is None]
         changes = {run: identity.change(run.record) or self._changed_file(run) for run in same}
         if force:
-            fitting = [run for run in same if identity.has_same_ranks(run.record) and "identity" in run.record]
+            saved = [run for run in same if "identity" in run.record]
+            fitting = [run for run in saved if identity.has_same_ranks(run.record) or rank_change.is_possible(run)]
             fitting.sort(key=Run.progress, reverse=True)
         else:
             fitting = self._best_first([run for run in same if not changes[run]])
+            movable = list(filter(self._differs_only_in_ranks, same))
+            fitting[:0] = rank_change.unasked(movable, fitting, same, self.process.ranks)
         for run in runs if debug.enabled else ():
             verdict = changes.get(run) or identity.other_command(run.record) or "nothing that we compare has changed"
             debug.log(f"{run.folder.name} is {'a' if run in fitting else 'no'} candidate: {verdict}")
@@ -134,6 +140,7 @@ class RunSelector:
             elif self._take(run, run.checkpoints(), trusted=False):
                 self.forced = force and self.checkpoint is not None
                 self._has_other_candidates = run is not fitting[-1]
+                self._branch_if_resharding(runs)
                 break
             else:
                 note = PassedOver(run, f"no checkpoint of {_short(run.folder)} is usable; its files are kept")
@@ -153,6 +160,24 @@ class RunSelector:
             if note is None and not run.is_live():
                 note = PassedOver(run, str(changes.get(run) or identity.other_command(run.record)), self._remedy(run))
         return note
+
+    def _differs_only_in_ranks(self, run: Run) -> bool:
+        if "identity" not in run.record or self.identity.has_same_ranks(run.record):
+            return False
+        return not (self.identity.change(run.record, but_ranks=True) or self._changed_file(run))
+
+    def _branch_if_resharding(self, runs: list[Run], path: str | None = None) -> None:
+        """Leave the run that was taken as it is, for its own number of ranks, and go on in a new one."""
+        if not (self.checkpoint and self.reshards):
+            return
+        source, origin = self.run, rank_change.origin(self.checkpoint)
+        source.release()
+        for run in rank_change.unsaved_branches(source, runs, self.process.ranks):
+            if run.record["resharded"] == origin and self._acquire(run):
+                self.run = run  # Its journal knows what it has done to the files.
+                return
+        home = store.users_home(source).name if source.folder.parent.parent == self.folder else None
+        self._create(resumed_from=path or location.shown(source.folder), home=home, resharded=origin)
 
     def _best_first(self, runs: list[Run]) -> list[Run]:
         if len(runs) > 1:  # The key reads all of a run's inputs, as set-up is about to do.
@@ -197,13 +222,13 @@ class RunSelector:
 
     def _take(self, run: Run, checkpoints: list[Checkpoint], trusted: bool) -> bool:
         """Go on with the run, from the newest checkpoint that is sound. False if it has some and none is."""
-        rejected = run.record.get("rejected", [])
+        rejected, reshards = run.record.get("rejected", []), not self.identity.has_same_ranks(run.record)
         for checkpoint in checkpoints:
             try:
                 if not (trusted or self.process.settings.trust):
                     checkpoint.check_trust()
                 with messages.Progress("checking the checkpoint") as progress:
-                    snapshots = checkpoint.load(self.process.rank, progress=progress)
+                    snapshots = self._load(checkpoint, reshards, progress=progress)
             except store.Unreadable:
                 raise
             except store.Damaged as error:
@@ -221,8 +246,19 @@ class RunSelector:
             return False
         self.run, self.seed = run, run.record["seed"]
         debug.log(f"taking {run.folder.name}, with {self.checkpoint.path.name if self.checkpoint else 'no checkpoint'}")
-        self.process.remembered.update(run.record.get("remembered", {}))
+        self.reshards = reshards and self.checkpoint is not None
+        self.process.remembered.update({} if reshards else run.record.get("remembered", {}))
         return True
+
+    def _load(self, checkpoint: Checkpoint, reshards: bool, **options: Any) -> list[LoopSnapshot]:
+        """Return the chain that this rank is to restore."""
+        if not reshards:
+            return checkpoint.load(self.process.rank, **options)
+        if not rank_change.has_notes(checkpoint):
+            path = location.shown(checkpoint.path)
+            raise DetrainError(f"{path} has {checkpoint.ranks} ranks, not {self.process.ranks}; start as many")
+        self.old_chains = checkpoint.load_all(options.get("progress"))
+        return self.old_chains[rank_change.donor(self.process.rank, checkpoint.ranks)]
 
     def _open_path(self, local_path: Path, unfinished: list[Run], named: bool = True) -> None:
         """Resume from this checkpoint or run. A job that is restarted with the same path goes on from its newest."""
@@ -232,17 +268,19 @@ class RunSelector:
             if run.checkpoints() and not self._acquire(run):
                 self._wait_for(run)
             elif run.checkpoints() and self._take(run, run.checkpoints(), trusted=False):
+                self._branch_if_resharding(unfinished, path)
                 return
         checkpoint = store.open_checkpoint(local_path)
         source = checkpoint.run
         if source.record.get("launched_by") not in (None, self.identity.given.get("launched_by")):
             self.forced = False  # It is for ranks that this script starts through multiprocessing.
             return
-        if not self.identity.has_same_ranks(source.record):
-            raise DetrainError(f"{path} has {checkpoint.ranks} ranks, not {self.process.ranks}; start as many")
         if not self._take(source, source.checkpoints() if local_path.is_dir() else [checkpoint], trusted=named):
             raise DetrainError(f"{path} cannot be used; name another checkpoint")
         assert self.checkpoint
+        if self.reshards:
+            self._branch_if_resharding(unfinished, path)
+            return
         # Only the same experiment goes on in place. Any other must not cost the source the checkpoints that it has.
         local = source.folder.parent.parent == self.folder
         newest = source.checkpoints()[0].number == self.checkpoint.number
@@ -258,7 +296,7 @@ class RunSelector:
         """Tell whether the run was started with this command and these variables. Its code may differ."""
         return not (self.identity.other_command(run.record) or self.identity.changed_variable(run.record))
 
-    def _create(self, **origin: str | None) -> None:
+    def _create(self, **origin: object) -> None:
         record = {**self.identity.given, "seed": self.seed, "state": "unfinished", **restarts.this_job(), **origin}
         try:
             prepare_checkpoint_folder(self.folder)
@@ -294,24 +332,26 @@ class RunSelector:
             "number": store.next_number(run),
             "seed": self.seed,
             "forced": self.forced,
+            "reshards": self.reshards,
         }
 
     def _adopt(self, choice: dict[str, Any]) -> None:
         rank, (name, record, created) = self.process.rank, choice["run"]
         self.run = Run(self.folder / names.RUNS / name, record, created)
         self.seed, self.forced, self.checkpoint = choice["seed"], choice["forced"], None
+        self.reshards = choice["reshards"]
         if not self.run.acquire(rank, ticket=choice["ticket"]):
             raise DetrainError(f"another process is rank {rank} of {self.run.folder}; stop it, and start again")
 
         def load() -> tuple[Checkpoint, list[LoopSnapshot]]:
             path = choice["checkpoint"] if "://" in choice["checkpoint"] else str(self.folder / choice["checkpoint"])
             found = store.open_checkpoint(location.locate(path, self.process.root, self.process.settings))
-            return found, found.load(rank, check_all_ranks=False)  # Rank 0 has checked them all.
+            return found, self._load(found, self.reshards, check_all_ranks=False)  # Rank 0 has checked them all.
 
         if choice["checkpoint"]:
             self.checkpoint, snapshots = restarts.patiently(load, self.process.settings.wait)
             self.snapshots = snapshots[: chain.usable_length(self.checkpoint, choice["rejected"])]
-            self.process.remembered.update(self.checkpoint.run.record.get("remembered", {}))
+            self.process.remembered.update({} if self.reshards else self.checkpoint.run.record.get("remembered", {}))
 
     def apply_threads(self) -> None:
         """The number of compute threads changes the bits, and defaults to the cores at hand."""
@@ -335,7 +375,8 @@ class RunSelector:
     def _remedy(self, run: Run, change: str = "") -> str:
         """Return what the user must give for the run to go on in spite of the change."""
         if (isinstance(change, Change) and change.cause == "ranks") or not self.identity.has_same_ranks(run.record):
-            return f"{run.record.get('ranks')} ranks"
+            can_change = _has_our_format(run) and rank_change.is_possible(run)
+            return f"{run.record.get('ranks')} ranks" + f", or with DETRAIN_RESUME={_short(run.folder)}" * can_change
         remedy = f"DETRAIN_RESUME={_short(run.folder)}"  # `force` would pick the new run, once that is further.
         if variable := self.identity.rotated_secret(run.record):
             remedy += f" (or, if {variable} is a credential, with DETRAIN_IGNORE={variable})"
@@ -352,19 +393,20 @@ class RunSelector:
     def end_set_up(self) -> str | None:
         """Return a change that shows only now that set-up has run."""
         self.identity.end_set_up()
-        if self.checkpoint and self.checkpoint.ranks != self.process.ranks:
+        if self.checkpoint and self.checkpoint.ranks != self.process.ranks and not self.reshards:
             return other_ranks(self.checkpoint.ranks, self.process.ranks)
         if not self.checkpoint or self.forced:
             return None
         is_written = files.History(self.run, self.process.root).is_written
-        return self.identity.inputs.change(recorded(self.run.record), is_written)
+        return self.identity.inputs.change(recorded(self.checkpoint.run.record), is_written)
 
     def has_changed(self) -> bool:
         """Tell whether the checkpoint was made with other code, arguments or inputs."""
         if self.checkpoint is None:
             return False
         identity, record = self.identity, self.checkpoint.run.record
-        return bool(identity.other_command(record) or identity.change(record) or not identity.has_same_files(record))
+        change = identity.other_command(record) or identity.change(record, but_ranks=self.reshards)
+        return bool(change or not identity.has_same_files(record))
 
     def abandon(self, reason: str) -> None:
         """Leave the chosen run as it is, before any of it has been restored, and go on with another."""

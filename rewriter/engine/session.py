@@ -132,7 +132,7 @@ class Session:
 
     @property
     def forced(self) -> bool:
-        return self.selector.forced
+        return self.resumer.changed if self.selector.reshards else self.selector.forced
 
     @property
     def restoring(self) -> bool:

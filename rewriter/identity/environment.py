@@ -30,6 +30,8 @@ _OF_THE_LAUNCH = re.compile(
 )
 OF_THE_ACCOUNT = frozenset({"HOME", "USER", "USERNAME", "LOGNAME", "SHELL", "PATH", "VIRTUAL_ENV", "CONDA_PREFIX"})
 """What differs from one machine's login to another's."""
+OF_THE_RANKS = re.compile(r"(\w+_)?(WORLD_SIZE|LOCAL_SIZE|RANK)|PMI_SIZE|NNODES|N(UM_)?PROC\w*|(NUM_|N)GPUS?")
+"""What is bound to differ when the number of ranks does."""
 # These are a launcher's only beside another variable. `RANK` alone may be an adapter's, and `JOB_ID` a sweep's index.
 _BESIDE = {"RANK": "WORLD_SIZE", "JOB_ID": "SGE_ROOT"}
 _BESIDE |= {f"{scope}_RANK": "WORLD_SIZE" for scope in ("LOCAL", "GROUP", "NODE", "ROLE", "GLOBAL", "WORLD")}

@@ -152,9 +152,9 @@ class Identity:
             return any(self.hashes.matches(hashed, json.dumps(each)) for each in spellings)
         return credentials.to_compare(record.get("args", []), self._launch.environment) in spellings
 
-    def change(self, record: dict[str, Any]) -> Change | None:
+    def change(self, record: dict[str, Any], *, but_ranks: bool = False) -> Change | None:
         """Say how a run of the same command differs, as far as can be told before set-up."""
-        if not self.has_same_ranks(record):
+        if not (but_ranks or self.has_same_ranks(record)):
             return Change("ranks", f"the number of ranks changed from {record.get('ranks')} to {self.given['ranks']}")
         if record.get("asked_seed") != self.given["asked_seed"] and record.get("seed") != self.given["asked_seed"]:
             return Change("seed", f"the seed changed from {record.get('seed')} to {self.given['asked_seed']}")
@@ -166,6 +166,8 @@ class Identity:
 
     def changed_variable(self, record: dict[str, Any]) -> str | None:
         variables = {} if self.given["name"] else recorded(record).get("environment", {})
+        if not self.has_same_ranks(record):
+            variables = {name: each for name, each in variables.items() if not environment.OF_THE_RANKS.fullmatch(name)}
         return next((name for name, value in variables.items() if not self._is_unchanged(name, value, record)), None)
 
     def rotated_secret(self, record: dict[str, Any]) -> str | None:

@@ -35,7 +35,7 @@ from collections.abc import Callable, Collection
 from types import ModuleType
 from typing import Any
 
-from rewriter.outputs import arrival, objects, writers
+from rewriter.outputs import arrival, departed, objects, writers
 from rewriter.outputs.backups import copy as copy_file
 from rewriter.outputs.backups import copy_into
 from rewriter.outputs.handles import Holder
@@ -68,7 +68,7 @@ def install(process: Process) -> None:
         files.hooks.install(patcher, process.on_import)
         writers.install(files.hooks, patcher, process.on_import)
         files.after_restore = opened.settle
-        process.add_global_state("outputs", files.read, files.write)
+        process.add_global_state(departed.STATE, files.read, files.write)
         patcher.wrap(shutil, "rmtree", files.remove_tree)
         process.on_import("http.client", lambda client: _note_downloads(files, client))
         for name, call in (("start", files.starting_process), ("join", files.hooks.join_process)):

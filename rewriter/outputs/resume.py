@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rewriter import debug, messages
-from rewriter.outputs import arrival, copies, migration, names, notices, others, set_aside, start
+from rewriter.outputs import arrival, copies, departed, migration, names, notices, others, set_aside, start
 from rewriter.outputs.contents import UNKNOWN
 from rewriter.outputs.discovery import COMMON, DECLARED, TICK
 from rewriter.outputs.hooks import Hooks, resolve
@@ -27,7 +27,10 @@ from rewriter.store import Checkpoint, Run, disk, users_home
 from rewriter.store import names as stored
 
 Saved = tuple[Any, ...]
-"""What a snapshot holds: the journal's name, a mark, variables for `migration.give_back_names`, and the time."""
+"""What a snapshot holds: the journal's name, a mark, variables for `migration.give_back_names`, and the time.
+
+With another number of ranks, `departed.adapt` adds the marks of those that are gone.
+"""
 
 _CHAINS = "checkpoints"
 
@@ -51,6 +54,7 @@ class OutputFiles(Observer):
         """The plan for the last snapshot that was restored."""
         self._troubles: dict[str, str] = {}
         self._first_names: dict[str, Any] = {}
+        self._departed: dict[int, int] = {}
         self._hides_later = False
         self._is_whole = False
         """A snapshot's files have been restored, all of them."""
@@ -119,6 +123,8 @@ class OutputFiles(Observer):
             self._session.record_beginning()
 
     def entered(self, loop: LoopView) -> None:
+        if loop.will_restore:
+            self._chain()  # The snapshot before may have been taken anew, with a mark of its own.
         if self.hooks.tracker and self.hooks.tracker.in_set_up:
             self.end_set_up()
 
@@ -213,6 +219,8 @@ class OutputFiles(Observer):
         name, number, self._first_names = saved[:3]
         moment = saved[3] if saved[3:] else self._run_began  # Release 0.1 stored no time.
         hooks, forced, self._is_whole = self.hooks, self._session.forced, False
+        self._departed = saved[4] if saved[4:] else {}
+        number = self._latest if number is None else number  # A new rank's files stay as they are.
         own = self.process.rank if self._session.has_peers else 0
         debug.log(f"taking the script's files to mark {number} of journal {name}")
 
@@ -226,7 +234,8 @@ class OutputFiles(Observer):
 
         def plan(tracker: Tracker) -> tuple[Planner, Plan]:
             planner = Planner(tracker, are_running=True)
-            return planner, planner.at_snapshot(dict(enumerate(marks)), moment, forced=forced)
+            everyone = {**dict(enumerate(marks)), **departed.known_marks(tracker, self._departed)}
+            return planner, planner.at_snapshot(everyone, moment, forced=forced)
 
         def prepare(tracker: Tracker) -> None:
             for path in Planner(tracker).own:
@@ -242,6 +251,7 @@ class OutputFiles(Observer):
                 tracker.forget(path)
                 tracker.journal.put("found", path, None)
             tracker.go_on_from(self._latest)
+            tracker.dirty.update(departed.paths(tracker, self._departed))
             hooks.standing = {
                 path for path, content in (self._plan or {}).items() if not content and os.path.isdir(path)
             }
@@ -315,6 +325,10 @@ class OutputFiles(Observer):
             self.hooks.attempt(finish)
             for text in notices.of_troubles(self._troubles, tracker):
                 self.process.warn("outputs", text)
+        if tracker and self._departed and not self.process.rank:
+            with self.hooks.own_work():
+                departed.retire(tracker.journal.run, self.process.ranks)
+            self._departed = {}
         self._report()
 
     def saving(self, number: int) -> Callable[[], None] | None:

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from rewriter import debug, messages
 from rewriter.errors import DetrainError
-from rewriter.outputs import arrival, copies, notices, set_aside
+from rewriter.outputs import arrival, copies, departed, notices, set_aside
 from rewriter.outputs.backups import ASIDE, LARGE, Backups
 from rewriter.outputs.contents import UNKNOWN
 from rewriter.outputs.discovery import TICK, Discovery
@@ -67,7 +67,9 @@ class History:
         return bool(self._planner and self._planner.is_overtaken())
 
 
-def roll_back(process: Process, run: Run, checkpoint: Checkpoint | None, asked: Asked) -> None:
+def roll_back(
+    process: Process, run: Run, checkpoint: Checkpoint | None, asked: Asked, *, reshards: bool = False
+) -> None:
     """Make the files what the first set-up found. Where that fails, leave them as they are, and stop."""
     trackers: list[Tracker] = []
     try:
@@ -77,9 +79,11 @@ def roll_back(process: Process, run: Run, checkpoint: Checkpoint | None, asked: 
         for rank, index in indexes.items():
             if checkpoint and not are_apart(notes_in(indexes.get(0, index).journal), notes_in(index.journal)):
                 arrival.arrive(process, run, checkpoint, rank, index, is_first=True)
-        trackers = [open_tracker(process, run, int(folder.name[4:])) for folder in journal_folders(run.folder)]
+        ranks = [int(folder.name[4:]) for folder in journal_folders(run.folder)]
+        trackers = [open_tracker(process, run, rank) for rank in (sorted({0, *ranks}) if reshards else ranks)]
         trackers = set_aside.on_this_disk(trackers)
         set_aside.end_resume(trackers)
+        trackers = departed.hand_over(trackers, process.ranks) if reshards else trackers
         trackers = [tracker for tracker in trackers if tracker.records or tracker.journal.folders]
         if trackers and not checkpoint and not any("wrapped" in tracker.journal.notes for tracker in trackers):
             process.say("the last attempt had no loop to save, so the files that it wrote stay where they are")

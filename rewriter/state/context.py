@@ -49,6 +49,8 @@ class StateContext:
         self.global_state: dict[str, GlobalState] = {}
         self.wait_for_tasks: Callable[[], None] = lambda: None
         """Waits for the script's pools. A running task may change any object, or load a library with global state."""
+        self.takes_shares = False
+        """Snapshots note what another number of ranks would need. See `shares`."""
         self._unclaimed: dict[str, Any] = {}
         """Restored global state of libraries that this process has yet to import."""
 

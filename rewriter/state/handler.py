@@ -7,8 +7,8 @@ made. For an object that was made inside the loop, a *recipe* first makes a blan
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple
 
 import xxhash
 
@@ -68,6 +68,9 @@ class TypeHandler:
 
     runs_user_code = False
     """`read` or `recipe` calls the user's code, which may change or free an array. No bytes are copied meanwhile."""
+
+    is_rng = False
+    """An RNG, with its state in the part `@`. A rank that joins a run keeps its own, if each rank has another."""
 
     def read(self, obj: Any) -> Parts:
         """Return the object's parts by string or integer keys, without disturbing it. The values are walked in turn.
@@ -142,7 +145,7 @@ class TypeHandler:
         """Hash the elements of such an array, and nothing else of its memory."""
         raise NotImplementedError
 
-    def weights(self, obj: Any) -> dict[str, Weight] | None:
+    def weights(self, obj: Any) -> Mapping[str, Weight | Shard] | None:
         """For a model, return where each of its weights lies, so that `checkpoints export` can find them."""
         return None
 
@@ -150,12 +153,59 @@ class TypeHandler:
         """For a model that has no arrays, such as one of trees, return bytes for the self-check to compare."""
         return None
 
+    def share(self, obj: Any) -> dict[str, Any] | None:
+        """Note what this rank holds of the object, as `Shard`s and plain values, for another number of ranks."""
+        return None
+
+    def ranked_parts(self, obj: Any) -> Collection[Any]:
+        """Return the keys of the parts that another number of ranks must not take from an old rank."""
+        return ()
+
+    def reshard_problem(self, obj: Any, notes: list[dict[str, Any]]) -> str | None:
+        """Return why `reshard` would fail on an object of the baseline. Nothing has been written yet."""
+        return None
+
+    def reshard(self, obj: Any, notes: list[dict[str, Any]]) -> int | None:
+        """Give the object this rank's share, after the rest is restored. `notes` are those of the old ranks.
+
+        A source of samples returns how many items of a whole pass now count as given.
+        """
+        return None
+
 
 Weight = tuple[object, str, tuple[int, ...], int, tuple[int, ...]]
 """An object with a `Memory` handler, a safetensors dtype, the shape, the offset in bytes, and the strides in elements.
 
-A model's weight that has no plain layout, such as a sharded one, stands there itself, with its class's name as dtype.
+A model's weight that has no plain layout, such as a quantized one, stands there itself, with its class's name as dtype.
 """
+
+
+class Shard(NamedTuple):
+    """What one rank holds of an array."""
+
+    layout: Weight
+    whole: tuple[int, ...] | None = None
+    """The shape of the whole array, or None if every rank holds all of it."""
+    start: tuple[int, ...] = ()
+    """Where the shard begins on each axis. A single number for several axes counts elements in row order."""
+    is_summand: bool = False
+    """The ranks' copies may differ, because they have yet to be averaged."""
+
+
+def layout_of(weight: Weight | Shard) -> Weight:
+    """Return where the elements lie that this rank has of a weight."""
+    return weight.layout if isinstance(weight, Shard) else weight
+
+
+class WeightName(str):
+    """The name of a weight in a wrapped model, which also knows the name that it has without the wrappers."""
+
+    plain: str
+
+    def __new__(cls, name: str, plain: str = "") -> WeightName:
+        made = super().__new__(cls, name)
+        made.plain = plain
+        return made
 
 
 class External(TypeHandler):

@@ -28,20 +28,25 @@ _UNMADE = object()
 _NEWER = "the checkpoint holds state from a newer release; upgrade detrain-rewrite"
 
 
+def load(objects: bytes) -> dict[str, Any]:
+    """Unpickle a snapshot's records and global state."""
+    try:
+        saved: dict[str, Any] = stable_ids.loads(objects)
+    except stable_ids.UnknownId:
+        raise stop(_NEWER) from None
+    except Exception as error:
+        raise Inexact(f"its objects cannot be loaded: {error!r}") from error
+    if saved["version"] > VERSION:
+        raise stop(_NEWER)
+    return saved
+
+
 class Restoration:
     """One snapshot on its way into a baseline's objects. Nothing of the script's is touched before `apply`."""
 
     def __init__(self, baseline: Baseline, objects: bytes, tensors: list[Tensor]) -> None:
-        try:
-            saved = stable_ids.loads(objects)
-        except stable_ids.UnknownId:
-            raise stop(_NEWER) from None
-        except Exception as error:
-            raise Inexact(f"its objects cannot be loaded: {error!r}") from error
-        if saved["version"] > VERSION:
-            raise stop(_NEWER)
         self.baseline, self._context = baseline, baseline.context
-        saved = self._context.project.relocation.forward(saved)
+        saved = self._prepare(self._context.project.relocation.forward(load(objects)))
         self._records: list[Record] = saved["records"]
         self._version: int = saved["version"]
         self._global_state: dict[str, Any] = saved["ambient"]
@@ -58,6 +63,9 @@ class Restoration:
         self._advanced: dict[int, Any] = {}
         self._skipped: Collection[int] = ()
         self._left_out: set[int] = set()
+
+    def _prepare(self, saved: dict[str, Any]) -> dict[str, Any]:
+        return saved
 
     def _refuse_other_setting(self) -> None:
         """Iterators, cells and sets may have other parts with `rewriter.cpython` than without. The rest is the same."""
@@ -166,19 +174,25 @@ class Restoration:
         missing = [number for number, record in enumerate(self._records) if "at" in record]
         while True:  # A key may be the `id` of an object that is found later.
             for number in missing:
-                holder, key, name = self._records[number]["at"]
-                if key in self._ids:
-                    key = id(nodes[self._ids[key]].get()) if self._ids[key] in nodes else None
-                node = self.baseline.root if holder is None else holder in nodes and nodes[holder].parts.get(key)
-                if type(node) is Node and self._is_named(node.cls, name) and node.get() is not None:
+                if node := self._follow(number, nodes):
                     nodes[number] = node
             before, missing = missing, [number for number in missing if number not in nodes]
             if missing == before or not self._ids:
                 break
-        for number in missing:
-            if is_change(record := self._records[number]):
-                raise Inexact(f"set-up no longer makes the {record['at'][2]} `{self._name(number)}`")
+        for number in filter(self._must_be_found, missing):
+            raise Inexact(f"set-up no longer makes the {self._records[number]['at'][2]} `{self._name(number)}`")
         return dict(sorted(nodes.items()))
+
+    def _follow(self, number: int, nodes: dict[int, Node]) -> Node | None:
+        """Take the last step of a record's path, given the `nodes` that have been found so far."""
+        holder, key, name = self._records[number]["at"]
+        if key in self._ids:
+            key = id(nodes[self._ids[key]].get()) if self._ids[key] in nodes else None
+        node = self.baseline.root if holder is None else holder in nodes and nodes[holder].parts.get(key)
+        return node if type(node) is Node and self._is_named(node.cls, name) and node.get() is not None else None
+
+    def _must_be_found(self, number: int) -> bool:
+        return is_change(self._records[number])
 
     def _is_named(self, cls: type, name: str) -> bool:
         """Earlier states hold the names of our own classes, some of which have changed since."""

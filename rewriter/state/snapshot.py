@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from rewriter.cpython import switch
-from rewriter.state import matching, stable_ids
+from rewriter.state import matching, shares, stable_ids
 from rewriter.state.baseline import Baseline, Node, without_collections
 from rewriter.state.copying import Buffers, Copying, Lent
 from rewriter.state.diff import DiffBuilder, Difference, is_change
-from rewriter.state.handler import Memory, view_memory
+from rewriter.state.handler import Memory, Shard, WeightName, layout_of, view_memory
 from rewriter.store import Tensor
+from rewriter.store.export import SHARD, spare_name
 
 VERSION = 3
 _SMALL = 1024
 """Memory below this size lies in the pickle, unless it is a model's: an entry in a header would outweigh it."""
+_MOST_SPARE_BYTES = 64 << 10
+"""Weights that have not changed are stored all the same, for `export --full`, if together they are no larger."""
 
 
 @dataclass
@@ -53,7 +56,7 @@ def _capture(baseline: Baseline, global_state: dict[str, Any], copying: Copying,
     builder = DiffBuilder(baseline, spell_out=spell_out, before_user_code=discard)
     found = builder.run()
     weights = _weights(found, baseline.context.handlers.model_finders)
-    exported = {id(weight[0]) for model in weights.values() for weight in model.values()}
+    exported = {id(layout_of(weight)[0]): None for model in weights.values() for weight in model.values()}
     _share_memory(builder)
 
     sources: list[tuple[Memory, Any, int]] = []
@@ -73,45 +76,66 @@ def _capture(baseline: Baseline, global_state: dict[str, Any], copying: Copying,
         else:
             sources.append((handler, obj, size))
             stored.append(node)
-    lent = copying.copy(sources)
+    spares = _spares(found, exported)
+    lent = copying.copy([*sources, *spares.values()])
 
     tensors: dict[str, Tensor] = {}
     names: dict[int, str] = {}
-    for node, (_, obj, size), (_, data) in zip(stored, sources, lent, strict=True):
+    for node, (_, obj, size), (_, data) in zip(stored, sources, lent, strict=False):
         name = node.path()
         name = f"{name}#{found.numbers[node]}" if name in tensors else name
         names[id(obj)] = builder.record(node)["tensor"] = name
         tensors[name] = Tensor(name, *_shape(found, node, obj, size), data)
+    for name, (_, data) in zip(spares, lent[len(sources) :], strict=True):
+        tensors[name] = Tensor(name, "U8", (len(data),), data)
+    notes = {"shares": shares.take(builder)} if baseline.context.takes_shares else {}
     records = found.records
     unchanged = [node for node, number in found.numbers.items() if "digest" in records[number] and not node.fingerprint]
     for node, digest in baseline.visible_digests(unchanged).items():
         builder.record(node)["shown"] = digest
     changed = (node for node, number in found.numbers.items() if "at" in records[number] and is_change(records[number]))
-    saved = {"version": VERSION, "records": records, "ambient": global_state, "ids": found.ids}
+    saved = {"version": VERSION, "records": records, "ambient": global_state, "ids": found.ids, **notes}
     saved["cpython"] = switch.is_on()
     objects = stable_ids.dumps({**saved, "description": matching.describe(baseline, changed)})
     models = {
-        model: {key: _entry(found, names, *weight) for key, weight in layouts.items()}
+        model: {str(key): _entry(found, names, key, weight) for key, weight in layouts.items()}
         for model, layouts in weights.items()
     }
     return Snapshot(objects, list(tensors.values()), _variables(found, sizes), models, found.problems, lent)
 
 
-def _entry(found: Difference, names: dict[int, str], memory: object, *layout: Any) -> dict[str, Any]:
+def _spares(found: Difference, weights: Iterable[int]) -> dict[str, tuple[Memory, Any, int]]:
+    """Return the memory of the weights that have not changed, by name, or none if it is too much."""
+    spares, room = {}, _MOST_SPARE_BYTES
+    for node, obj in filter(None, map(found.seen.get, weights)):
+        digest = node in found.numbers and found.records[found.numbers[node]].get("digest")
+        if digest and isinstance(node.handler, Memory) and (size := node.handler.size(obj)):
+            spares[spare_name(digest)], room = (node.handler, obj, size), room - size
+            if room < 0:
+                return {}
+    return spares
+
+
+def _entry(found: Difference, names: dict[int, str], key: str, weight: Any) -> dict[str, Any]:
     """Say where a weight lies: in a tensor of this snapshot, or in whichever earlier one has bytes with this digest."""
+    memory, *layout = layout_of(weight)
     entry = dict(zip(("tensor", "dtype", "shape", "offset", "strides"), (names.get(id(memory)), *layout), strict=True))
     if entry["tensor"] is None and id(memory) in found.seen:
         number = found.numbers.get(found.seen[id(memory)][0])
         record = {} if number is None else found.records[number]
         entry |= {"dtype": "view"} if "lender" in record else {"digest": record.get("digest")}
+    if type(weight) is Shard and weight.whole is not None:
+        entry |= {"dtype": SHARD, "of": entry["dtype"], "whole": weight.whole, "start": weight.start}
+    if type(key) is WeightName:
+        entry["plain"] = key.plain
     return entry
 
 
-def _weights(found: Difference, finders: list[Callable[[Any], Any]]) -> dict[str, dict[str, Any]]:
+def _weights(found: Difference, finders: list[Callable[[Any], Any]]) -> dict[str, Mapping[str, Any]]:
     """Find the models that are not part of another."""
     models = {node for node, _ in found.models}
     outermost = ((node, obj) for node, obj in found.models if models.isdisjoint(node.lineage()[:-1]))
-    weights: dict[str, dict[str, Any]] = {}
+    weights: dict[str, Mapping[str, Any]] = {}
     for node, obj in outermost:
         if layouts := node.handler.weights(obj):
             weights.setdefault(node.path(), layouts)

@@ -252,12 +252,14 @@ class Checkpoint:
             files = self._fetch(mirror, everyone if check_all_ranks else own, progress)
         else:
             files = self._fetch_own(mirror, rank, check_all_ranks, progress)
-        snapshots = []
-        for stored in own:
-            tensors = [Tensor(name, dtype, shape, files.view(extent)) for name, dtype, shape, extent in stored.tensors]
-            snapshots.append(LoopSnapshot(stored.id, stored.meta, bytes(files.view(stored.objects)), tensors))
-            snapshots[-1].stored = stored
-        return snapshots
+        return _mapped(own, files)
+
+    def load_all(self, progress: Progress | None = None) -> list[list[LoopSnapshot]]:
+        """Like `load`, for every rank. From a bucket, all of the checkpoint is downloaded."""
+        chains = [self.describe(rank) for rank in range(self.ranks)]
+        everyone, mirror = [snapshot for chain in chains for snapshot in chain], self.run.mirror
+        files = self._fetch(mirror, everyone, progress) if mirror else self._check(everyone, progress)
+        return [_mapped(chain, files) for chain in chains]
 
     def _check(self, snapshots: list[StoredSnapshot], progress: Progress | None) -> MappedFiles:
         files = MappedFiles(self.path.parent, snapshots)
@@ -283,6 +285,15 @@ class Checkpoint:
                 mirror.removing(entry for entry in self._group.entries if entry.rank == rank)
                 mirror.flush(insist=True)
             raise
+
+
+def _mapped(chain: list[StoredSnapshot], files: MappedFiles) -> list[LoopSnapshot]:
+    snapshots = []
+    for stored in chain:
+        tensors = [Tensor(name, dtype, shape, files.view(extent)) for name, dtype, shape, extent in stored.tensors]
+        snapshots.append(LoopSnapshot(stored.id, stored.meta, bytes(files.view(stored.objects)), tensors))
+        snapshots[-1].stored = stored
+    return snapshots
 
 
 def users_home(run: Run) -> Path:

@@ -31,6 +31,8 @@ def install(host: Host) -> None:
 
 
 class Legacy(TypeHandler):
+    is_rng = True
+
     def read(self, obj: Any) -> Parts:
         return {"@": pickle.dumps(obj.get_state(legacy=False))}
 
@@ -55,6 +57,8 @@ class GeneratorHandler(TypeHandler):
 
 class Bits(TypeHandler):
     """The count of children that were spawned is state too."""
+
+    is_rng = True
 
     def read(self, obj: Any) -> Parts:
         return {"@": pickle.dumps(obj.state), "@spawned": getattr(_seeds(obj), "n_children_spawned", 0)}

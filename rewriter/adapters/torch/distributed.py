@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import inspect
+import re
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from rewriter.plugin import Host
+
+_MAY_HAVE_RANKS = re.compile(rb"distributed|[aA]ccelerate|Fabric")
 
 
 def install(host: Host) -> None:
@@ -21,6 +24,19 @@ def install(host: Host) -> None:
         __package__, distributed_ddp="saving DistributedDataParallel", distributed_shards="saving `fully_shard`"
     )
 
+    def install_dtensor(module: Any) -> None:
+        with host.feature("resharding DTensors"):
+            from rewriter.adapters.torch import distributed_dtensor
+
+            distributed_dtensor.install(host, module)
+
+    def prepare_for_other_ranks() -> None:
+        with host.feature("going on with another number of ranks"):
+            from rewriter.adapters.torch import dealing
+
+            dealing.install(host)
+            host.take_shares()
+
     def install_flat(fsdp: Any) -> None:
         with host.feature("saving FullyShardedDataParallel", sole_saver_of=(fsdp.FullyShardedDataParallel,)):
             from rewriter.adapters.torch import distributed_flat
@@ -28,6 +44,11 @@ def install(host: Host) -> None:
             distributed_flat.install(host)
 
     host.on_import("torch.distributed.fsdp", install_flat)
+    host.on_import("torch.distributed.tensor", install_dtensor)
+    if host.ranks > 1:
+        prepare_for_other_ranks()
+    else:  # Only a script that can have ranks pays for the notes.
+        host.when_source_has(_MAY_HAVE_RANKS, prepare_for_other_ranks)
 
 
 def _follow_groups(host: Host) -> None:

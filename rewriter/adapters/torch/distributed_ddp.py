@@ -16,7 +16,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from rewriter.adapters.torch.models import ModuleHandler
-from rewriter.plugin import IGNORED, Host, Parts, Recipe, Recreated, Unsavable, require
+from rewriter.plugin import IGNORED, WRAPS, Host, Parts, Recipe, Recreated, Unsavable, require
 
 _MOST_PASSES = 4
 """The regrouping follows the first pass, or for a static graph the second."""
@@ -124,6 +124,9 @@ class DdpWrapper(ModuleHandler):
         viewing = tuple(index for index, grad in enumerate(grads) if grad is not None and _is_view(grad))
         learned = json.dumps([history.done(), history.regrouped])
         return {**super().read(obj), "@learned": learned, "@viewing": json.dumps(viewing)}
+
+    def share(self, obj: Any) -> dict[str, Any]:
+        return {WRAPS: obj.module}
 
     def recipe(self, obj: Any) -> Recipe:
         if obj.process_group is not torch.distributed.group.WORLD or obj._comm_hooks:

@@ -11,12 +11,12 @@ import copy
 import itertools
 import os
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from torch.utils.data import dataloader
 
-from rewriter.adapters.torch import workers
+from rewriter.adapters.torch import dealing, workers
 from rewriter.plugin import IGNORED, Host, Inexact, Parts, Recipe, TypeHandler, blank, require, require_call
 
 _FIELDS = ("_num_yielded", "_send_idx", "_rcvd_idx", "_task_info", "_tasks_outstanding", "_workers_status")
@@ -62,7 +62,7 @@ def install(host: Host) -> None:
     host.wrap(dataloader._BaseDataLoaderIter, "__init__", begin)
     host.wrap(cls, "__init__", start)
     host.wrap(cls, "_get_data", get_data)
-    handler = IteratorHandler()
+    handler = IteratorHandler(host)
     host.register(cls, lambda iterator: handler if iterator._detrain.owner == os.getpid() else IGNORED)
     host.register(_Traffic, Traffic())
 
@@ -137,7 +137,7 @@ def traffic(saved: dict[str, Any]) -> _Traffic:
     return made
 
 
-class IteratorHandler(TypeHandler):
+class IteratorHandler(dealing.Dealt, TypeHandler):
     phase = 2
 
     def read(self, obj: Any) -> Parts:
@@ -146,7 +146,17 @@ class IteratorHandler(TypeHandler):
             "@seed": obj._base_seed,
             "@loader": obj._detrain.loader,
             "@traffic": _Traffic(obj),
+            **({"@drawn": vars(obj)[dealing.LOG]} if dealing.LOG in vars(obj) else {}),
         }
+
+    def ranked_parts(self, obj: Any) -> Collection[Any]:
+        return "sampler", "@seed", "@traffic", "@drawn"
+
+    def go_on_with(self, obj: Any, batches: list[Any], log: dict[str, Any]) -> None:
+        if not obj._shutdown:
+            extras = obj._detrain
+            dealing.restart_workers(obj, extras.loader, batches, log)
+            obj._detrain.loader = extras.loader
 
     def recipe(self, obj: Any) -> Recipe:
         return idle, (type(obj),)
@@ -171,6 +181,7 @@ class IteratorHandler(TypeHandler):
         obj._detrain.arrived = deque(saved["arrived"])
         obj._sampler_iter, obj._worker_queue_idx_cycle = parts["sampler"], itertools.cycle(saved["turns"])
         vars(obj).update(saved["fields"])
+        vars(obj).update({dealing.LOG: parts["@drawn"]} if "@drawn" in parts else {})
 
 
 def idle(cls: type) -> Any:

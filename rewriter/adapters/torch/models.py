@@ -6,7 +6,19 @@ from typing import Any
 
 import torch
 
-from rewriter.plugin import CONSTANT, Host, Instance, Parts, Recreated, TypeHandler, Weight, imported
+from rewriter.plugin import (
+    CONSTANT,
+    Host,
+    Instance,
+    Parts,
+    Recreated,
+    Shard,
+    TypeHandler,
+    Weight,
+    WeightName,
+    debug,
+    imported,
+)
 
 _MACHINERY = (
     "torch._C torch._dynamo torch._functorch torch._inductor torch._ops torch.autograd.profiler torch.cuda.graphs "
@@ -15,13 +27,15 @@ _MACHINERY = (
 )
 """Compiled code and its caches, profilers, and descriptions of this launch. The next step makes any of them again."""
 _TABLES = {"_parameters", "_buffers", "_non_persistent_buffers_set", "_modules"}
+_UNNAMED = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+"""The wrappers that keep their child's name out of a `state_dict`."""
 
 
 def install(host: Host) -> None:
     host.register_external(*_MACHINERY.split())
     host.register("torch.nn.attention.flex_attention", None)  # A block mask is made of tensors.
     host.register(torch.nn.Module, ModuleHandler(host))
-    host.register(torch.optim.Optimizer, OptimizerHandler())
+    host.register(torch.optim.Optimizer, OptimizerHandler(host))
     # TorchScript is being removed from PyTorch.
     for name, handler in {
         "ScriptModule": Scripted(),
@@ -41,23 +55,45 @@ class ModuleHandler(Instance):
     def __init__(self, host: Host) -> None:
         self._host = host
 
-    def weights(self, obj: Any) -> dict[str, Weight] | None:
-        # `state_dict` would run the script's hooks, and for a sharded model talk to the other ranks.
-        found = {}
-        waiting = [("", obj)]
-        for prefix, module in waiting:
-            own = vars(module)
-            if not own.keys() >= _TABLES:  # Only `export` is the worse for it.
-                return None
-            buffers = {name: b for name, b in own["_buffers"].items() if name not in own["_non_persistent_buffers_set"]}
-            for name, tensor in (*own["_parameters"].items(), *buffers.items()):
-                handler = self._host.handler_of(tensor)
+    def weights(self, obj: Any) -> dict[str, Weight | Shard] | None:
+        return weights_of(self._host, obj)
+
+
+def weights_of(host: Host, model: Any) -> dict[str, Weight | Shard] | None:
+    """Find what `state_dict` would give. That would run the script's hooks, and for shards talk to the other ranks."""
+    found: dict[str, Weight | Shard] = {}
+    flattened: dict[int, dict[str, Any]] = {}
+    waiting = [("", "", model)]
+    for prefix, plain, module in waiting:
+        own = vars(module)
+        if not own.keys() >= _TABLES:  # Only `export` is the worse for it.
+            return None
+        if "_fsdp_wrapped_module" in own["_modules"] and (find := getattr(host.handler_of(module), "flattened", None)):
+            for holder, name, shard in find(module):
+                flattened.setdefault(id(holder), {})[name] = shard
+        weights = flattened.get(id(module), {}).copy()
+        buffers = {name: b for name, b in own["_buffers"].items() if name not in own["_non_persistent_buffers_set"]}
+        for name, tensor in (*own["_parameters"].items(), *buffers.items()):
+            if name not in weights and name != "_flat_param" and (handler := host.handler_of(tensor)):
                 # A tensor with no plain layout is listed by its class, so that `export` refuses it by name.
-                if handler:
-                    found[prefix + name] = handler.layout(tensor) or (tensor, type(tensor).__name__, (), 0, ())
-            if len(waiting) < 100_000:  # A module that holds its parent would never end.
-                waiting += ((f"{prefix}{name}.", child) for name, child in own["_modules"].items() if child is not None)
-        return found
+                weights[name] = (
+                    handler.layout(tensor) or _shard(handler, tensor) or (tensor, type(tensor).__name__, (), 0, ())
+                )
+        for name, weight in weights.items():
+            found[prefix + name if prefix == plain else WeightName(prefix + name, plain + name)] = weight
+        if len(waiting) < 100_000:  # A module that holds its parent would never end.
+            is_parallel = isinstance(module, (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel))
+            for name, child in own["_modules"].items():
+                step = "" if name in _UNNAMED else f"{name}."
+                if child is not None:
+                    waiting.append((prefix + step, plain + step * (not is_parallel and name != "_orig_mod"), child))
+    return found
+
+
+def _shard(handler: TypeHandler, tensor: Any) -> Shard | None:
+    with debug.suppress(Exception):  # Only `export` is the worse for it.
+        return (handler.share(tensor) or {}).get("")
+    return None
 
 
 class Scripted(TypeHandler):
@@ -78,6 +114,25 @@ class Scripted(TypeHandler):
 
 
 class OptimizerHandler(Instance):
+    def __init__(self, host: Host) -> None:
+        self._host = host
+
+    @staticmethod
+    def parameters(obj: Any) -> list[Any]:
+        return [each for group in vars(obj).get("param_groups", ()) for each in group["params"]]
+
+    def copy_of(self, value: Any) -> Shard | None:
+        """Describe a tensor of which each rank has a copy."""
+        layout = torch.is_tensor(value) and (handler := self._host.handler_of(value)) and handler.layout(value)
+        return Shard(layout) if layout else None
+
+    def share(self, obj: Any) -> dict[str, Any] | None:
+        """State that is no shard must be the same on all ranks. `ZeroRedundancyOptimizer`'s is not."""
+        state = vars(obj).get("state") if self._host.ranks > 1 else None
+        values = ((index, state.get(each, {})) for index, each in enumerate(self.parameters(obj))) if state else ()
+        copies = ((f"{index} {name}", self.copy_of(each)) for index, own in values for name, each in own.items())
+        return {key: shard for key, shard in copies if shard}
+
     def settings(self, obj: Any) -> str | None:
         groups = vars(obj).get("param_groups", ())
         shown = [{name: value for name, value in group.items() if _is_setting(value)} for group in groups]

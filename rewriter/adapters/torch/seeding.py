@@ -78,6 +78,8 @@ def _write_hook_id(saved: int) -> None:
 
 
 class GeneratorHandler(TypeHandler):
+    is_rng = True
+
     def read(self, obj: Any) -> Parts:
         return {"@": to_bytes(obj.get_state())}
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 import xxhash
 
-from rewriter.adapters.torch import device_memory, graphs
+from rewriter.adapters.torch import device_memory, graphs, pieces
 from rewriter.plugin import (
     IGNORED,
     PICKLED,
@@ -19,6 +19,7 @@ from rewriter.plugin import (
     Memory,
     Parts,
     Recipe,
+    Shard,
     TypeHandler,
     Weight,
     debug,
@@ -31,15 +32,6 @@ _ORDINARY = (torch.Tensor, torch.nn.Parameter)
 # `register_hook` and `register_post_accumulate_grad_hook` keep their tables here, outside a tensor's `__dict__`.
 _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _UNGUARDED = contextlib.nullcontext()
-_CODES = {
-    getattr(torch, name): code
-    for name, code in {
-        "float64": "F64", "float32": "F32", "float16": "F16", "bfloat16": "BF16", "int64": "I64", "int32": "I32",
-        "int16": "I16", "int8": "I8", "uint8": "U8", "bool": "BOOL", "complex64": "C64", "float8_e4m3fn": "F8_E4M3",
-        "float8_e5m2": "F8_E5M2",
-    }.items()
-    if hasattr(torch, name)
-}  # fmt: skip
 
 
 def install(host: Host) -> None:
@@ -48,7 +40,7 @@ def install(host: Host) -> None:
     with host.feature("waiting for accelerators"):
         device_memory.install(host)
     host.register_plain(torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format)
-    dense, wrapper = Dense(graphs.Graphs(host)), WrapperHandler()
+    dense, wrapper = Dense(host, graphs.Graphs(host)), WrapperHandler()
 
     def choose(tensor: Any) -> TypeHandler:
         if type(tensor) not in _ORDINARY and hasattr(tensor, "__tensor_flatten__"):
@@ -75,8 +67,8 @@ class Dense(TypeHandler):
 
     weak = True
 
-    def __init__(self, watch: graphs.Graphs) -> None:
-        self._graphs = watch
+    def __init__(self, host: Host, watch: graphs.Graphs) -> None:
+        self._host, self._graphs = host, watch
 
     def read(self, obj: Any) -> Parts:
         with _raw(obj):
@@ -129,9 +121,25 @@ class Dense(TypeHandler):
     def layout(self, obj: Any) -> Weight | None:
         with _raw(obj), debug.suppress(Disposable):
             offset = obj.storage_offset() * obj.element_size()
-            code = _CODES.get(obj.dtype)
+            code = pieces.CODES.get(obj.dtype)
             return (device_memory.storage_of(obj), code, tuple(obj.size()), offset, obj.stride()) if code else None
         return None
+
+    def share(self, obj: Any) -> dict[str, Any] | None:
+        """A weight that is no shard must be the same on all ranks. Its gradient need not be, under `no_sync`."""
+        if type(obj) is not torch.nn.Parameter or self._host.ranks == 1 or self.ranked_parts(obj):
+            return None
+        weight = self.layout(obj)
+        is_dense = type(obj.grad) is torch.Tensor and obj.grad.layout is torch.strided
+        gradient = self.layout(obj.grad) if is_dense else None
+        return weight and {"": Shard(weight), **({"grad": Shard(gradient, is_summand=True)} if gradient else {})}
+
+    def ranked_parts(self, obj: Any) -> Collection[Any]:
+        """The first FSDP marks the weights that it makes views of a rank's shard."""
+        return ("@", "@layout", "grad") if "_fsdp_flattened" in obj.__dict__ else ()
+
+    def reshard(self, obj: Any, notes: list[dict[str, Any]]) -> None:
+        pieces.average(obj.grad, pieces.of(notes, "grad"))
 
     def visible_span(self, parts: Parts) -> tuple[int, int] | None:
         if "@layout" not in parts:
@@ -256,8 +264,8 @@ class DeviceStorage(HostStorage):
     def peek(self, obj: Any, spans: list[tuple[int, int]]) -> bytes | None:
         """Gather the pieces on the device, so that only they are copied."""
         whole = _over(obj, torch.uint8, (0, obj.nbytes(), 1))
-        pieces = torch.cat([whole[start:end] for start, end in spans]).cpu()
-        return bytes(view_memory(pieces.data_ptr(), pieces.numel()))
+        joined = torch.cat([whole[start:end] for start, end in spans]).cpu()
+        return bytes(view_memory(joined.data_ptr(), joined.numel()))
 
     def settle(self) -> None:
         while self._streams:

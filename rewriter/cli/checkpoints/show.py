@@ -34,8 +34,8 @@ def main(args: argparse.Namespace) -> int:
         "models": [
             {
                 "name": name,
-                "stored": [key for key, source in weights.items() if source],
-                "left_to_setup": [key for key, source in weights.items() if not source],
+                "stored": [key for key, source in weights.items() if source.is_trained],
+                "left_to_setup": [key for key, source in weights.items() if not source.is_trained],
             }
             for name, weights in find_models(snapshots).items()
         ],

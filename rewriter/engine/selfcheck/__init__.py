@@ -57,6 +57,7 @@ class SelfCheck(Observer):
 
     def opened(self, run: Run, checkpoint: Checkpoint | None) -> None:
         self._run, self._log = run, DigestLog(run.folder, self._process.rank)
+        checkpoint = None if self._resumer.resharder else checkpoint  # Other ranks take other steps.
         self._resumed_from = start = self._resumer.first_step if checkpoint else None
         noted = DigestLog(checkpoint.run.folder, self._process.rank).read() if checkpoint else {}
         self._expected = {step: noted[step] for step in sorted(noted) if start is not None and step > start}

@@ -25,7 +25,7 @@ from rewriter.engine.variables import left_by_sets
 from rewriter.process import Process
 from rewriter.state.baseline import CHANGING, Baseline, Node
 from rewriter.state.builtin.code import LiveFrame
-from rewriter.state.handler import External, Memory, TypeHandler, Unsavable, Weight, view_memory
+from rewriter.state.handler import External, Memory, TypeHandler, Unsavable, Weight, layout_of, view_memory
 
 Role = Literal["weight", "array", "number", "rng", "global rng"]
 
@@ -144,7 +144,7 @@ class _Sampler:
     def _note(self, owner: str, scope: str, path: str, obj: Any, handler: TypeHandler, counts: bool) -> bool:
         """Take note of a model, an array or an RNG. False for anything else."""
         if type(handler).weights is not TypeHandler.weights and (
-            id(obj) in self._models or (weights := handler.weights(obj))
+            id(obj) in self._models or (weights := _layouts(handler, obj))
         ):
             if id(obj) not in self._models and "[*]" not in path:
                 self._models[id(obj)] = (owner, scope, path, weights or {})
@@ -187,7 +187,7 @@ class _Sampler:
         """A trainer may keep its model deeper than the walk goes."""
         for loop in self._loops.active:
             for node in _models_in(loop.baseline) if loop.baseline else ():
-                if (model := node.get()) is not None and (weights := node.handler.weights(model)):
+                if (model := node.get()) is not None and (weights := _layouts(node.handler, model)):
                     self._models.setdefault(id(model), ("baseline", "", node.path(), weights))
 
     def _weights(self) -> dict[int, tuple[str, str, str, Weight]]:
@@ -263,6 +263,12 @@ def _may_hold_values(obj: Any, handler: TypeHandler) -> bool:
 
 def _is_namespace(obj: Any) -> bool:
     return type(obj).__module__ in ("types", "argparse")
+
+
+def _layouts(handler: TypeHandler, model: Any) -> dict[str, Weight]:
+    """Return a model's weights, or this rank's shards of them where it has any."""
+    weights = (handler.weights(model) or {}).items()
+    return {name: layout_of(each) for name, each in weights if 0 not in layout_of(each)[2]}
 
 
 @functools.lru_cache(1024)

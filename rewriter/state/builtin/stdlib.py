@@ -27,6 +27,8 @@ class Hasher(TypeHandler):
 
 
 class Random(Instance):
+    is_rng = True
+
     def read(self, obj: Any) -> Parts:
         return {**super().read(obj), "@": pickle.dumps(random.Random.getstate(obj), 5)}
 
