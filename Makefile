@@ -5,7 +5,7 @@ SIZES ?= 400 4000
 DEVICE ?= cuda
 PYTHONS ?= 3.10 3.11 3.12 3.13 3.14
 
-.PHONY: demo test test-libraries test-versions test-pythons test-gpu quick lint bench soak fuzz compiled clean
+.PHONY: demo test test-libraries test-wide test-versions test-pythons test-gpu quick lint bench soak fuzz compiled clean
 
 demo: .venv-demo/ready  ## Instrument a script, kill it, resume it and restore it
 	.venv-demo/bin/python examples/demo.py
@@ -16,6 +16,9 @@ test: compiled  ## Every test that CI runs
 test-libraries: .venv-libraries/ready  ## Kill and resume the optional libraries, in an environment of their own
 	.venv-libraries/bin/python -m compileall -q rewriter
 	.venv-libraries/bin/pytest -q -n 2 --dist worksteal tests/libraries
+
+test-wide: compiled  ## Many more changes of the number of ranks, and two hosts under torchrun
+	$(BIN)/pytest -q tests/wide
 
 test-versions: compiled  ## The adapters' tests on other releases, and with each private name moved. ONLY=torch-2.4
 	$(BIN)/python tests/versions.py $(ONLY)

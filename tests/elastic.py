@@ -3,6 +3,7 @@
 `python elastic.py` imports it once, and then forks a job for each line of its input.
 """
 
+import contextlib
 import dataclasses
 import functools
 import json
@@ -10,10 +11,13 @@ import os
 import subprocess
 import sys
 import warnings
+from pathlib import Path
 
 import forking
 from harness import Outcome, environment
-from launchers import free_port
+from launchers import ENGINES, free_port
+
+SCRIPT = f"{ENGINES}/elastic.py"
 
 
 class Job(Outcome):
@@ -55,6 +59,31 @@ class Launcher:
         self._server.communicate()
 
 
+@contextlib.contextmanager
+def launcher(*imports):
+    with contextlib.closing(Launcher(*imports)) as launch:
+        yield launch
+
+
+def assert_hands_over(jobs, samples=48):
+    """Check jobs of which each went on from a checkpoint of the one before, and the last ran to its end."""
+    assert jobs[-1].status == 0, jobs[-1].stderr
+    lasts = [job.numbers[0] - 1 for job in jobs[1:]]
+    for before, after, last in zip(jobs, jobs[1:], lasts, strict=False):
+        assert last and after.resumed, after.stderr
+        assert set(after.of_step(last + 1, "before")) == set(before.of_step(last + 1, "before")), after.stderr
+    for epoch in range(3):
+        parts = [job.rows(epoch, last) for job, last in zip(jobs, [*lasts, float("inf")], strict=True)]
+        rows = sorted(row for part in parts for row in part)
+        is_padded = len(list(filter(None, parts))) == 1  # By the script's own `DistributedSampler`.
+        assert (sorted(set(rows)) if is_padded and samples != 48 else rows) == list(range(samples))
+
+
+def stored(run):
+    """Return the bytes of a run's checkpoints."""
+    return {path.name: path.read_bytes() for path in (run / "checkpoints").iterdir()}
+
+
 def _become_ranks(ranks):
     """Return in each rank. Their parent ends when all have, or with the first that fails."""
     os.environ.update(WORLD_SIZE=str(ranks), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()))
@@ -66,12 +95,14 @@ def _become_ranks(ranks):
 
 
 if __name__ == "__main__":
-    from pathlib import Path
-
     warnings.simplefilter("ignore")
     forking.preload("torch._dynamo", "torch.distributed.fsdp", *sys.argv[1:])
     for line in sys.stdin:
         folder, ranks, options = json.loads(line)
         options.setdefault("timeout", 120)
+        watch, held = os.pipe()
         outcome = forking.train(Path(folder), before=functools.partial(_become_ranks, ranks), **options)
+        os.close(held)
+        os.read(watch, 1)  # Until the last killed rank has gone, and its locks with it.
+        os.close(watch)
         print(json.dumps(dataclasses.astuple(outcome)), flush=True)

@@ -36,7 +36,7 @@ class OldRank:
         self.notes = shares.read(self.saved, snapshot)
         self._noted = {note.number: note.values for note in self.notes.values()}
         self._digests = shares.tensor_digests(snapshot)
-        self._parts: dict[int, dict[Any, Any]] = {}
+        self._parts: dict[int | None, dict[Any, Any]] = {}
         for number, record in enumerate(self.records):
             if "at" in record:
                 self._parts.setdefault(record["at"][0], {})[record["at"][1]] = [number]
@@ -44,7 +44,7 @@ class OldRank:
         """The variables that lead to a generator which the loop has moved."""
         self.variables = {
             (root, name): self._contents((root, name), value)
-            for root, [scope] in self._parts.get(0, {}).items()
+            for root, [scope] in self._parts.get(self._parts[None][""][0], {}).items()
             if root.startswith(("@frame", "@module"))
             for name, value in self._changes(scope).items()
         }
@@ -71,6 +71,7 @@ class OldRank:
                 if STREAM in noted or not noted:
                     memory = shares.digest_in(record, self._digests) if is_change(record) else None
                     waiting += (memory, record.get("copy") and tuple(record["copy"]), *self._changes(number).values())
+                    waiting += (each for each in record.get("make", ())[1:] if type(each) is str)  # A file's name.
         return digest.hexdigest()
 
 

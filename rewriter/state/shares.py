@@ -11,6 +11,7 @@ Beside a handler's own keys, a note may have these:
 | `ITEMS` | The object is a source of samples, and has given so many items in its present pass |
 | `WRAPS` | The model inside a wrapper, such as DDP's, that a script may leave out when it runs alone |
 | `STREAM` | A generator of the project's that draws from no source of samples that we know |
+| `RNG` | An RNG, which each rank may well have in another state |
 """
 
 from __future__ import annotations
@@ -30,7 +31,7 @@ from rewriter.store import LoopSnapshot
 from rewriter.store.export import spare_name
 
 VERSION = 1
-PROBLEM, ITEMS, WRAPS, STREAM = "@problem", "@items", "@wraps", "@stream"
+PROBLEM, ITEMS, WRAPS, STREAM, RNG = "@problem", "@items", "@wraps", "@stream", "@rng"
 _DEEPEST_ITERATOR = 6
 
 
@@ -67,6 +68,8 @@ def take(builder: DiffBuilder) -> dict[str, Any]:
     for address, (node, obj) in found.seen.items():
         if type(node.handler).share is not TypeHandler.share and (share := _share(node, obj)):
             shares[address] = share
+        elif node.handler.is_rng:
+            shares[address] = {RNG: True}
     for address, (_, obj) in found.seen.items():
         is_own = type(obj) is GeneratorType and obj.gi_frame and context.project.owns(obj.gi_code.co_filename)
         if is_own and not _draws_samples(context.handlers, obj, shares):
