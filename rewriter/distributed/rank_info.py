@@ -64,7 +64,9 @@ def find(environment: Mapping[str, str]) -> RankInfo | None:
             return None
         if int(rank) >= int(size):
             raise DetrainError(f"{rank_name} is {rank}, but {size_name} is {size}; ranks count from 0")
-        return RankInfo(int(rank), int(size), launch, local, address)
+        # Several launchers that meet at a loopback address, such as containers of one pod, share a machine too.
+        is_near = rank_name == "RANK" and is_loopback(address)
+        return RankInfo(int(rank), int(size), launch, local or is_near, address)
     return None
 
 

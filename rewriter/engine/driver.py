@@ -45,7 +45,7 @@ def enter_loop(
     """
     loop = session.open_loop(frame, extent, late)
     loop.lines, loop.roots = lines, {**roots} if iterator is None else {**roots, ITERATOR: iterator}
-    loop.is_librarys = frame is None
+    loop.is_librarys = frame is None or id(frame.f_code) in session.process.project.library_functions
     if loop.is_savable:
         try:
             session.resumer.match(loop)

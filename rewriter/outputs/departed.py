@@ -32,7 +32,8 @@ def hand_over(trackers: list[Tracker], ranks: int) -> list[Tracker]:
         with contextlib.closing(tracker.journal) as journal:
             for path, record in journal.records.items():
                 if not any(path in each.records for each in staying):
-                    heir.journal.put("record", path, record)
+                    # With the site of a set-up, a later resume would expect its own set-up to make the file.
+                    heir.journal.put("record", path, record._replace(site="departed rank"))
             for path in journal.folders.keys() - heir.journal.folders.keys():
                 heir.journal.put("folder", path, journal.folders[path])
             for name, place in tracker.backups.places.items():

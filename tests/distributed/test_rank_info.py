@@ -14,6 +14,7 @@ MPIRUN = {"OMPI_COMM_WORLD_RANK": "1", "OMPI_COMM_WORLD_SIZE": "2", "OMPI_COMM_W
         ({}, None),
         (TORCHRUN, (2, 4, True)),
         ({**TORCHRUN, "LOCAL_WORLD_SIZE": "2"}, (2, 4, False)),
+        ({**TORCHRUN, "LOCAL_WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}, (2, 4, True)),
         (SRUN, (1, 8, False)),
         (MPIRUN, (1, 2, True)),
         ({**SRUN, **TORCHRUN}, (2, 4, True)),
