@@ -11,6 +11,7 @@ from typing import Any
 
 from rewriter import debug
 from rewriter.engine import restarts
+from rewriter.engine.passing_over import PassedOver
 from rewriter.state import shares
 from rewriter.store import Checkpoint, Damaged, Run, Unreadable
 
@@ -38,8 +39,7 @@ def origin(checkpoint: Checkpoint) -> dict[str, Any]:
 
 def unsaved_branches(source: Run, runs: list[Run], ranks: int) -> list[Run]:
     """Return the runs that began from this one on so many ranks, and were stopped before they saved."""
-    begun = (run for run in runs if run.record.get("resharded", {}).get("run") == source.folder.name)
-    return [run for run in begun if run.record.get("ranks") == ranks and not run.checkpoints()]
+    return [run for run in _branches(source, runs) if run.record.get("ranks") == ranks and not run.checkpoints()]
 
 
 def unasked(others: list[Run], alike: list[Run], runs: list[Run], ranks: int) -> list[Run]:
@@ -57,10 +57,25 @@ def unasked(others: list[Run], alike: list[Run], runs: list[Run], ranks: int) ->
     return [latest] if latest and all(_last_active(run) < times[latest] for run in alike) else []
 
 
+def further_branch(source: Run, runs: list[Run]) -> PassedOver | None:
+    """Return a note if the run that is being resumed has meanwhile been taken further on other ranks."""
+    for run in _branches(source, runs):
+        if (step := run.progress()[0]) > source.progress()[0]:
+            count = run.record.get("ranks")
+            return PassedOver(
+                run, f"on {count} ranks this run has reached step {step}; DETRAIN_RESUME=force goes on there"
+            )
+    return None
+
+
+def _branches(source: Run, runs: list[Run]) -> list[Run]:
+    return [run for run in runs if run.record.get("resharded", {}).get("run") == source.folder.name]
+
+
 def _last_active(run: Run) -> float:
     return max(run.created, run.progress()[1])
 
 
 def donor(rank: int, before: int) -> int:
-    """Return the old rank whose state a rank takes. Rank 0 has duties of its own, so new ranks take after the others."""
+    """Return the old rank whose state a rank takes. Rank 0 has duties of its own, so new ones take after the rest."""
     return rank if rank < before else 0 if before == 1 else 1 + (rank - 1) % (before - 1)

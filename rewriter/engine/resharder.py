@@ -169,8 +169,6 @@ class Resharder:
         if self._process.rank:
             return
         step = self._loops.step
-        with debug.suppress(OSError):
-            self._selector.run.update(resharded_at=step)
         facts = [
             f"the number of ranks changed from {self._before} to {self._process.ranks}. The weights and the optimizer "
             f"go on exactly from step {step}, but the batches, the random numbers and the order of sums may differ, so "
@@ -183,6 +181,8 @@ class Resharder:
         if remade:
             facts.append(f"Set-up now makes {_names(remade)} otherwise")
         self._process.warn("resharded", ". ".join(facts))
+        with debug.suppress(OSError):
+            self._selector.run.update(resharded_at=step)
 
 
 def _ranks(count: int) -> str:

@@ -145,7 +145,7 @@ class RunSelector:
             else:
                 note = PassedOver(run, f"no checkpoint of {_short(run.folder)} is usable; its files are kept")
         if self.checkpoint:
-            return note
+            return note or rank_change.further_branch(self.run, same)
         changed = [run for run in same if changes[run] and "identity" in run.record]
         if not (hasattr(self, "run") and restarts.is_own(self.run.record)):  # Else this job has yet to save.
             for run in held:

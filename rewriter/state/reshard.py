@@ -17,7 +17,7 @@ from rewriter.messages import told
 from rewriter.state import shares, stable_ids
 from rewriter.state.baseline import Baseline, Node, is_address, step_to
 from rewriter.state.diff import Record, is_change
-from rewriter.state.handler import Inexact, Memory
+from rewriter.state.handler import Inexact, TypeHandler
 from rewriter.state.restore import Restoration, load
 from rewriter.state.shares import ITEMS, PROBLEM, STREAM, WRAPS, Piece
 from rewriter.store import LoopSnapshot
@@ -176,7 +176,7 @@ class Resharding(Restoration):
     # Checking.
 
     def _shares(self) -> Iterator[tuple[str, int, list[dict[str, Any]]]]:
-        """Yield each object's path, its record, and the old ranks' notes, the donor's first. All ranks agree on the order."""
+        """Yield each object's path, its record, and the old ranks' notes with the donor's first, in a common order."""
         for path, (number, _) in sorted(self._donor.notes.items()):
             node = self._nodes.get(number)
             if not (node and id(node.get()) in self._closed):
@@ -215,7 +215,7 @@ class Resharding(Restoration):
         return [name for name, own in known if any(rank.variables.get(name, own) != own for rank in self.old)]
 
     def counters(self) -> dict[str, tuple[int, int]]:
-        """Return each whole number that the loop has moved: what it began as on the donor, and what it begins as here."""
+        """Return each whole number that the loop has moved, as it began on the donor and as it begins here."""
         found = {}
         for number, node in self._nodes.items():
             for key, was in self._records[number].get("was", {}).items():
@@ -232,8 +232,11 @@ class Resharding(Restoration):
 
     def weights(self) -> set[Node]:
         """Return the nodes of the memory of the weights that every old rank had alike."""
-        models = (node for node in self._nodes.values() if not isinstance(node.handler, Memory))
-        memories = {id(each) for node in models if node.parent and node.parent.is_scope() for each in _memories(node)}
+        models = {
+            node for node in self.baseline.nodes.values() if type(node.handler).weights is not TypeHandler.weights
+        }
+        outermost = (node for node in models if models.isdisjoint(node.lineage()[:-1]))
+        memories = {id(each) for node in outermost for each in shares.memories_of(node.handler, node.get()).values()}
         digests = [{record.get("digest") for record in rank.records} for rank in self.old]
         return {
             node
@@ -267,7 +270,3 @@ class Resharding(Restoration):
 def _is_dispensable(values: dict[str, Any]) -> bool:
     """Tell whether the script may do without such an object on another number of ranks, as without a sampler."""
     return not (values.keys() & {ITEMS, STREAM} or any(type(value) is Piece for value in values.values()))
-
-
-def _memories(node: Node) -> Collection[object]:
-    return shares.memories_of(node.handler, node.get()).values()

@@ -1,5 +1,8 @@
 """Another number of ranks, and the export of a whole model. tests/wide/ has many more shapes of script."""
 
+import json
+import shutil
+
 import pytest
 from elastic import SCRIPT, assert_hands_over, launcher, stored
 from harness import ROOT, project, runs
@@ -47,6 +50,18 @@ def test_shards_are_cut_anew_and_exported_whole(launch, tmp_path, monkeypatch, s
     model = nn.Sequential(nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 9), nn.Tanh(), nn.Linear(9, 1))
     model.load_state_dict(load_file("model.safetensors"), strict=True)
     assert ranked.digest(model.state_dict().values()) == jobs[1].final("weights")
+
+
+def test_the_sample_of_version_1_goes_on_with_three_ranks(launch, tmp_path):
+    import torch
+
+    sample = ROOT / "fixtures/formats/shares-1"
+    described = json.loads((sample / "sample.json").read_text())
+    if not torch.__version__.startswith(described["needs"]["torch"]):
+        pytest.skip("it holds the private objects of another version of torch")
+    folder = shutil.copytree(sample, tmp_path / "sample")
+    job = launch(folder, 3, CKPT_DIR="store", DETRAIN_RESUME="force", DETRAIN_TRUST=1)
+    assert (job.steps, job.result) == (described["steps"], described["result"]), job.stderr
 
 
 @pytest.fixture(autouse=True)

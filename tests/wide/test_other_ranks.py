@@ -48,9 +48,8 @@ def test_one_change(launch, tmp_path, shape, before, after, last):
     assert_hands_over(jobs, 50 if "ragged" in shape else 48)
     assert jobs[1].numbers[0] == last + 1 and len(jobs[1].warnings) == 1, jobs[1].stderr
     assert len(set(jobs[1].of_step(last + 1, "noise"))) == after
-    assert all(
-        max(f["index"] for f in jobs[1].facts if f.get("epoch") == 2) == f["length"] - 1 for f in jobs[1].facts[:1]
-    )
+    ends = {fact["epoch"]: fact["length"] - fact["index"] for fact in jobs[1].facts if "step" in fact}
+    assert set(ends.values()) == {1}, "`enumerate` does not end where the loader does"
     for rank in range(max(before, after)):
         steps = [step for step in range(1, jobs[1].numbers[-1] + 1) if rank < (before if step <= last else after)]
         assert (folder / f"logs/rank{rank}.txt").read_text().split() == list(map(str, steps))
@@ -74,6 +73,7 @@ def test_after_a_change_the_run_resumes_exactly_and_may_change_again(launch, tmp
     third = launch(folder, 2, **job)
     assert third.final("weights") == whole.final("weights") and not third.warnings, third.stderr
     assert all((folder / "logs" / log.name).read_text() == log.read_text() for log in (twin / "logs").iterdir())
+    assert "on 2 ranks this run has reached step" in launch(shutil.copytree(again, tmp_path / "old"), 3, **job).stderr
     assert_hands_over([first, second, launch(again, 4, **FORCE, **job)], 50 if "ragged" in shape else 48)
 
 

@@ -9,7 +9,7 @@ import importlib
 from collections.abc import Callable
 from typing import Any
 
-from rewriter.adapters.torch.models import ModuleHandler
+from rewriter.adapters.torch.models import SHARDED, ModuleHandler
 from rewriter.plugin import IGNORED, External, Host, Parts, SaveLater, require
 
 _SWITCHES = ("reduce_grads", "all_reduce_grads", "reshard_after_backward", "gradient_divide_factor")
@@ -47,6 +47,7 @@ def _install(host: Host, package: str) -> None:
     def gather(original: Callable[..., None], parameter: Any, *args: Any, **kwargs: Any) -> None:
         original(parameter, *args, **kwargs)
         host.exclude(parameter._unsharded_param)
+        SHARDED[id(parameter._unsharded_param)] = parameter.sharded_param
 
     require(FSDPParam, "_setattr_on_modules")
     require(FSDPParamGroup, "_to_sharded")

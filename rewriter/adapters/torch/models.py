@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Any
 
 import torch
@@ -29,6 +30,8 @@ _MACHINERY = (
 _TABLES = {"_parameters", "_buffers", "_non_persistent_buffers_set", "_modules"}
 _UNNAMED = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 """The wrappers that keep their child's name out of a `state_dict`."""
+SHARDED: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+"""FSDP2's weights, by the `id` of the gathered copies that an evaluation leaves in their modules."""
 
 
 def install(host: Host) -> None:
@@ -73,7 +76,8 @@ def weights_of(host: Host, model: Any) -> dict[str, Weight | Shard] | None:
                 flattened.setdefault(id(holder), {})[name] = shard
         weights = flattened.get(id(module), {}).copy()
         buffers = {name: b for name, b in own["_buffers"].items() if name not in own["_non_persistent_buffers_set"]}
-        for name, tensor in (*own["_parameters"].items(), *buffers.items()):
+        for name, held in (*own["_parameters"].items(), *buffers.items()):
+            tensor = SHARDED.get(id(held), held) if SHARDED else held
             if name not in weights and name != "_flat_param" and (handler := host.handler_of(tensor)):
                 # A tensor with no plain layout is listed by its class, so that `export` refuses it by name.
                 weights[name] = (

@@ -57,7 +57,8 @@ def laptop(cloud, tmp_path, monkeypatch, capsys):
 
 
 def test_a_run_goes_on_after_a_kill_and_after_sigterm_and_keeps_no_credential(cloud, start, whole, tmp_path):
-    secrets = {"AWS_SESSION_TOKEN": TOKEN, "DETRAIN_DEBUG": "all"}
+    # Only moto takes a token that it has not issued.
+    secrets = {"AWS_SESSION_TOKEN": None if "TEST_S3_PORT" in os.environ else TOKEN, "DETRAIN_DEBUG": "all"}
     killed = start(stop_at=whole.steps[5], **secrets)
     assert f"saving to {cloud.url}/runs/" in killed.stderr
     assert (tmp_path / "machine" / ".detrain" / "inst.file").exists() and not (tmp_path / "machine" / "s3:").exists()
@@ -123,6 +124,8 @@ def test_ranks_go_on_and_a_checkpoint_can_be_named_by_its_url(cloud, start, tmp_
     ],
 )
 def test_a_url_that_cannot_be_used_is_one_line_before_training(start, url, complaint):
+    if "no-such" in url and "TEST_S3_PORT" in os.environ:
+        pytest.skip("SeaweedFS makes a bucket at the first write")
     run = start(CKPT_DIR=url)
     assert (run.status, run.steps) == (2, []) and SECRET not in run.stderr
     assert complaint in run.stderr and len(run.stderr.splitlines()) == 1
