@@ -50,9 +50,8 @@ class SetUp:
             (found := scratch.folder / "weights").mkdir()
             (found / _WANTED).write_text("\n".join(wanted))
             for count, resumes in attempts:
-                tell(
-                    f"running the set-up of {record['script']}{f' on {count} ranks' * (count > 1)} for its frozen weights"
-                )
+                processes = f" on {count} ranks" * (count > 1)
+                tell(f"running the set-up of {record['script']}{processes} for its frozen weights")
                 failure = self._run(scratch, found, count, resumes)
                 scratch.put_back()
                 if not (lacking := [name for digest, name in wanted.items() if not (found / digest).exists()]):

@@ -78,12 +78,13 @@ class Resharder:
         """Raise unless the loop's own iterator can be brought to the samples that are still to come."""
         driven, meta = unsavable.driven(self._process.handlers, loop), snapshot.meta
         before, now = target.mark["extent"], loop.mark["extent"]
+        nodes = found.baseline.nodes
         for key, items in found.items_given().items():
-            node = found.baseline.nodes[key]
+            node = nodes[key]
             if key not in driven and (node.handler.share(node.get()) or {}).get(ITEMS) == items:
                 found.pass_over([key])
         if meta["ended"] or meta.get("exit"):
-            found.pass_over({key for key in driven if (node := found.baseline.nodes.get(key)) and not node.is_shared})
+            found.pass_over({key for key in driven if key in nodes and not nodes[key].is_shared})
             if loop.outer:
                 target.mark["extent"] = now  # It is not to go on because a rank now has more batches.
             return

@@ -148,7 +148,8 @@ class Resumer:
             process.warn("capture", f"{loop} is not being saved: {problem}")
 
     def _check(self, loop: Loop, target: chain.Entry, baseline: Baseline) -> None:
-        restoration, objection, forced = None, None, self._selector.forced
+        restoration: Restoration | None = None
+        objection, forced = None, self._selector.forced
         try:
             before, now = target.mark.get("settings", []), loop.mark["settings"]
             if self.resharder:

@@ -124,7 +124,7 @@ def _draws_samples(handlers: HandlerRegistry, iterator: Any, shares: dict[int, d
     for _ in range(_DEEPEST_ITERATOR):
         if any(ITEMS in shares.get(id(each), ()) for each in level):
             return True
-        parts = []
+        parts: list[Any] = []
         for each in level:
             with debug.suppress(Unsavable):
                 parts += handler.read(each).values() if (handler := handlers.of(each)) else ()

@@ -26,7 +26,7 @@ def spare_name(digest: str | None) -> str:
 
 
 class Source(NamedTuple):
-    """One rank's weight, as the runtime described it, and the snapshot that holds it. None if that is left to set-up."""
+    """One rank's weight, as the runtime described it, and the snapshot that holds it. None if it is left to set-up."""
 
     view: dict[str, Any]
     snapshot: int | None

@@ -87,7 +87,7 @@ def test_in_a_bucket_with_a_new_machine_each_time(launch, tmp_path, monkeypatch,
         ]
         assert_hands_over(jobs)
         assert [len(each.warnings) for each in jobs] == [0, 1, 0, 1], [each.warnings for each in jobs]
-        assert (folder / "logs/rank2.txt").read_text().split() == "1 2 3 4 5 10 11 12".split()
+        assert (folder / "logs/rank2.txt").read_text().split() == list(map(str, [1, 2, 3, 4, 5, 10, 11, 12]))
         (tmp_path / "laptop").mkdir()
         monkeypatch.chdir(tmp_path / "laptop")
         assert main(["checkpoints", "export", "model", "--full"]) == 0
@@ -141,7 +141,8 @@ HEAD = """
         loss = model(rows[:, None].float()).square().mean()
         loss.backward()
         optimizer.step()
-        draws = [random.random(), np.random.rand(), torch.rand(()).item(), rng.random(), np.random.default_rng().random()]
+        draws = [random.random(), np.random.rand(), torch.rand(()).item()]
+        draws += rng.random(), np.random.default_rng().random()
         ranked.say(step=done, epoch=(done - 1) // 4, rows=rows.tolist(), before=before, draws=draws)
         ranked.tick(done)
         return rows.sum().item()

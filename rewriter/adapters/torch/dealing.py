@@ -80,19 +80,19 @@ class Dealt:
     def reshard(self, obj: Any, notes: list[dict[str, Any]]) -> int | None:
         if problem := self.reshard_problem(obj, notes):
             raise Inexact(f"cannot go on: {problem}")
-        given, batches, seen = notes[0][ITEMS], list[Any](), set[int]()
+        given, batches, seen = notes[0][ITEMS], list[Any](), list[int]()
         if not notes[0]["over"]:
             sampler, is_own = _sampler(obj), _is_own_pass(obj, notes)
             _renumber(self._host, sampler, notes[0]["ranks"])
             drawn = [index for note in (notes[:1] if is_own else notes) for index in array("q", note["seen"])]
             rank, ranks = (sampler.rank, sampler.num_replicas) if _is_stock(sampler) else (0, 1)
-            order, seen = _whole_order(sampler), set(drawn)
+            order, gone = _whole_order(sampler), set(drawn)
             has_repeats = len(set(order)) < len(order)  # Then no sample is owed a turn, and only their number counts.
-            rest = order[len(drawn) :] if has_repeats else [index for index in order if index not in seen]
+            rest = order[len(drawn) :] if has_repeats else [index for index in order if index not in gone]
             batching = obj._index_sampler if obj._auto_collation else BatchSampler((), 1, drop_last=False)
             batches = deal(rest, rank, ranks, batching.batch_size, batching.drop_last)
             batches = batches if obj._auto_collation else [index for [index] in batches]
-            seen = drawn if rank == 0 else ()
+            seen = drawn if rank == 0 else []  # For the next change of ranks.
         self.go_on_with(obj, batches, _new_log(seen, given, given + len(batches)))
         obj._num_yielded = given
         return None if notes[0]["over"] and not _has_length(obj) else max(0, len(obj) - len(batches))

@@ -65,7 +65,7 @@ def fill(shard: torch.Tensor, start: Sequence[int], whole: Sequence[int], pieces
 
 def check_unchanged(gather: Callable[[], torch.Tensor], pieces: list[Piece], padding: float = 0) -> None:
     """Raise unless set-up has made again what the old ranks did not store. Every rank calls `gather`, or none does."""
-    missing = [piece for piece in pieces if piece.data is None and math.prod(piece.shape)]
+    missing = [piece for piece in pieces if piece.data is None and 0 not in piece.shape]
     whole = gather().detach().cpu() if missing else None
     for piece in missing:
         assert whole is not None
