@@ -15,7 +15,7 @@ def test_groups_are_the_same_settings_in_any_order():
 
     def settings(*rates):
         groups = [{"params": [torch.zeros(1)], "lr": rate} for rate in rates]
-        return OptimizerHandler().settings(torch.optim.SGD(groups, lr=1))
+        return OptimizerHandler(host=None).settings(torch.optim.SGD(groups, lr=1))
 
     now = settings(3, 1, 2)
     assert [now] == [str(settings(2, 3, 1))] != [str(settings(2, 3, 4))]
@@ -28,7 +28,7 @@ def test_a_rate_belongs_to_the_weights_of_its_group():
 
     def settings(*groups):
         groups = [{"params": list(map(torch.zeros, sizes)), "lr": rate} for sizes, rate in groups]
-        return str(OptimizerHandler().settings(torch.optim.SGD(groups, lr=1)))
+        return str(OptimizerHandler(host=None).settings(torch.optim.SGD(groups, lr=1)))
 
     first = settings(([4, 5], 1), ([2], 2), ([3], 3))
     assert first == settings(([5, 4], 1), ([3], 3), ([2], 2)) != settings(([4, 5], 2), ([2], 1), ([3], 3))
