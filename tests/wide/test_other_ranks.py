@@ -34,6 +34,7 @@ def launch():
         ("fsdp2", 3, 1, 6),
         ("fsdp2", 1, 2, 8),
         ("fsdp2 accumulate wide", 3, 2, 5),
+        ("fsdp2 hybrid", 4, 2, 6),
         ("fsdp1", 2, 3, 6),
         ("fsdp1", 3, 1, 6),
         ("fsdp1 accumulate wide", 1, 2, 5),
@@ -55,7 +56,8 @@ def test_one_change(launch, tmp_path, shape, before, after, last):
         assert (folder / f"logs/rank{rank}.txt").read_text().split() == list(map(str, steps))
     if "ragged" not in shape and not ("ddp" in shape and 1 in (before, after)):  # Else the batches are others.
         old = launch(folder, before, **job)  # The old run still goes on, exactly.
-        assert old.numbers[0] == last + 1 and not old.warnings and "redone steps matched" in old.stderr, old.stderr
+        assert old.numbers[0] == last + 1 and not old.warnings, old.stderr
+        assert old.of_step(last + 1, "before") == jobs[0].of_step(last + 1, "before")
         assert jobs[1].final("total") == pytest.approx(old.final("total"), abs=2e-3 if "wide" in shape else 1e-4)
 
 
@@ -322,6 +324,23 @@ def test_accelerate_goes_on_from_the_start_of_the_epoch(launch, tmp_path, before
     jobs = [launch(folder, before, every=6, DIE_IN=7), launch(folder, after, every=6, **FORCE)]
     assert_hands_over(jobs)
     assert jobs[1].numbers[0] == 5 and len(jobs[1].warnings) == 1, jobs[1].stderr
+
+
+def test_fabric_goes_on_in_the_middle_of_an_epoch(tmp_path):
+    text = ACCELERATE.replace("from accelerate import Accelerator", "import os; from lightning import Fabric")
+    for old, new in {
+        "Accelerator(cpu=True)": "Fabric(accelerator='cpu', strategy='ddp', devices=int(os.environ['WORLD_SIZE']))"
+        "; accelerator.launch()",
+        "num_processes": "world_size",
+        "accelerator.prepare(model, optimizer, loader)": "*accelerator.setup(model, optimizer), "
+        "accelerator.setup_dataloaders(loader)",
+    }.items():
+        text = text.replace(old, new)
+    folder, job = project(tmp_path / "project", text), {"every": 6, "TORCHELASTIC_RUN_ID": "none"}
+    with launcher("lightning") as launch:
+        jobs = [launch(folder, 2, DIE_IN=7, **job), launch(folder, 3, **FORCE, **job)]
+    assert_hands_over(jobs)
+    assert jobs[1].numbers[0] == 7 and len(jobs[1].warnings) == 1, jobs[1].stderr
 
 
 TRAINER = """
