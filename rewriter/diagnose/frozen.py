@@ -77,7 +77,7 @@ class SetUp:
         output = done.with_name(f"output-{resumes}")
         with contextlib.ExitStack() as running:
             processes = [
-                running.enter_context(child.started(self.target.command, env | own, output, self.folder))
+                running.enter_context(child.started(self.target.command, env | own, output, folder=self.folder))
                 for own in _launcher_variables(ranks)
             ]
             while not _are_all_done(os.listdir(done)):

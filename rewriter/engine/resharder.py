@@ -104,7 +104,7 @@ class Resharder:
     def _check_unchanged(self, found: Resharding) -> None:
         """Data that set-up now makes otherwise may be this rank's part of it. Frozen weights are not."""
         differing = found.differing()
-        weights = found.weights() if differing else set()
+        weights = found.common_weights() if differing else set()
         for node in differing:
             if node in weights:
                 raise Inexact(f"set-up now gives other values to `{node.path()}`, which training had not changed")

@@ -230,7 +230,7 @@ class Resharding(Restoration):
             if node in nodes:
                 self._records[number] = {"at": self._records[number]["at"]}
 
-    def weights(self) -> set[Node]:
+    def common_weights(self) -> set[Node]:
         """Return the nodes of the memory of the weights that every old rank had alike."""
         models = {
             node for node in self.baseline.nodes.values() if type(node.handler).weights is not TypeHandler.weights
