@@ -228,7 +228,7 @@ class RunSelector:
                 if not (trusted or self.process.settings.trust):
                     checkpoint.check_trust()
                 with messages.Progress("checking the checkpoint") as progress:
-                    snapshots = self._load(checkpoint, reshards, progress=progress)
+                    snapshots = self._own_chain(checkpoint, reshards, progress=progress)
             except store.Unreadable:
                 raise
             except store.Damaged as error:
@@ -250,7 +250,7 @@ class RunSelector:
         self.process.remembered.update({} if reshards else run.record.get("remembered", {}))
         return True
 
-    def _load(self, checkpoint: Checkpoint, reshards: bool, **options: Any) -> list[LoopSnapshot]:
+    def _own_chain(self, checkpoint: Checkpoint, reshards: bool, **options: Any) -> list[LoopSnapshot]:
         """Return the chain that this rank is to restore."""
         if not reshards:
             return checkpoint.load(self.process.rank, **options)
@@ -346,7 +346,7 @@ class RunSelector:
         def load() -> tuple[Checkpoint, list[LoopSnapshot]]:
             path = choice["checkpoint"] if "://" in choice["checkpoint"] else str(self.folder / choice["checkpoint"])
             found = store.open_checkpoint(location.locate(path, self.process.root, self.process.settings))
-            return found, self._load(found, self.reshards, check_all_ranks=False)  # Rank 0 has checked them all.
+            return found, self._own_chain(found, self.reshards, check_all_ranks=False)  # Rank 0 has checked them all.
 
         if choice["checkpoint"]:
             self.checkpoint, snapshots = restarts.patiently(load, self.process.settings.wait)
