@@ -7,6 +7,7 @@ is false under `DETRAIN_CPYTHON=0`, on a Python that we do not know, and where t
 |---|---|---|
 | `frames` | A frame's cells and evaluation stack | A generator is replayed, or named in a warning |
 | `jumps` | The instruction at which a generator waits | The generator is run until it waits there |
+| `calls` | The same two of a thread that waits in a call | The thread is named in a warning, or run to its place |
 | `cycles` | The index of an `itertools.cycle`, from 3.14 | The cycle is replayed, or named in a warning |
 | `set_tables` | A set's hash table | A set that the loop changes is named in a warning |
 | `builtin_types` | The attributes of a class written in C | `datetime.now()` is not repeated, with a warning |

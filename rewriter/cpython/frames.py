@@ -34,8 +34,13 @@ def names(code: CodeType) -> list[str]:
 
 def variables(frame: FrameType) -> dict[int, Any]:
     """Return what the variables' slots hold, by index. A closure's variable is given as its cell."""
-    words = _words(frame, len(names(frame.f_code)))
-    return {index: _object(word) for index, word in enumerate(words) if word & _POINTER}
+    return slots(frame, 0, len(names(frame.f_code)))
+
+
+def slots(frame: FrameType, first: int, count: int) -> dict[int, Any]:
+    """Return the objects in these slots, by index. Each slot must be empty or live."""
+    words = enumerate(_read(address(frame, first), count), first)
+    return {index: _object(word) for index, word in words if word & _POINTER and word & 3 != 3}
 
 
 def stack(generator: Any) -> dict[int, Any]:

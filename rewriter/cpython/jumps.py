@@ -12,6 +12,7 @@ import ctypes
 import gc
 import sys
 from collections.abc import Iterator
+from types import CodeType, FrameType
 from typing import Any
 
 import xxhash
@@ -24,15 +25,17 @@ Spot = tuple[int, int, int]
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 
 
-class _Fields:
-    def __init__(self, generator: Any) -> None:
-        self.instruction = ctypes.c_size_t.from_address(id(generator) + _instruction)
-        self.top = ctypes.c_int.from_address(id(generator) + _instruction + _WORD)
-        self.state = ctypes.c_int8.from_address(id(generator) + _state)
+class Fields:
+    def __init__(self, frame: FrameType) -> None:
+        self.instruction = ctypes.c_size_t.from_address(frames.data(frame) + _instruction)
+        self.top = ctypes.c_int.from_address(frames.data(frame) + _instruction + _WORD)
 
 
-def signature(generator: Any) -> int:
-    code = generator.gi_code
+def _state_of(generator: Any) -> ctypes.c_int8:
+    return ctypes.c_int8.from_address(id(generator) + _state)
+
+
+def signature(code: CodeType) -> int:
     return xxhash.xxh3_64_intdigest(repr((sys.hexversion, code.co_code, frames.names(code))).encode())
 
 
@@ -40,16 +43,22 @@ def spot(generator: Any, stack: dict[int, Any]) -> Spot | None:
     """Return where a live generator waits, unless it has more than `stack`: a call under way, or an exception."""
     if any(isinstance(held, BaseException) for held in gc.get_referents(generator)):
         return None
-    fields, code = _Fields(generator), generator.gi_code
+    fields, code = Fields(generator.gi_frame), generator.gi_code
     if fields.top.value != len(frames.names(code)) + len(stack):
         return None
-    return signature(generator), fields.instruction.value - id(code), fields.state.value
+    return signature(code), fields.instruction.value - id(code), _state_of(generator).value
 
 
 def jump(generator: Any, to: Spot, stack: list[Any]) -> None:
     """The generator must have a spot of its own, and the signature of the one that it is given."""
-    fields, frame, first = _Fields(generator), generator.gi_frame, len(frames.names(generator.gi_code))
     old = frames.stack(generator)  # Dropping an iterator can run code, so that waits until the frame is whole.
+    move(generator.gi_frame, to[1], old, stack)
+    _state_of(generator).value = to[2]
+
+
+def move(frame: FrameType, distance: int, old: dict[int, Any], stack: list[Any]) -> None:
+    """Replace the stack `old` of a frame that is not running, and set its instruction."""
+    fields, first = Fields(frame), len(frames.names(frame.f_code))
     for index in reversed(old):
         fields.top.value = index
         frames.put(frame, index)
@@ -57,7 +66,7 @@ def jump(generator: Any, to: Spot, stack: list[Any]) -> None:
         ctypes.c_size_t.from_address(frames.address(frame, index)).value = 0  # Above the top lie stale pointers.
         frames.put(frame, index, value)
         fields.top.value = index + 1
-    fields.instruction.value, fields.state.value = id(generator.gi_code) + to[1], to[2]
+    fields.instruction.value = id(frame.f_code) + distance
 
 
 def _sample(items: Any) -> Iterator[Any]:
@@ -78,7 +87,7 @@ def _measure() -> tuple[int, int]:
     (state,) = (at for at in range(end - _WORD, end) if before[at] != after[at])
     if ctypes.c_int.from_buffer_copy(after, instruction + _WORD).value != len(frames.names(code)) + 1:
         raise LookupError
-    return instruction, state
+    return instruction - end, state
 
 
 def _self_test() -> bool:

@@ -48,9 +48,10 @@ def enter_loop(
     loop.is_librarys = frame is None or id(frame.f_code) in session.process.project.library_functions
     if loop.is_savable:
         try:
-            session.resumer.match(loop)
-            began = monotonic()
-            session.resumer.take_baseline(loop)
+            with session.process.state.threads_at_rest():
+                session.resumer.match(loop)
+                began = monotonic()
+                session.resumer.take_baseline(loop)
             loop.cost = monotonic() - began
             if loop.outer:
                 loop.outer.cost += loop.cost

@@ -204,8 +204,10 @@ class Resumer:
         must_move = replay and (is_longer or (meta["replay"] and not meta["ended"]))
         self.restoring, self._restored, problem = True, target.snapshot, None
         try:
-            restoration.apply(move if must_move else None, unsavable.driven(handlers, loop).keys() if is_longer else ())
-            loop.baseline.fingerprint()
+            with self._process.state.threads_at_rest():
+                skipped = unsavable.driven(handlers, loop).keys() if is_longer else ()
+                restoration.apply(move if must_move else None, skipped)
+                loop.baseline.fingerprint()
         except Inexact as error:
             problem = f"the saved state of {loop} cannot be restored: {error}"
         finally:

@@ -165,10 +165,11 @@ class Saver:
         before = Entry({}, entry.snapshot, children=entry.children)
         entry.snapshot, entry.children = None, []
         try:
-            self._loops.add_late_modules(loop)
-            taken = capture(loop.baseline, self._buffers)
-            entry.lent = taken.lent
-            replay = self._reviewer.review(loop, taken.problems)
+            with self._process.state.threads_at_rest():
+                self._loops.add_late_modules(loop)
+                taken = capture(loop.baseline, self._buffers)
+                entry.lent = taken.lent
+                replay = self._reviewer.review(loop, taken.problems)
         except SaveLater as reason:
             debug.log(f"the snapshot of {loop} is postponed: {reason}")
             if all(snapshot.stored for snapshot in before.snapshots()):  # The buffers of any other are gone.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from types import FrameType
 
 from rewriter import debug, messages, outputs, record
-from rewriter.determinism import pools, readings, seeding
+from rewriter.determinism import pools, readings, seeding, threads
 from rewriter.engine import library_loops, opening, ranks, resume, spawned
 from rewriter.engine.ending import Ending
 from rewriter.engine.selection import RunSelector, new_seed
@@ -22,6 +22,7 @@ def seed_child(process: Process) -> None:
     process.child = True
     seeding.install(process, 0 if process.settings.seed == "random" else process.settings.seed)
     pools.install(process)
+    threads.install(process)  # It may become a rank.
     readings.install(process)
     library_loops.install(process)
     Current.process = process
@@ -56,6 +57,7 @@ def _open(process: Process, launch: Launch, saves: bool, main: FrameType | None)
     session = choose(selector)
     seeding.install(process, selector.seed)
     pools.install(process)
+    threads.install(process)
     library_loops.install(process)
     follow(session, main)
     if not saves and process.rank == 0:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,7 +49,9 @@ class StateContext:
         self.digests = KnownDigests()
         self.global_state: dict[str, GlobalState] = {}
         self.wait_for_tasks: Callable[[], None] = lambda: None
-        """Waits for the script's pools. A running task may change any object, or load a library with global state."""
+        """Waits for the script's pools and threads, which may change any object or load a library with an RNG."""
+        self.threads_at_rest: Callable[[], AbstractContextManager[None]] = nullcontext
+        """Keeps the script's own threads still for a block, in which the state is read or written."""
         self.takes_shares = False
         """Snapshots note what another number of ranks would need. See `shares`."""
         self._unclaimed: dict[str, Any] = {}

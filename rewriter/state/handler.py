@@ -66,6 +66,9 @@ class TypeHandler:
     selective = False
     """`read` picks a few of the attributes. Those that a subclass of the project's sets are then saved beside them."""
 
+    holds_others = False
+    """After `advance` it holds other objects out of our sight, so those are written again, and not made anew."""
+
     runs_user_code = False
     """`read` or `recipe` calls the user's code, which may change or free an array. No bytes are copied meanwhile."""
 

@@ -19,7 +19,7 @@ from rewriter.state.builtin.containers import SET_TABLE
 from rewriter.state.builtin.iterators import CYCLE_INDEX, unstarted
 from rewriter.state.copying import address_of, move
 from rewriter.state.diff import DiffBuilder, Record, is_change
-from rewriter.state.handler import Inexact, Memory, Parts, TypeHandler, view_memory
+from rewriter.state.handler import External, Inexact, Memory, Parts, TypeHandler, view_memory
 from rewriter.state.snapshot import VERSION
 from rewriter.store import Tensor
 
@@ -253,6 +253,8 @@ class Restoration:
                 handler.advance(obj, parts)
                 handler.write(obj, parts)
                 self._advanced[number] = obj
+                if handler.holds_others:
+                    self._advanced |= {write[0]: write[1] for write in writes if _can_be_rewritten(*write[1:])}
         if self._advanced:  # What was advanced may hold new tensors out of our sight, as DDP's reducer does.
             self._advanced |= {number: obj for number, obj, handler, _ in writes if handler.weak}
             handler_of = self._context.handlers.of
@@ -362,6 +364,13 @@ class Restoration:
         keys: Record = {name: list(map(new, record[name])) for name in ("drop", "order") if name in record}
         name = "set" if "set" in record else "all"
         return {**keys, name: {new(key): new(value) for key, value in record[name].items()}}
+
+
+def _can_be_rewritten(obj: Any, handler: TypeHandler, parts: Parts) -> bool:
+    """Tell whether a second `write` undoes whatever has been done to the object since the first."""
+    if type(obj) is types.GeneratorType:  # One that is dropped would also run its `finally`.
+        return not handler.needs_advance(obj, parts)
+    return isinstance(handler, External) or (handler.phase == 0 and not handler.frozen)
 
 
 def _made_from(record: Record) -> list[int]:

@@ -79,6 +79,8 @@ torch.tensor                adapters.torch.tensors:tensor                 adapte
 torch.wrapped               adapters.torch.tensors:wrapped                adapters.torch.tensors:wrapped
 torch.Globals               engine.workers:_Globals                       adapters.torch.workers:_Globals
 
+tensorboardX.new_writer     adapters.tensorboardX:new_writer
+
 tqdm.bar                    adapters.tqdm:bar                             adapters.tqdm:bar
 
 pools.Ready                 determinism.pools.objects:Ready               runtime.pools.objects:Ready
@@ -87,6 +89,10 @@ pools.gathered              determinism.pools.objects:gathered            runtim
 pools.new_pool              determinism.pools.objects:new_pool            runtime.pools.objects:new_pool
 pools.by_name               determinism.pools.routing:by_name             runtime.pools.routing:by_name
 pools.Results               determinism.pools.waiting:Results             runtime.pools.waiting:Results
+
+threads.Member              determinism.threads.crew:Member
+threads.the_crew            determinism.threads.saving:the_crew
+threads.unstarted           determinism.threads.saving:unstarted
 
 outputs.by_name             outputs.calls:by_name                         runtime.outputs.calls:by_name
 outputs.reopen              outputs.objects:reopen                        runtime.outputs.objects:reopen

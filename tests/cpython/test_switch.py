@@ -6,9 +6,9 @@ import sysconfig
 import pytest
 from harness import project, reference, train
 
-from rewriter.cpython import builtin_types, call_counts, cycles, frames, jumps, set_tables, switch
+from rewriter.cpython import builtin_types, call_counts, calls, cycles, frames, jumps, set_tables, switch
 
-MODULES = (builtin_types, call_counts, cycles, frames, jumps, set_tables)
+MODULES = (builtin_types, call_counts, calls, cycles, frames, jumps, set_tables)
 OFF = {"DETRAIN_CPYTHON": 0}
 
 REPLAYED = """
@@ -130,5 +130,6 @@ def test_an_unknown_python_is_left_alone(monkeypatch, owner, name, value):
 
 def test_the_self_tests_pass_on_this_python():
     assert builtin_types.available() and frames.available() and set_tables.available()
+    assert calls.available() and calls.can_jump() == jumps.available()
     assert call_counts.available() == (sys.version_info < (3, 12))
     assert cycles.available() == (sys.version_info >= (3, 14))

@@ -44,9 +44,9 @@ def test_state_that_cannot_be_saved_is_named_once_at_the_first_checkpoint(tmp_pa
     assert (strict.status, len(strict.steps)) == (2, 2)
 
 
-def test_a_queue_that_a_thread_fills_is_named(tmp_path):
-    before = "q = queue.Queue(2)\ndef fill():\n    while True:\n        q.put(1)\n"
-    before += "threading.Thread(target=fill, daemon=True).start()"
+def test_a_queue_that_an_unknown_thread_fills_is_named(tmp_path):
+    before = "q = queue.Queue(2)\n"
+    before += "threading.Thread(target=list, args=[map(q.put, range(99))], daemon=True).start()"
     run = train(project(tmp_path, script(before, "q.get(); time.sleep(0.01)")))
     assert "`q` at train.py" in run.warnings[0]
 

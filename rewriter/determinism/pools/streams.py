@@ -109,6 +109,8 @@ class Streams(Observer):
         self.thread = _Thread()
         self.runs_tasks = False
         """This process is a pool's worker, and `process.seed` is that of its present task."""
+        self.next_task_of_thread: Callable[[], object] = lambda: None
+        """Names the calling thread's next task, if that thread is saved. Its name and its locals would not be."""
         self._handed_out = 0
         self._fingerprints: dict[str, object] = {}
         self._routed: dict[int, routing.Routed] | None = None
@@ -141,6 +143,8 @@ class Streams(Observer):
         if thread.stream is not None:
             thread.stream.handed_out += 1
             return derive(thread.stream.seed, "nested", thread.stream.handed_out)
+        if label := self.next_task_of_thread():
+            return derive(self.process.seed, "thread", label)
         if threading.current_thread() is not threading.main_thread():
             thread.handed_out += 1
             return derive(self.process.seed, threading.current_thread().name, thread.handed_out)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import weakref
 from collections import deque
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -32,6 +33,8 @@ class Outstanding:
     def __init__(self, process: Process) -> None:
         self._process = process
         self._promises: deque[Any] = deque()
+        self._others: deque[weakref.ref[Any]] = deque(maxlen=10_000)
+        """The futures of other threads. One that prefetches may put them in its queue."""
 
     def add(self, promise: Any) -> None:
         if threading.current_thread() is threading.main_thread():
@@ -40,11 +43,20 @@ class Outstanding:
             while self._promises and isinstance(self._promises[0], Results) and self._promises[0].is_spent:
                 self._promises.popleft()
             self._promises.append(promise)
+        elif not isinstance(promise, Results):
+            self._others.append(weakref.ref(promise))
+
+    def _adopt_others(self) -> None:
+        while self._others and threading.current_thread() is threading.main_thread():
+            if (promise := self._others.popleft()()) is not None:
+                self.add(promise)
 
     def may_be_running(self) -> bool:
+        self._adopt_others()
         return any(not (each.is_spent if isinstance(each, Results) else is_done(each)) for each in self._promises)
 
     def wait(self) -> None:
+        self._adopt_others()
         while self._promises and threading.current_thread() is threading.main_thread():
             promise = self._promises.popleft()
             if isinstance(promise, Results):

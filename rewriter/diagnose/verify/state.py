@@ -32,7 +32,8 @@ _TABLE = re.compile(r"\._(?:modules|parameters|buffers)\['([^']*)'\]")
 
 def read_state(process: Process, scopes: dict[str, Any], roots: dict[str, Any]) -> State:
     """`scopes` are the user's frames and modules, and `roots` what an adapter added for a library's loop."""
-    return _Reader(process).read(list(_variables(process, scopes, roots)))
+    with process.state.threads_at_rest():
+        return _Reader(process).read(list(_variables(process, scopes, roots)))
 
 
 def _variables(process: Process, scopes: dict[str, Any], roots: dict[str, Any]) -> Iterator[tuple[str, Any]]:

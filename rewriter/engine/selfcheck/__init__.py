@@ -12,10 +12,12 @@ import sys
 from typing import TYPE_CHECKING
 
 from rewriter import debug, messages
+from rewriter.determinism.threads.crew import crew_of
 from rewriter.engine.loops import LoopStack
 from rewriter.engine.resume import Resumer
 from rewriter.engine.save import Saver
 from rewriter.engine.selfcheck.log import DigestLog, Digests
+from rewriter.engine.selfcheck.races import Races
 from rewriter.engine.selfcheck.reached import ReachedNote
 from rewriter.engine.selfcheck.sampling import Sample, take_samples
 from rewriter.process import Process
@@ -36,6 +38,7 @@ class SelfCheck(Observer):
 
     def __init__(self, process: Process, loops: LoopStack, resumer: Resumer, saver: Saver) -> None:
         self._process, self._loops, self._resumer, self._saver = process, loops, resumer, saver
+        self._races = Races(process, loops)
         self.next_step = _NEVER
         """The loops call `look` once this step is done."""
         self._saved_at, self._next_noted = 0, _NEVER
@@ -52,8 +55,9 @@ class SelfCheck(Observer):
     def timers(self) -> Timers:
         from rewriter.engine.selfcheck.timers import Timers
 
-        project = self._process.project
-        return Timers(filter(None, map(project.tree, list(project.sources))))
+        project, crew = self._process.project, crew_of(self._process)
+        steady = [name for name, is_steady in crew.is_steady.items() if is_steady] if crew else []
+        return Timers(filter(None, map(project.tree, list(project.sources))), steady)
 
     def opened(self, run: Run, checkpoint: Checkpoint | None) -> None:
         self._run, self._log = run, DigestLog(run.folder, self._process.rank)
@@ -77,6 +81,8 @@ class SelfCheck(Observer):
             self._count_from(start)
 
     def restored(self, loop: LoopView) -> None:
+        if not self._loops.is_catching_up():
+            self._races.watch()
         if not self._expected and not self._loops.is_catching_up():
             self._conclude()
 
@@ -85,6 +91,7 @@ class SelfCheck(Observer):
         if self._reached and self._process.session and self._process.session.stop_requested:
             self._reached.note(step, most=step)
         self._count_from(step)
+        self._races.watch()
 
     def closed(self, finished: bool) -> None:
         if self._reached:
@@ -103,6 +110,7 @@ class SelfCheck(Observer):
 
     def look(self) -> None:
         """Note or compare the step that was just done."""
+        self._races.judge()
         step = self._loops.step
         if self._reached and self._reached.next_step <= step:
             self._reached.note(step)

@@ -61,8 +61,9 @@ def take_samples(process: Process, loops: LoopStack, wanted: Collection[str] = (
     A pool's task may be changing any RNG, array or number, and waiting for it would hold up training. So while one
     runs, only weights are sampled.
     """
-    is_busy = streams_of(process).outstanding.may_be_running()
-    samples = _Sampler(process, loops).take(wanted)
+    with process.state.threads_at_rest():
+        is_busy = streams_of(process).outstanding.may_be_running()
+        samples = _Sampler(process, loops).take(wanted)
     return {key: sample for key, sample in samples.items() if sample.role == "weight" or not is_busy}
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import ast
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from rewriter.script import calls
 
@@ -38,8 +38,9 @@ _CONTAINER_METHODS = frozenset({*dir(list), *dir(dict), *dir(set), "appendleft",
 class Timers:
     """A graph of which names flow into which. A timer is whatever the clock flows into."""
 
-    def __init__(self, trees: Iterable[ast.Module]) -> None:
-        trees = list(trees)
+    def __init__(self, trees: Iterable[ast.Module], steady: Collection[str] = ()) -> None:
+        """`steady` names the functions whose threads are at rest whenever values are sampled."""
+        trees, self._steady = list(trees), steady
         self._flows: defaultdict[Name, set[Name]] = defaultdict(set)
         self._functions: defaultdict[str, list[ast.FunctionDef | ast.AsyncFunctionDef]] = defaultdict(list)
         self._locals: defaultdict[str, set[str]] = defaultdict(set)
@@ -156,7 +157,7 @@ class Timers:
                 waiting += [(head, scopes, when), *self._statements([*node.body, *node.orelse], scopes, inside)]
                 continue
             if isinstance(node, ast.ClassDef) and any("Thread" in ast.unparse(base) for base in node.bases):
-                self._flow([_CLOCK], [("run", "<called>")])
+                self._start_thread("run")
             elif isinstance(node, ast.Call):
                 self._call(node, scopes, when)
             elif isinstance(node, (ast.Return, ast.Yield, ast.YieldFrom)) and node.value and scopes:
@@ -217,13 +218,17 @@ class Timers:
         holder = self._holder(node, scopes)
         return [holder, _contents(holder)] if holder else []
 
+    def _start_thread(self, function: str) -> None:
+        if function not in self._steady:
+            self._flow([_CLOCK], [(function, "<called>")])  # How far it has come is a matter of time.
+
     def _call(self, call: ast.Call, scopes: list[str], when: set[Name]) -> None:
         name, given = _last_name(call.func), [*call.args, *(word.value for word in call.keywords)]
         origin = self._origin(call.func)
         self._draws |= origin.startswith("random.") and name not in ("seed", "Random", "getstate", "setstate")
         threads = [word.value for word in call.keywords if word.arg == "target"]
         for target in given if _STARTS_THREAD.fullmatch(name) else threads:
-            self._flow([_CLOCK], [(_last_name(target), "<called>")])  # How far it has come is a matter of time.
+            self._start_thread(_last_name(target))
         for function in self._functions.get(name, ()):
             self._pass(call, function, scopes)
             self._flow(when, [(function.name, "<called>")])

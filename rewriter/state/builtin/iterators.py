@@ -154,10 +154,8 @@ class Generator(TypeHandler):
             raise Unsavable("the generator is running")
         if not frames.available():
             return {**frame.f_locals, "@": _place(obj)}
-        names = frames.names(obj.gi_code)
-        parts: Parts = {names[index]: value for index, value in frames.variables(frame).items()}
-        stack = frames.stack(obj)
-        keys = _keys(stack)
+        parts, stack = variables_of(frame), frames.stack(obj)
+        keys = stack_keys(stack)
         if len(keys) == len(stack) and jumps.available() and (spot := jumps.spot(obj, stack)):
             # One plain value: the spot, the keys of the stack from its bottom, and those of the variables.
             parts["@jump"] = marshal.dumps((spot, sorted(keys, key=keys.__getitem__), list(parts)), 2)
@@ -168,7 +166,7 @@ class Generator(TypeHandler):
         if "@jump" not in parts or "@jump" not in self.read(obj):
             return None
         spot, keys, names = marshal.loads(parts["@jump"])
-        if spot[0] != jumps.signature(obj) or not parts.keys() >= {*keys, *names}:
+        if spot[0] != jumps.signature(obj.gi_code) or not parts.keys() >= {*keys, *names}:
             return None
         whole = all(_is_iterator(parts[key]) for key in keys if type(key) is int)
         return (spot, [parts[key] for key in keys]) if whole else None
@@ -183,7 +181,7 @@ class Generator(TypeHandler):
 
     def advance(self, obj: Any, parts: Parts) -> None:
         if _place(obj) == -1:
-            self._write_variables(obj, parts, only=_arguments(obj.gi_code) + obj.gi_code.co_freevars)
+            write_variables(obj.gi_frame, parts, only=_arguments(obj.gi_code) + obj.gi_code.co_freevars)
         try:
             for _ in itertools.islice(obj, _MOST_ITEMS_TO_ADVANCE):
                 if _place(obj) == parts["@"]:
@@ -196,29 +194,12 @@ class Generator(TypeHandler):
         if parts["@"] is None:
             obj.close()
         elif _place(obj) == parts["@"]:
-            self._write_variables(obj, parts)
+            write_variables(obj.gi_frame, parts)
             if frames.available():
-                stack = frames.stack(obj)
-                for key, index in _keys(stack).items():
-                    # The interpreter trusts what it put there: an iterator, or a list that it is building.
-                    both = (parts.get(key), stack[index])
-                    if all(map(_is_iterator, both)) or (key in parts and _may_replace(*both)):
-                        frames.put(obj.gi_frame, index, parts[key])
+                write_stack(obj.gi_frame, frames.stack(obj), parts)
         elif found := self._jump(obj, parts):
-            self._write_variables(obj, parts)
+            write_variables(obj.gi_frame, parts)
             jumps.jump(obj, *found)
-
-    def _write_variables(self, obj: Any, parts: Parts, only: tuple[str, ...] | None = None) -> None:
-        frame, code = obj.gi_frame, obj.gi_code
-        values = {name: parts[name] for name in only or frames.names(code) if name in parts}
-        if not frames.available():
-            frames.write_locals(frame, values)
-            return
-        # The last slot of a name is the one in use, and one for a cell must never be given anything else.
-        for name, index in {name: index for index, name in enumerate(frames.names(code))}.items():
-            is_cell = name in code.co_cellvars + code.co_freevars
-            if name in values and (not is_cell or type(values[name]) is types.CellType):
-                frames.put(frame, index, values[name])
 
     def recipe(self, obj: Any) -> Recipe:
         if obj.gi_frame is None:
@@ -228,11 +209,39 @@ class Generator(TypeHandler):
         return unstarted, (pack(obj.gi_code), home_of(obj.gi_frame.f_globals))
 
 
+def variables_of(frame: types.FrameType) -> Parts:
+    """Return the variables of a frame that is not running, by name. A closure's is given as its cell."""
+    names = frames.names(frame.f_code)
+    return {names[index]: value for index, value in frames.variables(frame).items()}
+
+
+def write_variables(frame: types.FrameType, parts: Parts, only: tuple[str, ...] | None = None) -> None:
+    code = frame.f_code
+    values = {name: parts[name] for name in only or frames.names(code) if name in parts}
+    if not frames.available():
+        frames.write_locals(frame, values)
+        return
+    # The last slot of a name is the one in use, and one for a cell must never be given anything else.
+    for name, index in {name: index for index, name in enumerate(frames.names(code))}.items():
+        is_cell = name in code.co_cellvars + code.co_freevars
+        if name in values and (not is_cell or type(values[name]) is types.CellType):
+            frames.put(frame, index, values[name])
+
+
+def write_stack(frame: types.FrameType, stack: dict[int, Any], parts: Parts) -> None:
+    """Replace what the frame's `stack` holds by the parts that `stack_keys` names."""
+    for key, index in stack_keys(stack).items():
+        # The interpreter trusts what it put there: an iterator, or a list that it is building.
+        both = (parts.get(key), stack[index])
+        if all(map(_is_iterator, both)) or (key in parts and _may_replace(*both)):
+            frames.put(frame, index, parts[key])
+
+
 def _is_iterator(obj: Any) -> bool:
     return hasattr(type(obj), "__next__")
 
 
-def _keys(stack: dict[int, Any]) -> dict[int | str, int]:
+def stack_keys(stack: dict[int, Any]) -> dict[int | str, int]:
     """Name the slots that hold state. A callable is a method about to be called, or the exit of a `with`."""
     # From 3.14 that exit is unbound, and the context manager follows it.
     stack = {index: value for index, value in stack.items() if not _is_unbound_exit(stack.get(index - 1))}

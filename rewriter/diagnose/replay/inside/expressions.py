@@ -46,7 +46,7 @@ class Expressions:
         if not (self._prints or self._until):
             return texts, values, holds
         names = self._names(loop)
-        with self._unchanged(step), self._rngs_kept(loop):
+        with self._process.state.threads_at_rest(), self._unchanged(step), self._rngs_kept(loop):
             for text, code in self._prints:
                 with self._attempt("--print", text, step):
                     value = eval(code, dict(names))
