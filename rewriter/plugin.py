@@ -13,6 +13,7 @@ from __future__ import annotations
 import importlib
 import os
 import re
+import threading
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from types import FrameType, ModuleType
@@ -21,6 +22,7 @@ from typing import Any, NoReturn
 from rewriter import debug, outputs
 from rewriter.cpython.frames import write_locals
 from rewriter.determinism.pools import PerThreadRng, TaskRng, streams_of
+from rewriter.determinism.threads.crew import crew_of
 from rewriter.engine import library_calls as _library_calls
 from rewriter.engine import library_loops as _library_loops
 from rewriter.engine import ranks as _ranks
@@ -372,6 +374,11 @@ class Host:
         """The calling thread is running a task of a thread pool."""
         return streams_of(self._process).thread.stream is not None
 
+    def is_still(self, thread: threading.Thread) -> bool:
+        """Tell whether a thread will do nothing while state is read: it is the calling one, has ended, or rests."""
+        member = (crew := crew_of(self._process)) and crew.members.get(id(thread))
+        return thread is threading.current_thread() or not thread.is_alive() or bool(member and member.is_saved)
+
     def add_task_rng(self, rng: TaskRng) -> None:
         """Give each task of a pool a stream of its own in place of the library's global RNG."""
         streams_of(self._process).add(rng)
@@ -402,6 +409,13 @@ class Host:
     def release_files(self) -> None:
         """Say that a holder has closed its file, so that any later change to it is somebody else's."""
         outputs.release(self._process)
+
+    def leave_alone(self, path: Any, *, is_saved: bool = False) -> None:
+        """Name a file or folder that is not to be rolled back, and is no input.
+
+        Either the library shares it among runs, or it `is_saved` as part of some object's state.
+        """
+        outputs.leave_alone(self._process, path, is_saved)
 
     # A library's own training loop
 

@@ -10,6 +10,7 @@ OTHER_NAMES = {
     "pytorch_lightning": "lightning:install_pytorch_lightning",
     "mlflow.tracking": "_mlflow_replay",
     "mlx.core": "mlx:install_core",
+    "stable_baselines3.common.vec_env.subproc_vec_env": "_subproc_vec_env:install",
 }
 """The modules whose adapter has another name, and which of its functions to call."""
 

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from rewriter import debug
 from rewriter.determinism import seeding
 from rewriter.engine import unsavable
+from rewriter.engine.worker_files import MOST_BYTES, WorkerFiles
 from rewriter.process import Current, Process
 from rewriter.state.baseline import Baseline
 from rewriter.state.builtin import code
@@ -40,10 +41,12 @@ class SavedWorker(NamedTuple):
 class WorkerState:
     """The objects and the global RNGs of one worker. Make it first thing in the worker, with the worker's own seed."""
 
-    def __init__(self, seed: int) -> None:
+    def __init__(self, seed: int, *, with_files: bool = False) -> None:
+        """`with_files` also saves the files that it writes. Then call `flush` too, and pass on what that returns."""
         self._process = Current.process or _bare_process()
         self._process.entropy.write((("worker", seed), {}))
         self._baseline: Baseline | None = None
+        self._files = WorkerFiles(self._process) if with_files else None
 
     def begin(self, roots: dict[str, Any]) -> None:
         """Take the baseline, before the first task. What `roots` reach, and the globals that they use, is the state."""
@@ -63,6 +66,15 @@ class WorkerState:
             baseline = Baseline(process.state, roots, loops[-1].baseline if loops else None)
             baseline.fingerprint()
             self._baseline = baseline
+            if self._files:
+                self._files.find(node.get() for node in baseline.nodes.values())
+
+    def flush(self) -> list[str]:
+        """Write out its files. Return the paths of those that it saves itself, for `Host.leave_alone`."""
+        if self._files is None:
+            return []
+        self._files.flush()
+        return list(self._files.own)
 
     def save(self, roots: dict[str, Any], iterator: object = None) -> SavedWorker | None:
         """Return what has changed since `begin`, with these further roots. None if the objects could not be read."""
@@ -72,8 +84,14 @@ class WorkerState:
         taken = capture(self._baseline, spell_out=_SPELLED_OUT)
         moving = unsavable.sources(self._process.handlers, iterator)
         unsaved = [f"`{node.path()}`: {why}" for node, obj, why in taken.problems if id(obj) not in moving]
-        state = {"objects": taken.objects, "tensors": [(each.name, bytes(each.data)) for each in taken.tensors]}
-        return SavedWorker(state, unsaved, len(unsaved) < len(taken.problems))
+        tensors = [(each.name, bytes(each.data)) for each in taken.tensors]
+        state: dict[str, Any] = {"objects": taken.objects, "tensors": tensors}
+        needs_replay = len(unsaved) < len(taken.problems)
+        if self._files:
+            state["files"] = contents = self._files.read()
+            lacking = (path for path, data in zip(self._files.own, contents, strict=True) if data is None)
+            unsaved += (f"{path} is gone, or has over {MOST_BYTES >> 20} MB" for path in lacking)
+        return SavedWorker(state, unsaved, needs_replay)
 
     def restore(self, state: dict[str, Any]) -> dict[str, Any]:
         """Write a saved state back, and return the roots. Raise `Inexact` if the worker began in another state."""
@@ -84,7 +102,11 @@ class WorkerState:
         if differing := restoration.differing():
             raise Inexact(f"`{differing[0].path()}` is not what it was")
         restoration.reset()
+        if self._files:
+            self._files.write(state["files"])
         restoration.apply()
+        if self._files:
+            self._files.settle()
         return self._baseline.roots
 
 

@@ -16,7 +16,7 @@ import xxhash
 from rewriter import credentials, debug
 from rewriter.identity.change import Change
 from rewriter.outputs import calls
-from rewriter.outputs.contents import digest
+from rewriter.outputs.contents import digest, is_under
 from rewriter.outputs.plans import Asked
 from rewriter.outputs.scope import Scope
 from rewriter.process import Process
@@ -236,6 +236,8 @@ class Inputs:
             return False
         direct = self._project.owns_frame(caller)
         if not direct and not self._project.owns(path) and not any(os.path.basename(path) in a for a in sys.argv[1:]):
+            return False
+        if any(is_under(os.path.realpath(path), each) for each in self._process.left_alone):
             return False
         is_source = path == self._project.script or path in self._project.sources
         if is_source or any(part.startswith(".") for part in name.split("/")[:-1]) or not os.path.isfile(path):

@@ -30,6 +30,7 @@ bystander   A file that the run never wrote, backed up in case a repeated set-up
 from __future__ import annotations
 
 import functools
+import os
 import shutil
 from collections.abc import Callable, Collection
 from types import ModuleType
@@ -54,6 +55,7 @@ __all__ = [
     "hold",
     "install",
     "is_following",
+    "leave_alone",
     "plain_file",
     "release",
 ]
@@ -92,6 +94,16 @@ def release(process: Process) -> None:
     """A holder has closed its file, so that any later change to it is somebody else's."""
     if (files := _output_files(process)) and not files.hooks.is_quiet():
         files.hooks.attempt(Tracker.release_holders)
+
+
+def leave_alone(process: Process, name: Any, is_saved: bool) -> None:
+    """Neither follow a file or folder, nor take what is read from it for the run's input."""
+    path = os.path.realpath(name)
+    process.left_alone.append(path)
+    if files := _output_files(process):
+        hooks = files.hooks
+        hooks.scope.excluded.append(path)
+        hooks.attempt(lambda _: hooks.discovery.leave_alone(path, is_saved) if hooks.discovery else None)
 
 
 def before_each_snapshot(process: Process, flush: Callable[[], None]) -> None:

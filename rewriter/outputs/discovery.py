@@ -15,8 +15,8 @@ from pathlib import Path
 
 from rewriter import debug
 from rewriter.outputs.backups import LARGE
-from rewriter.outputs.contents import UNKNOWN, Content, extends, look, parents, same, status_of
-from rewriter.outputs.journal import ANYHOW, THEIRS
+from rewriter.outputs.contents import UNKNOWN, Content, extends, is_under, look, parents, same, status_of
+from rewriter.outputs.journal import ANYHOW, REDONE, THEIRS
 from rewriter.outputs.others import is_live, is_unfinished
 from rewriter.outputs.scope import Scope
 from rewriter.outputs.tracker import KEEP, REMOVE, UPDATE, Tracker
@@ -296,6 +296,33 @@ class Discovery:
             if path in tracker.records and not tracker.is_held(path):
                 tracker.protect(path, UPDATE if (room := room - sizes[path]) > 0 else REMOVE)
 
+    def leave_alone(self, top: str, is_saved: bool) -> None:
+        """A library has said that a file or folder is its own. A copy of it may have been made, as of any other."""
+        tracker, journal = self._tracker, self._journal
+        if is_saved:
+            if (found := journal.found.get(top)) and found.name in tracker.backups.places:
+                tracker.keep(top, found, REDONE, written_again=True)  # The worker has emptied it.
+            self._bystanders.discard(top)
+            tracker.dirty.discard(top)
+            self._forget(top)
+            return
+        journal.note("stores", sorted({*journal.notes.get("stores", ()), journal.shorten(top)}))
+        for path in [path for path in self._bystanders if is_under(path, top) and path not in tracker.touched]:
+            self._bystanders.remove(path)
+            self._let_go(path, is_whole=True)
+
+    def _let_go(self, path: str, *, is_whole: bool) -> None:
+        tracker = self._tracker
+        if path in tracker.records and (was := tracker.records[path].last):
+            tracker.backups.drop(was.name) if is_whole else tracker.keep(path, was, THEIRS)
+        self._forget(path)
+
+    def _forget(self, path: str) -> None:
+        if path in self._tracker.records:
+            self._tracker.forget(path)
+        if path in self._journal.found:
+            self._journal.put("found", path, None)
+
     def release_bystanders(self) -> None:
         """Set-up is over. What it has deleted or emptied stays in the journal, and a file that is whole is let go."""
         tracker = self._tracker
@@ -308,8 +335,5 @@ class Discovery:
             if was is None or now is None or is_emptied:
                 tracker.settle(path, ours=True)
                 continue
-            tracker.backups.drop(was.name) if is_whole else tracker.keep(path, was, THEIRS)
-            tracker.forget(path)
-            if path in self._journal.found:
-                self._journal.put("found", path, None)
+            self._let_go(path, is_whole=is_whole)
         self._bystanders.clear()

@@ -144,6 +144,7 @@ class Planner:
             origin = self._origin(path, run_began)
             plan[path] = None if not made.isdisjoint(parents(path)) else origin
         downloads = [self._journal.expand(name) for name in notes.get("downloads", ())]
+        stores = [self._journal.expand(name) for name in notes.get("stores", ())]
         # Set-up will find something that it first had to make, so it may skip the making of other files too.
         is_partial = any(
             os.path.lexists(path) and (plan.get(path, UNKNOWN) or any(is_under(each, path) for each in downloads))
@@ -158,7 +159,7 @@ class Planner:
                 del plan[path]
         # A child's `mkdir` would fail on a folder that stays, as the script's own test for it would.
         for folder in sorted(path for path in made if path in asked.all or self._first(path).site == "child"):
-            if not any(is_under(each, folder) for each in downloads):
+            if not any(is_under(each, folder) for each in (*downloads, *stores)):
                 self._empty(folder, plan, notes.get("ready", 0))
         return {path: content for path, content in plan.items() if content != UNKNOWN}
 

@@ -73,6 +73,8 @@ class Process:
         self.handlers.register_plain(StandIn)
         self.library_objects: dict[str, Any] = {}
         """Objects that a library keeps globally, by name. They are saved like the script's variables."""
+        self.left_alone: list[str] = []
+        """The real paths of files and folders that are a library's own: neither inputs nor outputs."""
         self.trainers: list[TrainerFinder] = []
         self.library_loops = LibraryLoops()
         self.tracing: list[Callable[[], bool]] = []

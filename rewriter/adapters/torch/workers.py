@@ -5,24 +5,22 @@ from __future__ import annotations
 import contextlib
 import inspect
 import multiprocessing
-import os
 import pickle
 import signal
 import types
-import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from torch.utils.data._utils import worker as stock
 
+from rewriter.adapters import _stopping
 from rewriter.plugin import REMEDY, Host, Inexact, Moved, WorkerState, debug, frames, require, write_locals
 
 ENDED = b""
 
 require(stock, "_worker_loop", "_ResumeIteration")
 _stock_loop = stock._worker_loop
-_QUIT = getattr(signal, "SIGVTALRM", None)
 _PARAMETERS = {"index_queue", "data_queue", "base_seed", "worker_id", "collate_fn", "persistent_workers"}
 _LOCALS = {"dataset", "fetcher", "iteration_end"}
 
@@ -64,22 +62,8 @@ def stoppable() -> Iterator[None]:
     try:
         yield
     finally:
-        for worker in set(multiprocessing.active_children()) - before if _QUIT else ():
-            _stop_by_other_signal(worker)
-
-
-def _stop_by_other_signal(worker: Any) -> None:
-    assert _QUIT
-    # At exit multiprocessing goes past the process object to this private one.
-    handle = weakref.ref(worker._popen)
-
-    def terminate() -> None:
-        if (child := handle()) is not None and child.poll() is None:
-            os.kill(child.pid, _QUIT)
-            if child.wait(1) is None:
-                child.kill()
-
-    worker._popen.terminate = terminate
+        for worker in set(multiprocessing.active_children()) - before:
+            _stopping.stop_by_other_signal(worker)
 
 
 class _Tasks:
@@ -119,9 +103,7 @@ class _Tasks:
 
     def _start(self, frame: types.FrameType) -> None:
         self._started = True
-        if _QUIT is not None:
-            signal.signal(signal.SIGTERM, signal.SIG_IGN)
-            signal.signal(_QUIT, lambda *_: os._exit(0))
+        _stopping.outlast(signal.SIGTERM)
         self._state.begin({name: frame.f_locals.get(name) for name in ("dataset", "collate_fn")})
 
     def _save(self, frame: types.FrameType) -> tuple[bytes, str | None]:
