@@ -1,5 +1,3 @@
-import signal
-
 import pytest
 from harness import assert_resumes, project, reference, train
 
@@ -92,15 +90,6 @@ def test_sigterm_in_the_step_that_breaks_out_of_a_while_loop(tmp_path):
     assert train(folder, stop_at=whole.steps[-1], how="term").status == -15
 
 
-@pytest.fixture
-def foreground():
-    """A suite that runs as a background job ignores SIGINT, and the scripts would inherit that."""
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, before)
-
-
-@pytest.mark.usefixtures("foreground")
 @pytest.mark.parametrize(("interrupted", "status"), [("raise", -2), ("print('stopped early')", 0)])
 def test_ctrl_c_behaves_as_it_did_and_leaves_the_run_unfinished(tmp_path, interrupted, status):
     whole, first, second = stop_and_resume(tmp_path, script(interrupted=interrupted), "int", every=3)

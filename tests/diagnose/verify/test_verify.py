@@ -142,10 +142,7 @@ STALLS = "import time\nopen('log.txt', 'w').write('new')\n" + LOOP.replace("    
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupted_verification_puts_the_files_back(tmp_path, number):
     before = contents(write(plain(tmp_path, STALLS), {"log.txt": "old"}))
-    reset = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731 - a background job inherits it ignored
-    with subprocess.Popen(
-        [*CLI, "verify", "train.py"], cwd=tmp_path, env=harness.environment(), preexec_fn=reset
-    ) as process:
+    with subprocess.Popen([*CLI, "verify", "train.py"], cwd=tmp_path, env=harness.environment()) as process:
         wait_for(lambda: (tmp_path / "log.txt").read_text() == "new")
         process.send_signal(number)
     assert process.returncode == 130 and contents(tmp_path) == before
