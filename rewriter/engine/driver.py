@@ -45,7 +45,7 @@ def enter_loop(
     """
     loop = session.open_loop(frame, extent, late)
     loop.lines, loop.roots = lines, {**roots} if iterator is None else {**roots, ITERATOR: iterator}
-    loop.is_librarys = frame is None or id(frame.f_code) in session.process.project.library_functions
+    loop.is_librarys = frame is None or session.process.project.library_function(frame) is not None
     if loop.is_savable:
         try:
             with session.process.state.threads_at_rest():

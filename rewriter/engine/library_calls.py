@@ -44,8 +44,8 @@ def _train(
 
 def is_training(session: Session, frame: FrameType) -> bool:
     """Tell whether the loop of the library's function in this frame is one to save."""
-    functions = session.process.project.library_functions
-    own_loops = [loop.frame for loop in session.active if id(loop.frame.f_code) not in functions]
+    function_of = session.process.project.library_function
+    own_loops = [loop.frame for loop in session.active if not function_of(loop.frame)]
     seen: set[int] = set()
     is_chosen = False
     for each in stack.frames(frame):
@@ -53,7 +53,7 @@ def is_training(session: Session, frame: FrameType) -> bool:
             return True
         if each in own_loops:
             break
-        if function := functions.get(id(each.f_code)):
+        if function := function_of(each):
             if id(function) in seen:  # Such as an evaluation, by the same engine that trains.
                 return False
             seen.add(id(function))

@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 from rewriter import debug
 from rewriter.engine import library_calls, wrappers
 from rewriter.engine.schedule import LONG_SECONDS
-from rewriter.engine.session import Session
+from rewriter.engine.session import Session, session_of
 from rewriter.patching.features import REMEDY
 from rewriter.process import Current, Process
 from rewriter.script import library_code, stack
@@ -108,12 +108,12 @@ def _replace_code(process: Process, function: FunctionType, name: str, over: Col
 def calls() -> Any:
     """Return what stands for `_detrain` in the calling function: the engine's wrappers, or ones that save nothing."""
     frame, process = stack.above(1), Current.process
-    session = process and process.session
-    if not (process and isinstance(session, Session) and session.selector.saves):
+    session = process and session_of(process)
+    if not (process and session and session.selector.saves):
         return _Unsaved
     if session.active and session.active[-1].frame is frame:
         return wrappers
-    function = process.project.library_functions.get(id(frame.f_code))
+    function = process.project.library_function(frame)
     if function is None or function.empty_pauses >= _MOST_EMPTY_PAUSES:
         return _Unsaved
     if library_calls.is_training(session, frame):
@@ -178,9 +178,8 @@ def pausing(value: T) -> T:
 def _pause(frame: FrameType) -> None:
     """Close the frame's loops. Its caller is about to go on, and a resume could not put the caller back there."""
     process = Current.process
-    session = process and process.session
-    loops = [loop for loop in session.active if loop.frame is frame] if isinstance(session, Session) else []
-    if not (loops and process and isinstance(session, Session)):
+    session = process and session_of(process)
+    if not (process and session and (loops := [loop for loop in session.active if loop.frame is frame])):
         return
     function = process.project.library_functions[id(frame.f_code)]
     debug.log(f"{function.name} yields, which ends {loops[0]}")

@@ -252,8 +252,7 @@ class LoopStack:
 
     def library_frames(self) -> dict[str, LiveFrame]:
         """Return the frames of libraries' functions in which a loop is open. Their variables are state too."""
-        functions = self._process.project.library_functions
-        frames = dict.fromkeys(loop.frame for loop in self.active if id(loop.frame.f_code) in functions)
+        frames = dict.fromkeys(filter(self._process.project.library_function, (loop.frame for loop in self.active)))
         return {f"@library {depth}": LiveFrame(frame) for depth, frame in enumerate(frames)}
 
     def add_late_modules(self, loop: Loop) -> None:

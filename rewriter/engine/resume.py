@@ -96,7 +96,7 @@ class Resumer:
         mark["zeroed"] = True
         if loop.outer is None:
             mark["random"] = xxhash.xxh3_64_hexdigest(repr(random.getstate()).encode())
-        if function := self._process.project.library_functions.get(id(loop.frame.f_code)):
+        if function := self._process.project.library_function(loop.frame):
             mark["code"] = function.digest
         if read := identity.inputs.take_later():
             mark["read"] = read
@@ -140,9 +140,8 @@ class Resumer:
                 loop.baseline.fingerprint()
         except Exception as error:
             problem = f"reading its state raised {messages.told(error)}"
-            if loop.target and (
-                self._selector.coordinator or self.resharder
-            ):  # The others are about to skip what this one would redo.
+            # The other ranks are about to skip what this one would redo.
+            if loop.target and (self._selector.coordinator or self.resharder):
                 raise messages.stop(f"rank {process.rank} cannot resume: {problem}") from None
             self._loops.stop_saving(loop)
             process.warn("capture", f"{loop} is not being saved: {problem}")

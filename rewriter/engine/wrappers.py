@@ -129,8 +129,7 @@ def _session_for(frame: FrameType) -> Session | None:
 
 def _may_pause_unseen(session: Session, frame: FrameType) -> bool:
     """A library's wrapped generator tells us when it yields."""
-    code = frame.f_code
-    return bool(code.co_flags & _SUSPENDS) and id(code) not in session.process.project.library_functions
+    return bool(frame.f_code.co_flags & _SUSPENDS) and not session.process.project.library_function(frame)
 
 
 def _is_fetching(frame: FrameType) -> bool:

@@ -102,6 +102,10 @@ class Project:
         self.note_source(filename)
         return self.parse(filename, self.sources[filename]) if filename in self.sources else None
 
+    def library_function(self, frame: FrameType) -> LibraryFunction | None:
+        """Return the library's wrapped function that a frame runs, if it runs one."""
+        return self.library_functions.get(id(frame.f_code))
+
     def _library_function_in(self, filename: str) -> LibraryFunction | None:
         return next((each for each in self.library_functions.values() if each.code.co_filename == filename), None)
 

@@ -200,13 +200,12 @@ def _calls_into(functions: Sequence[str], graph: Graph) -> Iterable[tuple[Scope,
         trainers = {event.node for event, sign in body.signs if sign.lacks_adapter}
         for call in (event.node for event in scope.events if isinstance(event.node, ast.Call)):
             packages = {origin.partition(".")[0] for origin in graph.values.origins(call.func, scope)}
-            for package, name in wanted:
-                if (
-                    (package in packages or not packages)
-                    if call in trainers
-                    else (package in packages and last_name(call.func) == name)
-                ):
-                    yield scope, call
+            if call in trainers:
+                leads_there = not packages or any(package in packages for package, _ in wanted)
+            else:
+                leads_there = any((package, last_name(call.func)) in wanted for package in packages)
+            if leads_there:
+                yield scope, call
 
 
 def _is_switched_off(guards: tuple[Guard, ...], edge: Edge) -> bool:
