@@ -15,7 +15,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from rewriter import debug
 from rewriter.diagnose import child
 from rewriter.diagnose.scratch import Scratch, scratch_for
 from rewriter.errors import DetrainError
@@ -28,7 +27,6 @@ from rewriter.state.handler import view_memory
 from rewriter.store import Checkpoint, location
 
 _WANTED, _DONE = "wanted", "done"
-_OFF = ("DETRAIN_DISABLE", "ENABLE_TRACE", "DETRAIN_STRICT", "DETRAIN_TENSORBOARD", "DETRAIN_PROFILE")
 
 
 @dataclasses.dataclass
@@ -67,7 +65,7 @@ class SetUp:
         done.mkdir()
         options = {"found": str(found), "done": str(done), "parent": os.getpid()}
         env = scratch.environment(dataclasses.replace(self.config, observer=(__name__, options)))
-        env |= dict.fromkeys(_OFF, "0") | {
+        env |= child.PLAINLY | {
             "CKPT_DIR": str(done.with_name(f"checkpoints-{resumes}")),
             "DETRAIN_SPOOL": str(done.with_name("spool")),
             "DETRAIN_RESUME": location.shown(self.checkpoint.path) if resumes else "never",
@@ -138,8 +136,4 @@ class _Collector(Observer):
 
     def _wait_for_kill(self) -> None:
         (self._done / f"{self._process.ranks}.{self._process.rank}").touch()
-        with debug.suppress(OSError):
-            while True:
-                time.sleep(0.2)
-                os.kill(self._parent, 0)
-        os._exit(1)
+        child.wait_for_kill(self._parent, self._done)
