@@ -4,6 +4,7 @@ import os
 import re
 import struct
 import sys
+import time
 
 import pytest
 from harness import assert_resumes, project, reference, train
@@ -88,7 +89,9 @@ def test_wandb_keeps_its_run_id(tmp_path):
     offline = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "WANDB_CONSOLE": "off", "HOME": tmp_path}
     folder = project(tmp_path / "project", f"{SCRIPTS}/with_wandb.py")
     whole = reference(folder, **offline)
-    runs = [whole, train(folder, every=2, stop_at=whole.steps[6], **offline), train(folder, **offline)]
+    runs = [whole, train(folder, every=2, stop_at=whole.steps[6], **offline)]
+    time.sleep(1)  # W&B names each folder by the second, so two quick starts would share one.
+    runs.append(train(folder, **offline))
     first, killed, resumed = (re.search("@id (.*)", run.stdout)[1] for run in runs)
     assert (runs[2].resumed, runs[2].result, runs[2].warnings) == (True, whole.result, [])
     assert first != killed == resumed
