@@ -1,5 +1,6 @@
 """The store's promises, as a really instrumented script meets them."""
 
+import contextlib
 import json
 import os
 import time
@@ -115,17 +116,24 @@ def test_an_untrusted_checkpoint_is_resumed_only_by_name(folder, killed, whole):
     assert_goes_on(go(folder, DETRAIN_RESUME=newest.path), whole, 10)
 
 
+def open_once_read(pipe, reader):
+    while not reader.done():
+        with contextlib.suppress(OSError):
+            return open(os.open(pipe, os.O_WRONLY | os.O_NONBLOCK), "w")
+        time.sleep(0.01)
+    pytest.fail(reader.result().stderr)
+
+
 def test_the_same_command_twice_never_mixes_two_runs_and_prune_spares_the_live_one(folder, killed, whole, capsys):
-    waiting = folder / "waiting"
+    # The script waits by reading a pipe. To signal with a file would write to the run's journal, after the signal.
+    os.mkfifo(waiting := folder / "waiting")
     with ThreadPoolExecutor() as pool:
         first = pool.submit(go, folder, TROUBLE="wait:13:13", WAITING=waiting, timeout=60)
-        while not waiting.exists() and not first.done():
-            time.sleep(0.01)
-        before = tree(killed.folder)
-        second = go(folder)
-        assert main(["checkpoints", "prune", "--all"]) == 0
-        after = tree(killed.folder)
-        waiting.unlink()
+        with open_once_read(waiting, first):
+            before = tree(killed.folder)
+            second = go(folder)
+            assert main(["checkpoints", "prune", "--all"]) == 0
+            after = tree(killed.folder)
     assert "another process" in second.stderr
     assert "it is running" in capsys.readouterr().out
     assert after == before
