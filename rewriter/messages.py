@@ -50,17 +50,31 @@ class Progress:
 
     def __init__(self, doing: str) -> None:
         self._doing = doing
-        self._next = monotonic() + 1 if sys.stderr and sys.stderr.isatty() else float("inf")
+        self._next = float("inf")
+        with debug.suppress(Exception):  # The script may have closed the stream, or put anything in its place.
+            if sys.stderr and sys.stderr.isatty():
+                self._next = monotonic() + 1
         self._shown = False
+        self._done = self.total = 0
+
+    def advance(self, count: int) -> None:
+        """Add to what is done of `total`."""
+        self._done += count
+        self(self._done, self.total)
 
     def __call__(self, done: int, total: int) -> None:
         if monotonic() >= self._next:
             self._next, self._shown = monotonic() + 0.2, True
-            sys.stderr.write(f"\rdetrain: {self._doing}: {100 * done // max(total, 1)}%")
+            self._write(f"\rdetrain: {self._doing}: {min(100, 100 * done // max(total, 1))}%")
+
+    def _write(self, text: str) -> None:
+        with debug.suppress(Exception):
+            sys.stderr.write(text)
+            sys.stderr.flush()
 
     def __enter__(self) -> Progress:
         return self
 
     def __exit__(self, *_: object) -> None:
         if self._shown:
-            sys.stderr.write("\r\033[K")
+            self._write("\r\033[K")

@@ -138,6 +138,7 @@ class Resumer:
                 self._check(loop, loop.target, loop.baseline)
             if loop.restoration is None:
                 loop.baseline.fingerprint()
+            process.state.chunker.note_entry(loop.baseline, loop.restoration.overwritten if loop.restoration else ())
         except Exception as error:
             problem = f"reading its state raised {messages.told(error)}"
             # The other ranks are about to skip what this one would redo.

@@ -47,6 +47,7 @@ class Saver:
         self._writer: Writer | None = None
         self._number = self._postponed = 0
         self._failures: list[Exception] = []
+        self._damage: list[Exception] = []
 
     # 1. Is it due?
 
@@ -253,6 +254,7 @@ class Saver:
                 max_size=process.settings.max_size,
                 on_failure=self._failures.append,
                 on_commit=self._report_commit,
+                on_damage=self._damage.append,
                 attempt=coordinator.first_number if coordinator else None,
             )
             if resumed and resumed.run.folder == run.folder and not coordinator:
@@ -270,6 +272,8 @@ class Saver:
             observer.committed(number, seconds)
 
     def report_failures(self) -> None:
+        while self._damage:
+            self._process.warn("damaged", location.shown(f"{self._damage.pop(0)}; later checkpoints do without it"))
         while self._failures:
             error = self._failures.pop(0)
             cause = error.strerror if isinstance(error, OSError) and error.strerror else error

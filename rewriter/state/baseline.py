@@ -15,6 +15,7 @@ import xxhash
 from rewriter import debug
 from rewriter.state import fingerprints
 from rewriter.state.builtin.code import Scope
+from rewriter.state.chunking import AtEntry
 from rewriter.state.context import StateContext
 from rewriter.state.copying import digest_all
 from rewriter.state.handler import Memory, Parts, TypeHandler, Unsavable
@@ -136,6 +137,8 @@ class Baseline:
         self.context, self.roots = context, roots
         self.nodes: dict[int, Node] = {}
         self.memories: list[Node] = []
+        self.chunks: dict[Node, AtEntry] = {}
+        """For large memories, what `Chunker.note_entry` found."""
         self.settings: list[str] = []
         self.description: Description | None = None
         self.long_lists: dict[Node, bool] = {}
@@ -196,6 +199,10 @@ class Baseline:
                     each = sorted({array.handler.visible_digest(array.values()) for array in arrays})
                     known[node] = xxhash.xxh3_128_hexdigest("".join(each).encode())
         return {node: known[node] for node in memories if known[node]}
+
+    def is_plainly_covered(self, memory: Node) -> bool:
+        """Tell whether the array by which a memory was reached shows every byte of it."""
+        return memory.parent is None or _is_covered(memory, [memory.parent])
 
     def live_memories(self) -> Iterator[tuple[Node, Any, Memory]]:
         for node in self.memories:

@@ -11,6 +11,7 @@ from typing import Any
 from rewriter import debug
 from rewriter.patching.features import Feature, installing
 from rewriter.script.project import Project
+from rewriter.state.chunking import Chunker
 from rewriter.state.registry import HandlerRegistry
 
 
@@ -47,6 +48,7 @@ class StateContext:
         self.project = project
         self.handlers = HandlerRegistry(project)
         self.digests = KnownDigests()
+        self.chunker = Chunker()
         self.global_state: dict[str, GlobalState] = {}
         self.wait_for_tasks: Callable[[], None] = lambda: None
         """Waits for the script's pools and threads, which may change any object or load a library with an RNG."""

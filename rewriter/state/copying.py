@@ -34,6 +34,7 @@ Free = defaultdict[tuple[Allocator, int], list[memoryview]]
 Source = tuple[Memory, Any, int]
 _MAPPED_FROM = 1 << 17
 _PIECE = 8 << 20
+_REPORTED = 64 << 20
 
 
 class CopyThreads:
@@ -81,8 +82,16 @@ class CopyThreads:
             raise self._errors.pop()
 
 
-def move(pieces: list[Piece]) -> None:
-    CopyThreads(ctypes.memmove, pieces, sum(piece[2] for piece in pieces)).finish()
+def move(pieces: list[Piece], advance: Callable[[int], None] | None = None) -> None:
+    """Copy the pieces, and empty their list. `advance` is told the size of each that is done, on any thread."""
+
+    def reporting(target: int, source: int, size: int) -> None:
+        for start in range(0, size, _REPORTED):
+            ctypes.memmove(target + start, source + start, count := min(_REPORTED, size - start))
+            if advance:
+                advance(count)
+
+    CopyThreads(reporting if advance else ctypes.memmove, pieces, sum(piece[2] for piece in pieces)).finish()
 
 
 def digest_all(memories: list[tuple[Any, Memory]]) -> list[str]:
@@ -194,8 +203,8 @@ class Copying:
     def finish(self) -> None:
         self._threads.finish()
         move(self._late)
-        for handler in self._fetching:
-            handler.settle()
+        while self._fetching:
+            self._fetching.pop().settle()
 
 
 def _pieces(buffer: memoryview, source: int) -> list[Piece]:

@@ -5,23 +5,24 @@ from __future__ import annotations
 import contextlib
 import pickle
 import types
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 from rewriter import debug
 from rewriter.cpython import switch
 from rewriter.errors import DetrainError
-from rewriter.messages import stop, told
+from rewriter.messages import Progress, stop, told
 from rewriter.state import fingerprints, matching, stable_ids
 from rewriter.state.baseline import CHANGING, Baseline, Node, step_to
 from rewriter.state.builtin.code import empty_cell
 from rewriter.state.builtin.containers import SET_TABLE
 from rewriter.state.builtin.iterators import CYCLE_INDEX, unstarted
-from rewriter.state.copying import address_of, move
+from rewriter.state.chunk_restore import remainders, write_chunks
+from rewriter.state.copying import address_of, allocate, move
 from rewriter.state.diff import DiffBuilder, Record, is_change
 from rewriter.state.handler import External, Inexact, Memory, Parts, TypeHandler, view_memory
 from rewriter.state.snapshot import VERSION
-from rewriter.store import Tensor
+from rewriter.store import ChunkedTensor, Tensor
 
 _LOST = object()
 _UNMADE = object()
@@ -44,13 +45,13 @@ def load(objects: bytes) -> dict[str, Any]:
 class Restoration:
     """One snapshot on its way into a baseline's objects. Nothing of the script's is touched before `apply`."""
 
-    def __init__(self, baseline: Baseline, objects: bytes, tensors: list[Tensor]) -> None:
+    def __init__(self, baseline: Baseline, objects: bytes, tensors: Sequence[Tensor | ChunkedTensor]) -> None:
         self.baseline, self._context = baseline, baseline.context
         saved = self._prepare(self._context.project.relocation.forward(load(objects)))
         self._records: list[Record] = saved["records"]
         self._version: int = saved["version"]
         self._global_state: dict[str, Any] = saved["ambient"]
-        self._tensors = {tensor.name: tensor.data for tensor in tensors}
+        self._tensors = {tensor.name: tensor for tensor in tensors}
         self._ids: dict[int, int] = saved.get("ids", {})
         self._context.handlers.wait_for_devices()
         if saved.get("cpython", True) != switch.is_on():
@@ -58,6 +59,10 @@ class Restoration:
         baseline.keep_entry_digests()
         self._moved = matching.fit(baseline, saved["description"], self._version) if "description" in saved else []
         self._nodes = self._find_nodes()
+        names = {node: self._records[number].get("tensor") for number, node in self._nodes.items()}
+        self.overwritten = {node: self._tensors[name] for node, name in names.items() if name}
+        """The baseline's arrays that the snapshot holds, whole or in part."""
+        self._remainders = remainders(baseline, self.overwritten.items())
         self._alive = [node.get() for node in baseline.nodes.values()]
         self._objects: list[Any] = []
         self._advanced: dict[int, Any] = {}
@@ -95,6 +100,7 @@ class Restoration:
                 ):
                     found[node] = self._records[number].get("shown")
         visible = self.baseline.visible_digests(node for node, digest in found.items() if digest)
+        found |= {node: None for node, remainder in self._remainders.items() if not remainder.is_as_saved}
         return [node for node, digest in found.items() if not digest or digest != visible.get(node)]
 
     def _has_moved(self, node: Node, digest: str) -> bool:
@@ -136,6 +142,7 @@ class Restoration:
             writes = self._write(only_settled=move_iterator is not None, drain=False)
             behind = [write for write in writes if write[2].needs_advance(write[1], write[3])]
             if move_iterator or behind:
+                self._keep_remainders()
                 with contextlib.redirect_stdout(None):  # A logging generator would print its lines again.
                     self._advance(writes, move_iterator)
                 self.reset()
@@ -152,6 +159,13 @@ class Restoration:
             raise
         except Exception as error:
             raise Inexact(f"writing it back raised {told(error)}") from error
+        finally:
+            for remainder in self._remainders.values():
+                remainder.close()
+
+    def _keep_remainders(self) -> None:
+        for remainder in self._remainders.values():
+            remainder.keep()
 
     def _before_restore(self) -> bool:
         """Call the handlers' hook of that name, and tell whether any ran the script's code."""
@@ -162,6 +176,7 @@ class Restoration:
                     type(node.handler).before_restore is not TypeHandler.before_restore
                     and id(node.get()) not in self._skipped
                 ):
+                    self._keep_remainders()
                     changed = self._records[number].get("set", {})
                     ran |= node.handler.before_restore(
                         node.get(), {key: new for key, new in changed.items() if type(new) is not list}
@@ -215,7 +230,7 @@ class Restoration:
                 self._objects[number] = self._nodes[number].get() if number in self._nodes else _LOST
         for number, obj in self._advanced.items():
             self._objects[number] = obj
-        writes, pieces = [], []
+        writes, memories = [], []
         for number, record in enumerate(self._records):
             obj = self._make(number)
             if obj is _LOST or not is_change(record) or id(obj) in self._skipped:
@@ -225,12 +240,12 @@ class Restoration:
             if handler is None:
                 continue
             if isinstance(handler, Memory):
-                pieces += self._fill(record, node, obj, handler)
+                memories.append((record, node, obj, handler))
             if (parts := self._parts(record, node, obj, handler)) is not None:
                 if obj is self.baseline.roots:
                     parts |= {key: root for key, root in obj.items() if id(root) in self._skipped}
                 writes.append((number, obj, handler, parts))
-        move(pieces)
+        self._fill_all(memories)
         writes.sort(key=lambda write: write[2].order(write[3]))
         for _, obj, handler, parts in writes:
             # Replay needs the iterators, and whatever holds them, where the baseline left them.
@@ -308,23 +323,45 @@ class Restoration:
         assert isinstance(handler, Memory) and isinstance(lending, Memory)
         return handler.borrow(view_memory((lending.address(owner) or 0) + offset, size, owner), *arguments)
 
-    def _fill(self, record: Record, node: Node | None, obj: Any, handler: Memory) -> list[tuple[int, int, int]]:
+    def _fill_all(self, memories: list[tuple[Record, Node | None, Any, Memory]]) -> None:
+        with Progress("restoring the checkpoint") as progress:
+            progress.total = sum(handler.size(obj) for record, _, obj, handler in memories if "tensor" in record)
+            move([piece for each in memories for piece in self._fill(*each, progress.advance)], progress.advance)
+
+    def _fill(
+        self, record: Record, node: Node | None, obj: Any, handler: Memory, advance: Callable[[int], None]
+    ) -> list[tuple[int, int, int]]:
         """Write an object's bytes, or return the piece for `move` to copy."""
-        data = self._tensors[record["tensor"]] if "tensor" in record else memoryview(record.get("bytes", b""))
-        if not data:
+        tensor = (
+            self._tensors[record["tensor"]]
+            if "tensor" in record
+            else Tensor("", "U8", (), memoryview(record.get("bytes", b"")))
+        )
+        size = len(tensor.data) if isinstance(tensor, Tensor) else tensor.layout.size
+        if not size:
             return []
-        if len(data) != handler.size(obj):
+        if size != handler.size(obj):
             raise Inexact(f"`{node.path() if node else 'an array'}` no longer has the size that it had")
         if node:
             node.digest = CHANGING
             self._context.digests.set(obj, CHANGING)
         address = handler.address(obj)
+        if isinstance(tensor, ChunkedTensor):
+            data = view_memory(address, size) if address else allocate(size)
+            if node in self._remainders:
+                self._remainders[node].put_back()
+            write_chunks(tensor, data, advance)
+            self._context.chunker.note_restored(tensor, data)
+            if not address:
+                handler.put(obj, data)
+            return []
         if address is None:
-            handler.put(obj, data)
-        elif data.readonly:
-            view_memory(address, len(data))[:] = data
+            handler.put(obj, tensor.data)
+        elif tensor.data.readonly:
+            view_memory(address, size)[:] = tensor.data
         else:
-            return [(address, address_of(data), len(data))]
+            return [(address, address_of(tensor.data), size)]
+        advance(size)
         return []
 
     def _parts(self, record: Record, node: Node | None, obj: Any, handler: TypeHandler) -> Parts | None:
@@ -378,7 +415,7 @@ def _made_from(record: Record) -> list[int]:
     return [value[0] for value in record["make"] if type(value) is list] + list(record.get("lender", ()))[:1]
 
 
-def restore(baseline: Baseline, objects: bytes, tensors: list[Tensor]) -> None:
+def restore(baseline: Baseline, objects: bytes, tensors: Sequence[Tensor | ChunkedTensor]) -> None:
     """Check and write a snapshot in one go."""
     restoration = Restoration(baseline, objects, tensors)
     if differing := restoration.differing():

@@ -16,6 +16,7 @@ Beside a handler's own keys, a note may have these:
 
 from __future__ import annotations
 
+import functools
 from types import GeneratorType
 from typing import Any, NamedTuple
 
@@ -90,6 +91,11 @@ def take(builder: DiffBuilder) -> dict[str, Any]:
     return {"version": VERSION, "notes": notes}
 
 
+def memory_records(taken: dict[str, Any]) -> set[int]:
+    """Return the records of the memory in which the shards lie that `take` has noted."""
+    return {place[0] for _, _, pieces in taken["notes"].values() for place in pieces.values()}
+
+
 def _share(node: Node, obj: Any) -> dict[str, Any] | None:
     """A failure here must cost only the change of ranks, and not the checkpoint."""
     try:
@@ -143,15 +149,19 @@ def _full_path(node: Node) -> str:
 
 def read(saved: dict[str, Any], snapshot: LoopSnapshot) -> dict[str, Note]:
     """Return the notes of one old rank's snapshot by path. `saved` is its unpickled objects."""
-    tensors = {tensor.name: tensor.data for tensor in snapshot.tensors}
+    tensors = {tensor.name: tensor for tensor in snapshot.tensors}
     digests = tensor_digests(snapshot)
+
+    @functools.cache  # Chunks are joined once, however many shards lie in them.
+    def stored(name: str) -> memoryview | None:
+        return tensors[name].data if name in tensors else None
 
     def piece(number: int, *place: Any) -> Piece:
         record = saved["records"][number]
         if "bytes" in record:
             data = memoryview(bytearray(record["bytes"]))
         else:
-            data = tensors.get(record.get("tensor") or spare_name(record.get("digest")))  # type: ignore[assignment]
+            data = stored(record.get("tensor") or spare_name(record.get("digest")))  # type: ignore[assignment]
         return Piece(*place, data, digest_in(record, digests))  # type: ignore[call-arg]
 
     return {
@@ -161,7 +171,7 @@ def read(saved: dict[str, Any], snapshot: LoopSnapshot) -> dict[str, Note]:
 
 
 def tensor_digests(snapshot: LoopSnapshot) -> dict[str, str]:
-    return {tensor.name: tensor.extent.digest for tensor in snapshot.stored.tensors} if snapshot.stored else {}
+    return snapshot.stored.digests() if snapshot.stored else {}
 
 
 def digest_in(record: Record, digests: dict[str, str]) -> str | None:

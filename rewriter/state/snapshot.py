@@ -11,10 +11,11 @@ from typing import Any
 from rewriter.cpython import switch
 from rewriter.state import matching, shares, stable_ids
 from rewriter.state.baseline import Baseline, Node, without_collections
+from rewriter.state.chunking import LARGE
 from rewriter.state.copying import Buffers, Copying, Lent
 from rewriter.state.diff import DiffBuilder, Difference, is_change
 from rewriter.state.handler import Memory, Shard, WeightName, layout_of, view_memory
-from rewriter.store import Tensor
+from rewriter.store import ChunkedTensor, Tensor
 from rewriter.store.export import SHARD, spare_name
 
 VERSION = 3
@@ -28,7 +29,7 @@ _MOST_SPARE_BYTES = 64 << 10
 class Snapshot:
     objects: bytes
     """The pickle of the records and the global state."""
-    tensors: list[Tensor]
+    tensors: list[Tensor | ChunkedTensor]
     variables: list[dict[str, Any]] = field(default_factory=list)
     models: dict[str, dict[str, Any]] = field(default_factory=dict)
     """With `variables`, what the `checkpoints` commands show and export without unpickling."""
@@ -39,7 +40,10 @@ class Snapshot:
 
 
 def capture(baseline: Baseline, buffers: Buffers | None = None, spell_out: int = 0) -> Snapshot:
-    """Save what differs from the baseline, and the process-wide state such as the global RNGs."""
+    """Save what differs from the baseline, and the process-wide state such as the global RNGs.
+
+    With `buffers`, the snapshot is one of a series that goes to the store, and may hold large arrays in chunks.
+    """
     context = baseline.context
     context.wait_for_tasks()
     context.handlers.wait_for_devices()
@@ -47,10 +51,12 @@ def capture(baseline: Baseline, buffers: Buffers | None = None, spell_out: int =
         prepare()
     global_state = context.read_global_state()
     with without_collections(), (buffers or Buffers()).copying(early=lambda: not baseline.runs_user_code) as copying:
-        return _capture(baseline, global_state, copying, spell_out)
+        return _capture(baseline, global_state, copying, spell_out, in_chunks=buffers is not None)
 
 
-def _capture(baseline: Baseline, global_state: dict[str, Any], copying: Copying, spell_out: int) -> Snapshot:
+def _capture(
+    baseline: Baseline, global_state: dict[str, Any], copying: Copying, spell_out: int, *, in_chunks: bool
+) -> Snapshot:
     baseline.keep_entry_digests()
     discard = copying.discard_early if copying.began_early else None
     builder = DiffBuilder(baseline, spell_out=spell_out, before_user_code=discard)
@@ -58,37 +64,49 @@ def _capture(baseline: Baseline, global_state: dict[str, Any], copying: Copying,
     weights = _weights(found, baseline.context.handlers.model_finders)
     exported = {id(layout_of(weight)[0]): None for model in weights.values() for weight in model.values()}
     _share_memory(builder)
+    notes = {"shares": shares.take(builder)} if baseline.context.takes_shares else {}
+    sharded = shares.memory_records(notes["shares"]) if notes else ()
 
+    def split(node: Node, obj: Any, data: memoryview) -> ChunkedTensor | None:
+        name, is_weight = names[id(obj)], id(obj) in exported or found.numbers[node] in sharded
+        cut = baseline.context.chunker.split(name, data, baseline.chunks.get(node), is_weight=is_weight)
+        return cut and ChunkedTensor(name, *_shape(found, node, obj, len(data)), *cut)
+
+    tensors: dict[str, Tensor | ChunkedTensor | None] = {}
+    names: dict[int, str] = {}
     sources: list[tuple[Memory, Any, int]] = []
     stored: list[Node] = []
+    fetched: list[tuple[Node, Any]] = []
     sizes: dict[Node, int] = {}
     for node, obj in found.memories:
         handler, record = node.handler, builder.record(node)
         assert isinstance(handler, Memory)
         if "lender" in record:
             continue
-        size = handler.size(obj)
-        variable = node.lineage()[0]
-        sizes[variable] = sizes.get(variable, 0) + size
-        address = handler.address(obj)
+        size, address = handler.size(obj), handler.address(obj)
         if not size or (size < _SMALL and address is not None and id(obj) not in exported):
             record["bytes"] = bytes(view_memory(address or 0, size))
         else:
-            sources.append((handler, obj, size))
-            stored.append(node)
+            name = node.path()
+            name = names[id(obj)] = record["tensor"] = f"{name}#{found.numbers[node]}" if name in tensors else name
+            is_large = in_chunks and size >= LARGE
+            chunked = tensors[name] = split(node, obj, view_memory(address, size)) if is_large and address else None
+            if chunked:
+                size = sum(chunk.size for chunk in chunked.chunks.values())
+            else:
+                sources.append((handler, obj, size))
+                stored.append(node)
+                if is_large and not address:
+                    fetched.append((node, obj))
+        variable = node.lineage()[0]
+        sizes[variable] = sizes.get(variable, 0) + size
     spares = _spares(found, exported)
     lent = copying.copy([*sources, *spares.values()])
 
-    tensors: dict[str, Tensor] = {}
-    names: dict[int, str] = {}
     for node, (_, obj, size), (_, data) in zip(stored, sources, lent, strict=False):
-        name = node.path()
-        name = f"{name}#{found.numbers[node]}" if name in tensors else name
-        names[id(obj)] = builder.record(node)["tensor"] = name
-        tensors[name] = Tensor(name, *_shape(found, node, obj, size), data)
+        tensors[names[id(obj)]] = Tensor(names[id(obj)], *_shape(found, node, obj, size), data)
     for name, (_, data) in zip(spares, lent[len(sources) :], strict=True):
         tensors[name] = Tensor(name, "U8", (len(data),), data)
-    notes = {"shares": shares.take(builder)} if baseline.context.takes_shares else {}
     records = found.records
     unchanged = [node for node, number in found.numbers.items() if "digest" in records[number] and not node.fingerprint]
     for node, digest in baseline.visible_digests(unchanged).items():
@@ -101,7 +119,14 @@ def _capture(baseline: Baseline, global_state: dict[str, Any], copying: Copying,
         model: {str(key): _entry(found, names, key, weight) for key, weight in layouts.items()}
         for model, layouts in weights.items()
     }
-    return Snapshot(objects, list(tensors.values()), _variables(found, sizes), models, found.problems, lent)
+    if fetched:  # A device's bytes can be looked at only once they are here.
+        copying.finish()
+    for node, obj in fetched:
+        whole = tensors[names[id(obj)]]
+        tensors[names[id(obj)]] = (whole and split(node, obj, whole.data)) or whole
+    return Snapshot(
+        objects, list(filter(None, tensors.values())), _variables(found, sizes), models, found.problems, lent
+    )
 
 
 def _spares(found: Difference, weights: Iterable[int]) -> dict[str, tuple[Memory, Any, int]]:

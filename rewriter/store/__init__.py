@@ -1,5 +1,6 @@
 """Checkpoints on disk. Knows no framework and never unpickles; docs/format.md describes the files."""
 
+from rewriter.store.chunks import ChunkedTensor
 from rewriter.store.problems import Damaged, NewerFormat, Unreadable, Untrusted
 from rewriter.store.run import (
     Checkpoint,
@@ -17,6 +18,7 @@ from rewriter.store.writer import Writer
 
 __all__ = [
     "Checkpoint",
+    "ChunkedTensor",
     "Damaged",
     "LoopSnapshot",
     "NewerFormat",

@@ -1,5 +1,6 @@
 """Gathering a model's weights from the snapshots of a checkpoint into one plain safetensors file."""
 
+import functools
 import itertools
 import math
 import operator
@@ -55,9 +56,9 @@ def find_models(snapshots: Sequence[StoredSnapshot]) -> dict[str, dict[str, Sour
         return Source(view | {"tensor": name}, holder)
 
     for index, snapshot in enumerate(snapshots):
-        for tensor in snapshot.tensors:
-            if tensor.name != spare_name(tensor.extent.digest) or tensor.extent.digest not in by_digest:
-                by_digest[tensor.extent.digest] = index, tensor.name
+        for name, digest in snapshot.digests().items():
+            if name != spare_name(digest) or digest not in by_digest:
+                by_digest[digest] = index, name
         for name, views in snapshot.meta.get("models", {}).items():
             before = models.get(name, {})
             models[name] = {key: locate(view, index, before.get(key)) for key, view in views.items()}
@@ -92,7 +93,11 @@ class Model:
         self, keys: Iterable[str], chains: Mapping[int, list[LoopSnapshot]], remade: Mapping[str, memoryview]
     ) -> list[Tensor]:
         """Return whole weights, each laid out in row order. `remade` has the memory that is missing, by digest."""
-        held = {rank: [{t.name: t.data for t in each.tensors} for each in chain] for rank, chain in chains.items()}
+        held = {rank: [{t.name: t for t in each.tensors} for each in chain] for rank, chain in chains.items()}
+
+        @functools.cache  # Chunks are joined once, however many weights lie in them.
+        def stored(rank: int, snapshot: int, name: str) -> memoryview:
+            return held[rank][snapshot][name].data
 
         def read(key: str, rank: int, source: Source) -> memoryview:
             view = source.view
@@ -100,7 +105,9 @@ class Model:
                 return memoryview(b"")
             if source.snapshot is not None and view["tensor"] not in held[rank][source.snapshot]:
                 raise Damaged(f"the checkpoint lacks the tensor that holds {key}; export from another one")
-            memory = remade[view["digest"]] if source.snapshot is None else held[rank][source.snapshot][view["tensor"]]
+            memory = (
+                remade[view["digest"]] if source.snapshot is None else stored(rank, source.snapshot, view["tensor"])
+            )
             return in_row_order(memory, ITEM_SIZES[_dtype(key, view)], view["shape"], view["offset"], view["strides"])
 
         tensors = []

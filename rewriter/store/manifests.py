@@ -8,7 +8,7 @@ from typing import Any
 from rewriter import debug
 from rewriter.store import names, sealed
 from rewriter.store.problems import Damaged, read_failure
-from rewriter.store.snapshot import DataFile, Extent, StoredSnapshot, StoredTensor
+from rewriter.store.snapshot import ChunkLayout, DataFile, Extent, StoredChunks, StoredSnapshot, StoredTensor
 
 
 @dataclass
@@ -23,10 +23,16 @@ class Part:
     time: float
     meta: dict[str, Any]
     snapshots: list[StoredSnapshot]
+    # The files of earlier checkpoints that this rank's next save may build on, so that no other rank prunes them.
+    reserved: list[str] = field(default_factory=list)
 
     @cached_property
     def files(self) -> dict[str, DataFile]:
         return {name: file for snapshot in self.snapshots for name, file in snapshot.files.items()}
+
+    @property
+    def chunk_files(self) -> set[str]:
+        return {name for snapshot in self.snapshots for name in snapshot.chunk_files}
 
     def encode(self) -> bytes:
         return sealed.seal(
@@ -38,12 +44,20 @@ class Part:
                 "time": self.time,
                 "meta": self.meta,
                 "files": self.files,
-                "links": [
-                    {"id": snapshot.id, "meta": snapshot.meta, "objects": snapshot.objects, "tensors": snapshot.tensors}
-                    for snapshot in self.snapshots
-                ],
+                "reserved": self.reserved,
+                "links": [_encode_snapshot(snapshot, list(self.files)) for snapshot in self.snapshots],
             }
         )
+
+
+def _encode_snapshot(snapshot: StoredSnapshot, files: list[str]) -> dict[str, Any]:
+    body = {"id": snapshot.id, "meta": snapshot.meta, "objects": snapshot.objects, "tensors": snapshot.tensors}
+    numbers = {name: number for number, name in enumerate(files)}
+    chunked = [
+        [*described, [[index, numbers[each.file], each.offset, each.digest] for index, each in extents.items()]]
+        for *described, extents in snapshot.chunked
+    ]
+    return body | {"chunked": chunked} if chunked else body
 
 
 def read_part(path: Path) -> Part:
@@ -58,7 +72,8 @@ def read_part(path: Path) -> Part:
         files = {name: DataFile(*file) for name, file in body["files"].items() if names.parse(name)}
         snapshots = [_decode_snapshot(snapshot, files) for snapshot in body["links"]]
         part = Part(body["number"], body["rank"], body["ranks"], body["attempt"], body["time"], body["meta"], snapshots)
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        part.reserved = list(body.get("reserved", ()))
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise Damaged(f"{path} is not a checkpoint's manifest") from error
     entry = names.parse(path.name)
     if entry is None or (entry.number, entry.rank) != (part.number, part.rank):
@@ -69,6 +84,14 @@ def read_part(path: Path) -> Part:
 def _decode_snapshot(body: dict[str, Any], files: dict[str, DataFile]) -> StoredSnapshot:
     tensors = [StoredTensor(name, dtype, tuple(shape), Extent(*place)) for name, dtype, shape, place in body["tensors"]]
     snapshot = StoredSnapshot(body["id"], body["meta"], Extent(*body["objects"]), tensors, {})
+    listed = list(files)
+    for name, dtype, shape, cut, places in body.get("chunked", ()):
+        layout = size, step, *_ = ChunkLayout(*cut)
+        extents = {
+            index: Extent(listed[file], offset, min(step, size - index * step), digest)
+            for index, file, offset, digest in places
+        }
+        snapshot.chunked.append(StoredChunks(name, dtype, tuple(shape), layout, extents))
     snapshot.files = {extent.file: files[extent.file] for extent in snapshot.extents()}
     return snapshot
 

@@ -10,8 +10,9 @@ from pathlib import Path
 import xxhash
 
 from rewriter import debug
+from rewriter.store.chunks import Chunk, ChunkedTensor, ChunkFile
 from rewriter.store.problems import Damaged, read_failure
-from rewriter.store.snapshot import DataFile, Extent, StoredSnapshot
+from rewriter.store.snapshot import DataFile, Extent, StoredChunks, StoredSnapshot
 from rewriter.workspace.computer import usable_cores
 
 Progress = Callable[[int, int], None]
@@ -22,21 +23,39 @@ _MOST_THREADS = 8
 
 
 class MappedFiles:
-    """The data of some snapshots. The mappings last as long as any view of them."""
+    """The data of some snapshots. The mappings last as long as any view of them. Chunks are read, and not mapped."""
 
     def __init__(self, folder: Path, snapshots: Iterable[StoredSnapshot]) -> None:
         self._folder = folder
         self._views: dict[str, memoryview] = {}
         self._extents: set[Extent] = set()
+        self._chunk_files: dict[str, tuple[DataFile, set[Extent]]] = {}
+        self._opened: dict[str, ChunkFile] = {}
+        self._chunks: dict[str, Chunk] = {}
         for snapshot in snapshots:
-            self._extents.update(snapshot.extents())
+            self._extents.update(snapshot.whole_extents())
             for name, file in snapshot.files.items():
-                if name not in self._views:
+                if name in snapshot.chunk_files:
+                    self._chunk_files.setdefault(name, (file, {file.header(name)}))
+                elif name not in self._views:
                     self._views[name] = _map(folder / name, file)
-                    self._extents.add(Extent(name, 0, file.header_size, file.header_digest))
+                    self._extents.add(file.header(name))
+            for extent in snapshot.chunk_extents():
+                self._chunk_files[extent.file][1].add(extent)
 
     def view(self, extent: Extent) -> memoryview:
         return self._views[extent.file][extent.offset : extent.offset + extent.size]
+
+    def chunked(self, stored: StoredChunks) -> ChunkedTensor:
+        chunks = {index: self._chunk(extent) for index, extent in stored.extents.items()}
+        return ChunkedTensor(stored.name, stored.dtype, stored.shape, stored.layout, chunks)
+
+    def _chunk(self, extent: Extent) -> Chunk:
+        if extent.digest not in self._chunks:
+            if extent.file not in self._opened:
+                self._opened[extent.file] = ChunkFile(self._folder / extent.file, self._chunk_files[extent.file][0])
+            self._chunks[extent.digest] = Chunk(extent.digest, extent.size, (self._opened[extent.file], extent))
+        return self._chunks[extent.digest]
 
     def check(self, progress: Progress | None = None) -> None:
         """Raise `Damaged` unless every checksum holds. `progress(done, total)` is called on this thread, in bytes."""
@@ -45,6 +64,12 @@ class MappedFiles:
         count = max(1, min(total // _BYTES_PER_THREAD, usable_cores(), _MOST_THREADS))
         done = [0] * count
         unproven = set(todo)
+        total += sum(extent.size for _, extents in self._chunk_files.values() for extent in extents)
+        for name, (file, extents) in self._chunk_files.items():
+            for extent, _ in ChunkFile(self._folder / name, file).read(extents):
+                done[0] += extent.size
+                if progress:
+                    progress(done[0], total)
 
         def work(slot: int) -> None:
             while True:

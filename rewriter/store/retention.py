@@ -11,6 +11,7 @@ _WIDENING = 4
 USUAL_KEEP = 3
 # How many parts a rank keeps while it waits for the others to complete one of them.
 MOST_WAITING = 8
+_MOST_FALLBACKS = 3
 
 
 def thin(numbers: list[int], keep: int) -> list[int]:
@@ -38,10 +39,22 @@ def thin(numbers: list[int], keep: int) -> list[int]:
 def worth_keeping(found: Survey, keep: int, max_size: int | None) -> list[Group]:
     """Return the complete checkpoints that stay. The newest always does, whatever the cap."""
     complete = {group.number: group for group in found.complete}
-    kept = [complete[number] for number in thin(list(complete), keep)]
+    chosen = dict.fromkeys((*list(complete)[:2], *_fallbacks(found.complete), *thin(list(complete), keep)))
+    kept = [complete[number] for number in chosen]
     while max_size is not None and len(kept) > 1 and _size(found.folder, kept) > max_size:
         kept.pop()
     return kept
+
+
+def _fallbacks(groups: list[Group]) -> list[int]:
+    """For each file of chunks in the newest checkpoint, choose the newest checkpoint that does without it."""
+    chosen: list[int] = []
+    exposed = {name for group in groups[:1] for part in group.parts.values() for name in part.chunk_files}
+    for group in groups[1:]:
+        if not exposed <= group.files:
+            chosen.append(group.number)
+            exposed &= group.files
+    return chosen[:_MOST_FALLBACKS]
 
 
 def waiting(found: Survey) -> list[Group]:
@@ -50,11 +63,12 @@ def waiting(found: Survey) -> list[Group]:
     return [group for group in found.groups if group.number > newest and not group.problem]
 
 
-def surplus(found: Survey, kept: list[Group], *, idle: bool = False) -> list[names.Entry]:
+def surplus(found: Survey, kept: list[Group], *, idle: bool = False, ended: bool = False) -> list[names.Entry]:
     """Return the files that `kept` does not need.
 
     Unless the run is `idle`, spare as well what other ranks may be writing or building on, and whatever is damaged
-    or was set aside whole, since a person may want to look at it.
+    or was set aside whole, since a person may want to look at it. With `ended`, a rank that has reached the newest
+    checkpoint will save no other.
     """
     kept = list(kept)
     newest = {entry.rank: entry.number for group in reversed(found.groups) for entry in group.entries}
@@ -65,6 +79,8 @@ def surplus(found: Survey, kept: list[Group], *, idle: bool = False) -> list[nam
         kept += [group for group in found.groups if any(newest[each.rank] == group.number for each in group.entries)]
         kept += [group for group in found.aside if group.complete or group.problem or group.number > newest_complete]
     needed = {name for group in kept for name in (*group.files, *(entry.name for entry in group.entries))}
+    for group in () if idle else found.groups[1 if ended else 0 :]:
+        needed.update(*(part.reserved for rank, part in group.parts.items() if newest[rank] == group.number))
     unreadable = {group.number for group in kept if group.problem}
 
     def is_spared(entry: names.Entry) -> bool:

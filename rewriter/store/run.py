@@ -291,7 +291,8 @@ def _mapped(chain: list[StoredSnapshot], files: MappedFiles) -> list[LoopSnapsho
     snapshots = []
     for stored in chain:
         tensors = [Tensor(name, dtype, shape, files.view(extent)) for name, dtype, shape, extent in stored.tensors]
-        snapshots.append(LoopSnapshot(stored.id, stored.meta, bytes(files.view(stored.objects)), tensors))
+        objects, chunked = bytes(files.view(stored.objects)), map(files.chunked, stored.chunked)
+        snapshots.append(LoopSnapshot(stored.id, stored.meta, objects, [*tensors, *chunked]))
         snapshots[-1].stored = stored
     return snapshots
 

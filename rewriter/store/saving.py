@@ -10,8 +10,10 @@ from pathlib import Path
 from rewriter import debug
 from rewriter.errors import DetrainError
 from rewriter.store import disk, names, replicas, sealed
+from rewriter.store.chunks import Chunk, read_chunks
 from rewriter.store.manifests import Part
-from rewriter.store.snapshot import DataFile, Extent, LoopSnapshot, StoredSnapshot, StoredTensor, Tensor
+from rewriter.store.snapshot import DataFile, Extent, LoopSnapshot, StoredChunks, StoredSnapshot, StoredTensor, Tensor
+from rewriter.store.stock import Stock
 from rewriter.store.tensorfile import TensorFile, aligned_order, flat
 
 OBJECTS = "__objects__"
@@ -31,8 +33,10 @@ class Save:
     Bytes that the `earlier` snapshots hold are referred to, and not written again. This process wrote or checked those.
     """
 
-    def __init__(self, folder: Path, part: Part, earlier: Iterable[StoredSnapshot], peers: replicas.Peers) -> None:
-        self._peers = peers
+    def __init__(
+        self, folder: Path, part: Part, earlier: Iterable[StoredSnapshot], peers: replicas.Peers, stock: Stock
+    ) -> None:
+        self._peers, self._stock = peers, stock
         self._folder = folder
         self._part = part
         self._pending = folder / names.manifest(part.number, part.rank, "pending")
@@ -44,6 +48,10 @@ class Save:
         self._digests: dict[tuple[str, str], str] = {}
         self._leader: replicas.Leader | None = None
         self._offered: set[str] = set()
+        self._chunks: dict[str, Extent] = {}
+        """The chunks in the files that this checkpoint needs in any case."""
+        self.done = self.total = 0
+        """The bytes that are written or found to be stored, and all that there are, for a display of progress."""
 
     def commit(self, snapshots: list[LoopSnapshot]) -> None:
         """Return once the part is durable. On failure nothing of it is left, which matters most on a full disk."""
@@ -51,6 +59,8 @@ class Save:
             disk.write(self._pending, b"", durable=False)
             self._part.snapshots = self._write_snapshots(snapshots)
             self._part.time = time.time()
+            if self._part.ranks > 1:
+                self._part.reserved = sorted(self._stock.files() - self._part.files.keys())
             disk.write(self._pending, self._part.encode())
         except BaseException:
             self._clear()
@@ -86,8 +96,11 @@ class Save:
                 self._learn(stored, needed=True)
             else:
                 new[snapshot.id] = snapshot, self._contents(snapshot, stored)
+        contents = [(snapshot, tensor) for snapshot, tensors in new.values() for tensor in tensors]
+        chunks = [chunk for snapshot, _ in new.values() for chunk in snapshot.chunks().values()]
+        self.total = sum(tensor.data.nbytes for _, tensor in contents) + sum(chunk.size for chunk in chunks)
         if self._part.ranks > 1:
-            self._meet_ranks([(snapshot, tensor) for snapshot, tensors in new.values() for tensor in tensors])
+            self._meet_ranks(contents, chunks)
         for snapshot, tensors in new.values():
             done[snapshot.id] = self._write_snapshot(snapshot, tensors)
         return [done[snapshot.id] for snapshot in snapshots]
@@ -98,19 +111,21 @@ class Save:
     def _learn(self, snapshot: StoredSnapshot, *, needed: bool) -> None:
         """Note where a stored snapshot's bytes lie. `needed` says that this checkpoint keeps its files in any case."""
         self._files.update(snapshot.files)
-        self._known.update((extent.digest, extent) for extent in snapshot.extents())
+        self._known.update((extent.digest, extent) for extent in snapshot.whole_extents())
         if needed:
+            self._chunks.update((extent.digest, extent) for extent in snapshot.chunk_extents())
             self._needed.update(snapshot.files)
 
     def _contents(self, snapshot: LoopSnapshot, stored: StoredSnapshot | None) -> list[Tensor]:
         tensors = [
-            *map(flat, snapshot.tensors),
+            *(flat(tensor) for tensor in snapshot.tensors if isinstance(tensor, Tensor)),
             Tensor(OBJECTS, "U8", (len(snapshot.objects),), memoryview(snapshot.objects)),
         ]
-        if len({"__metadata__", *(tensor.name for tensor in tensors)}) <= len(tensors):
+        if len({"__metadata__", OBJECTS, *(tensor.name for tensor in snapshot.tensors)}) < 2 + len(snapshot.tensors):
             raise ValueError(f"snapshot {snapshot.id} has a tensor whose name is repeated or reserved")
         # Once a snapshot is committed its buffers may be reused, so they count only if they still hold the same bytes.
-        if stored and [self._digest(snapshot, each) for each in tensors] != [each.digest for each in stored.extents()]:
+        was = [extent.digest for extent in stored.whole_extents()] if stored else None
+        if was and [self._digest(snapshot, each) for each in tensors] != was:
             raise DetrainError(
                 f"files that this checkpoint builds on have gone from {self._folder}; "
                 "saving works again when the enclosing loop starts its next iteration"
@@ -123,11 +138,11 @@ class Save:
             self._digests[key] = sealed.digest(tensor.data)
         return self._digests[key]
 
-    def _meet_ranks(self, contents: list[tuple[LoopSnapshot, Tensor]]) -> None:
+    def _meet_ranks(self, contents: list[tuple[LoopSnapshot, Tensor]], chunks: list[Chunk]) -> None:
         """Rank 0 lists the tensors that it is about to write, and the others read that list. See `replicas`."""
         large = [(snapshot, tensor) for snapshot, tensor in contents if tensor.data.nbytes >= _SMALLEST_SHARED]
-        digests = {self._digest(snapshot, tensor) for snapshot, tensor in large}
-        size = sum(tensor.data.nbytes for _, tensor in large)
+        digests = {self._digest(snapshot, tensor) for snapshot, tensor in large} | {chunk.digest for chunk in chunks}
+        size = sum(tensor.data.nbytes for _, tensor in large) + sum(chunk.size for chunk in chunks)
         if self._part.rank == 0:
             disk.write(self._pending, replicas.encode_offer(self._part.attempt, digests), durable=False)
             self._peers.offer(self._part.number, self._part.ranks, self._part.attempt, digests)
@@ -139,7 +154,8 @@ class Save:
     def _write_snapshot(self, snapshot: LoopSnapshot, tensors: list[Tensor]) -> StoredSnapshot:
         places: dict[str, Extent] = {}
         held_back = self._write_file(snapshot, aligned_order(tensors), places, elsewhere={*self._known, *self._offered})
-        if self._leader and any(self._digest(snapshot, tensor) in self._offered for tensor in held_back):
+        chunks = snapshot.chunks()
+        if self._leader and not self._offered.isdisjoint([*chunks, *(self._digest(snapshot, t) for t in held_back)]):
             for theirs in self._leader.await_snapshots():
                 if self._is_present(theirs):
                     self._learn(theirs, needed=True)
@@ -152,9 +168,43 @@ class Save:
         usable = {extent.digest for extent in found if extent and extent.file in self._needed}
         for tensor in self._write_file(snapshot, held_back, places, elsewhere=usable):
             places[tensor.name] = self._known[self._digest(snapshot, tensor)]
+            self._advance(tensor.data.nbytes)
         described = [StoredTensor(each.name, each.dtype, each.shape, places[each.name]) for each in tensors[:-1]]
-        files = {extent.file: self._files[extent.file] for extent in places.values()}
-        return StoredSnapshot(snapshot.id, snapshot.meta, places[OBJECTS], described, files)
+        stored = StoredSnapshot(snapshot.id, snapshot.meta, places[OBJECTS], described, {})
+        self._store_chunks(snapshot, chunks)
+        for each in snapshot.chunked():
+            extents = {index: self._chunks[chunk.digest] for index, chunk in each.chunks.items()}
+            stored.chunked.append(StoredChunks(each.name, each.dtype, each.shape, each.layout, extents))
+        stored.files = {extent.file: self._files[extent.file] for extent in stored.extents()}
+        return stored
+
+    def _store_chunks(self, snapshot: LoopSnapshot, chunks: dict[str, Chunk]) -> None:
+        """Find a place for each chunk. Those that have none go into a file of their own, under their digests."""
+        wanted = {digest: chunk for digest, chunk in chunks.items() if digest not in self._chunks}
+        found, files = self._stock.reusable(snapshot.meta.get("loop"), wanted)
+        self._files.update(files)
+        self._chunks.update((extent.digest, extent) for extent in found)
+        new = [chunk for digest, chunk in wanted.items() if digest not in self._chunks]
+        self._advance(sum(chunk.size for chunk in chunks.values()) - sum(chunk.size for chunk in new))
+        if not new:
+            return
+        name, blank = (
+            names.new_data_file(self._part.number, self._part.rank),
+            memoryview(bytes(max(c.size for c in new))),
+        )
+        candidates = [Tensor(chunk.digest, "U8", (chunk.size,), blank[: chunk.size]) for chunk in new]
+        self._created.append(self._folder / name)
+        with TensorFile(self._folder / name, candidates, {"link": snapshot.id}, self._advance) as file:
+            for digest, data in read_chunks(new):
+                lasting = data if data.readonly else memoryview(data.tobytes())
+                self._chunks[digest] = Extent(
+                    name, file.add(Tensor(digest, "U8", (len(data),), lasting)), len(data), digest
+                )
+            self._files[name] = file.finish()
+        self._stock.wrote(self._chunks[chunk.digest] for chunk in new)
+
+    def _advance(self, size: int) -> None:
+        self.done += size
 
     def _write_file(
         self, snapshot: LoopSnapshot, tensors: list[Tensor], places: dict[str, Extent], *, elsewhere: set[str]
@@ -171,7 +221,9 @@ class Save:
                     continue
                 if file is None:
                     self._created.append(self._folder / name)
-                    file = stack.enter_context(TensorFile(self._folder / name, tensors, {"link": snapshot.id}))
+                    file = stack.enter_context(
+                        TensorFile(self._folder / name, tensors, {"link": snapshot.id}, self._advance)
+                    )
                 places[tensor.name] = self._known[digest] = Extent(name, file.add(tensor), tensor.data.nbytes, digest)
                 elsewhere.add(digest)
             if file:

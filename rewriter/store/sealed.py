@@ -10,7 +10,7 @@ import xxhash
 from rewriter import debug
 from rewriter.store.problems import Damaged, NewerFormat
 
-FORMAT = 1
+FORMAT = 2
 
 # Every version of the format starts like this, so that an old release can tell a newer file from a broken one.
 _OPENING = re.compile(rb'\{"format": (\d{1,9}), "checksum": "([0-9a-f]{32})",')
@@ -32,9 +32,11 @@ def seal(body: dict[str, Any], *, indent: int | None = None) -> bytes:
 def unseal(data: bytes, path: Path) -> dict[str, Any]:
     """Return what was sealed, or raise `Damaged` or `NewerFormat`."""
     opening = _OPENING.match(data)
-    if opening and opening[2] == _checksum(FORMAT, rest := data[opening.end() :]):
+    rest = data[opening.end() :] if opening else b""
+    sealed_as = next((each for each in range(FORMAT, 0, -1) if opening and opening[2] == _checksum(each, rest)), None)
+    if opening and sealed_as:
         # The checksum covers the version, so here any other number is a flipped bit and not a later release.
-        if opening[1] == b"%d" % FORMAT:
+        if opening[1] == b"%d" % sealed_as:
             return loose(b"{" + rest)
     else:
         version = loose(data).get("format")

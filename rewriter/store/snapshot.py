@@ -1,7 +1,13 @@
 """What the engine hands to the store, and what the store remembers of where it put it."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from rewriter.store.chunks import Chunk, ChunkedTensor
 
 
 class Extent(NamedTuple):
@@ -20,12 +26,36 @@ class DataFile(NamedTuple):
     header_size: int
     header_digest: str
 
+    def header(self, name: str) -> Extent:
+        return Extent(name, 0, self.header_size, self.header_digest)
+
 
 class StoredTensor(NamedTuple):
     name: str
     dtype: str
     shape: tuple[int, ...]
     extent: Extent
+
+
+class ChunkLayout(NamedTuple):
+    """How a tensor is cut into chunks. All but the last have the same size."""
+
+    size: int
+    chunk_size: int
+    digest: str
+    """For a weight, the checksum of all its bytes. Otherwise that of its chunks' checksums."""
+    rest: str | None
+    """The checksum of the checksums of the chunks that are left to set-up, if any are."""
+
+
+class StoredChunks(NamedTuple):
+    """A tensor in chunks, with the place of each by its index."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    layout: ChunkLayout
+    extents: dict[int, Extent]
 
 
 @dataclass
@@ -37,9 +67,26 @@ class StoredSnapshot:
     objects: Extent
     tensors: list[StoredTensor]
     files: dict[str, DataFile]
+    chunked: list[StoredChunks] = field(default_factory=list)
+
+    def whole_extents(self) -> list[Extent]:
+        return [*(tensor.extent for tensor in self.tensors), self.objects]
+
+    def chunk_extents(self) -> set[Extent]:
+        return {extent for tensor in self.chunked for extent in tensor.extents.values()}
 
     def extents(self) -> list[Extent]:
-        return [*(tensor.extent for tensor in self.tensors), self.objects]
+        return [*self.whole_extents(), *self.chunk_extents()]
+
+    @cached_property
+    def chunk_files(self) -> set[str]:
+        """A data file holds either chunks or whole tensors."""
+        return {extent.file for tensor in self.chunked for extent in tensor.extents.values()}
+
+    def digests(self) -> dict[str, str]:
+        """Return the digest of each tensor by its name."""
+        whole = {tensor.name: tensor.extent.digest for tensor in self.tensors}
+        return whole | {tensor.name: tensor.layout.digest for tensor in self.chunked}
 
 
 @dataclass
@@ -62,6 +109,13 @@ class LoopSnapshot:
     id: str
     meta: dict[str, Any]
     objects: bytes
-    tensors: list[Tensor]
+    tensors: list[Tensor | ChunkedTensor]
     # Set by the store once the snapshot is durable. From then on the tensors' memory is the engine's to reuse.
     stored: StoredSnapshot | None = field(default=None, init=False, repr=False, compare=False)
+
+    def chunked(self) -> list[ChunkedTensor]:
+        return [tensor for tensor in self.tensors if not isinstance(tensor, Tensor)]
+
+    def chunks(self) -> dict[str, Chunk]:
+        """Return the chunks of all its tensors by their digests."""
+        return {chunk.digest: chunk for tensor in self.chunked() for chunk in tensor.chunks.values()}

@@ -3,9 +3,10 @@
 import json
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
+from rewriter import debug
 from rewriter.store import disk
 from rewriter.store.sealed import digest
 from rewriter.store.snapshot import DataFile, Tensor
@@ -31,6 +32,13 @@ def flat(tensor: Tensor) -> Tensor:
     return Tensor(tensor.name, tensor.dtype, shape, tensor.data.cast("B") if size else memoryview(b""))
 
 
+def is_stub(path: Path) -> bool:
+    """Tell whether a data file only stands for one in a bucket. A real one starts with the length of its header."""
+    with debug.suppress(FileNotFoundError), open(path, "rb", buffering=0) as file:
+        return not any(file.read(8))
+    return False
+
+
 def aligned_order(tensors: Iterable[Tensor]) -> list[Tensor]:
     """The layout allows no padding. In this order each tensor, in any selection, still starts at a round address."""
     return sorted(tensors, key=lambda tensor: -math.gcd(tensor.data.nbytes, _ALIGNMENT))
@@ -39,13 +47,21 @@ def aligned_order(tensors: Iterable[Tensor]) -> list[Tensor]:
 class TensorFile:
     """Room is left for a header that lists all of `candidates`; the real one is written last, padded with spaces."""
 
-    def __init__(self, path: Path, candidates: list[Tensor], metadata: dict[str, str]) -> None:
+    def __init__(
+        self,
+        path: Path,
+        candidates: list[Tensor],
+        metadata: dict[str, str],
+        advance: Callable[[int], None] | None = None,
+    ) -> None:
+        """`advance` is told of each number of bytes that has been written."""
         self._header: dict[str, object] = {"__metadata__": metadata}
         most = sum(tensor.data.nbytes for tensor in candidates)
         widest = _encode(self._header | {tensor.name: _describe(tensor, most, most) for tensor in candidates})
         self._start = -(-(8 + len(widest)) // _ALIGNMENT) * _ALIGNMENT
         self._end = self._written = self._start
         self._batch: list[memoryview] = []
+        self._advance = advance
         self._descriptor = disk.create(path)
 
     def __enter__(self) -> "TensorFile":
@@ -88,6 +104,8 @@ class TensorFile:
         if more and hasattr(os, "posix_fadvise"):
             # On Linux this starts the disk on the batch now, so that it works while we hash the next one.
             os.posix_fadvise(self._descriptor, self._written, self._end - self._written, os.POSIX_FADV_DONTNEED)
+        if self._advance:
+            self._advance(self._end - self._written)
         self._written = self._end
         self._batch.clear()
 

@@ -9,13 +9,15 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from rewriter import debug
+from rewriter import debug, messages
 from rewriter.errors import DetrainError
 from rewriter.store import location, names, replicas, retention
 from rewriter.store.manifests import Group, Part, Survey, survey
+from rewriter.store.problems import Damaged
 from rewriter.store.run import Run
 from rewriter.store.saving import Save
 from rewriter.store.snapshot import LoopSnapshot, StoredSnapshot
+from rewriter.store.stock import Stock
 
 
 @dataclass
@@ -23,6 +25,7 @@ class _Job:
     part: Part
     snapshots: list[LoopSnapshot]
     first: list[Callable[[], None]]
+    save: Save | None = None
     started: float = field(default_factory=time.perf_counter)
     written: threading.Event = field(default_factory=threading.Event)
     """The snapshots' memory will not be read again. An upload may yet follow."""
@@ -33,7 +36,8 @@ class Writer:
     """Writes one rank's parts. The callbacks run on the background thread.
 
     `on_commit(number, seconds)` tells that the part is durable, and how long that took. Until then its snapshots count
-    as unwritten: after `on_failure` the next `submit` reads their memory again.
+    as unwritten: after `on_failure` the next `submit` reads their memory again. `on_damage` tells of an earlier
+    checkpoint's file that a save has found damaged, and has done without.
 
     `attempt` is the first number that this start of the job may submit. Ranks that can agree on it should, so that one
     which misses the first save still counts as of the same start.
@@ -50,6 +54,7 @@ class Writer:
         attempt: int | None = None,
         on_failure: Callable[[Exception], None],
         on_commit: Callable[[int, float], None],
+        on_damage: Callable[[Damaged], None] = lambda error: None,
     ) -> None:
         self.run = run
         self._folder = run.folder / names.FOLDER
@@ -61,6 +66,7 @@ class Writer:
         self._thread: threading.Thread | None = None
         self._attempt = attempt
         self._last: Part | None = None
+        self._stock = Stock(self._folder, on_damage, in_bucket=run.mirror is not None)
         self._manifests: dict[str, Part] = {}
         self._undiscarded: int | None = None
         self._told_of_ranks = False
@@ -101,10 +107,13 @@ class Writer:
         if os.getpid() != self._process or thread is None or job is None or thread is threading.current_thread():
             return
         # Not `join`: interrupted by Ctrl-C, it can mark a running thread as ended, and exit would not wait for it.
-        while not (job.done if for_upload else job.written).wait(1):
-            if thread.ident is None:  # Ctrl-C came before it was started.
-                job.written.set()
-                job.done.set()
+        with messages.Progress("saving the checkpoint") as progress:
+            while not (job.done if for_upload else job.written).wait(0.25):
+                if thread.ident is None:  # Ctrl-C came before it was started.
+                    job.written.set()
+                    job.done.set()
+                elif job.save and self._rank == 0:
+                    progress(job.save.done, job.save.total)
 
     def finish(self) -> None:
         """Keep only the last checkpoint, unless the user has said how many to keep."""
@@ -117,7 +126,7 @@ class Writer:
                     self._mirror.flush()
             found = survey(self._folder, self._manifests)
             kept = self._committed(found).complete[:1] if self._keep is None else self._worth_keeping(found)
-            self.run.remove(found, retention.surplus(found, [*found.complete[:1], *kept]))
+            self.run.remove(found, retention.surplus(found, [*found.complete[:1], *kept], ended=True))
 
     def _worth_keeping(self, found: Survey) -> list[Group]:
         keep = retention.USUAL_KEEP if self._keep is None else self._keep
@@ -163,7 +172,9 @@ class Writer:
         for write in job.first:
             write()
         earlier = self._last.snapshots if self._last else self._inherit(job.snapshots)
-        Save(self._folder, job.part, earlier, self._peers).commit(job.snapshots)
+        job.save = Save(self._folder, job.part, earlier, self._peers, self._stock)
+        job.save.commit(job.snapshots)
+        self._stock.committed(job.snapshots, job.part.snapshots)
         for snapshot, stored in zip(job.snapshots, job.part.snapshots, strict=True):
             snapshot.stored = stored
         self._last = self._manifests[names.manifest(job.part.number, job.part.rank)] = job.part
@@ -183,6 +194,8 @@ class Writer:
         retention.remove(found, [entry for entry in left if entry.kind == "safetensors"])
         loaded = {snapshot.id for snapshot in snapshots}
         parts = [group.parts[self._rank] for group in reversed(found.groups) if self._rank in group.parts]
+        for part in parts:  # Chunks are read back before anything builds on them.
+            self._stock.remember(part.snapshots)
         return [stored for part in parts for stored in part.snapshots if stored.id in loaded]
 
     def _prune(self, found: Survey) -> None:

@@ -84,13 +84,13 @@ def test_a_manifest_copied_under_another_number_is_refused(tmp_path):
 
 def test_a_newer_format_is_refused_by_name_and_nothing_is_removed(tmp_path, monkeypatch):
     with monkeypatch.context() as later_release:
-        later_release.setattr(sealed, "FORMAT", 2)
+        later_release.setattr(sealed, "FORMAT", 3)
         folder = saved_run(tmp_path, 5).folder
     before = tree(tmp_path)
     (run,) = list_runs(tmp_path)
     assert run.record["key"] == "k"
     for use in (run.checkpoints, run.update, lambda: open_checkpoint(folder)):
-        with pytest.raises(NewerFormat, match=r"format 2.*format 1.*upgrade"):
+        with pytest.raises(NewerFormat, match=r"format 3.*format 2.*upgrade"):
             use()
     writer = Recorder(run)
     writer.finish()
@@ -102,7 +102,7 @@ def test_one_newer_manifest_is_not_taken_for_damage_but_a_flipped_version_is(tmp
     run = saved_run(tmp_path, 2)
     path = run.checkpoints()[0].path
     original = path.read_bytes()
-    flip(path, original.index(b"1"), 1)
+    flip(path, original.index(b"2"), 2)
     assert run.checkpoints()[0].problem
     path.write_text(json.dumps(json.loads(original) | {"format": 7}))
     with pytest.raises(NewerFormat, match="format 7"):

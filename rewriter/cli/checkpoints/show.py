@@ -1,12 +1,13 @@
 """`checkpoints show`."""
 
 import argparse
+import math
 from typing import Any
 
 from rewriter.cli.checkpoints import choosing, display, listing
 from rewriter.cli.console import show
 from rewriter.store.export import find_models
-from rewriter.store.snapshot import StoredSnapshot
+from rewriter.store.snapshot import StoredChunks, StoredSnapshot
 
 HELP = "show what a checkpoint holds, under the script's own names"
 
@@ -53,10 +54,24 @@ def _describe_snapshot(snapshot: StoredSnapshot) -> dict[str, Any]:
         "bytes": sum(extent.size for extent in snapshot.extents()),
         "variables": snapshot.meta.get("variables", []),
         "tensors": [
-            {"name": name, "dtype": dtype, "shape": shape, "bytes": extent.size, "file": extent.file}
-            for name, dtype, shape, extent in snapshot.tensors
+            *(
+                {"name": name, "dtype": dtype, "shape": shape, "bytes": extent.size, "file": extent.file}
+                for name, dtype, shape, extent in snapshot.tensors
+            ),
+            *map(_describe_chunks, snapshot.chunked),
         ],
     }
+
+
+def _describe_chunks(tensor: StoredChunks) -> dict[str, Any]:
+    name, dtype, shape, layout, extents = tensor
+    chunks = {
+        "size": layout.chunk_size,
+        "stored": len(extents),
+        "left_to_setup": math.ceil(layout.size / layout.chunk_size) - len(extents),
+        "files": sorted({extent.file for extent in extents.values()}),
+    }
+    return {"name": name, "dtype": dtype, "shape": shape, "bytes": layout.size, "file": None, "chunks": chunks}
 
 
 def _print(facts: dict[str, Any], age: str) -> None:

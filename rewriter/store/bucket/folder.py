@@ -20,6 +20,7 @@ from rewriter.store.bucket.client import Bucket, Transfer
 from rewriter.store.bucket.index import Entry, Index
 from rewriter.store.manifests import survey
 from rewriter.store.names import JOURNAL, RECORD_NAMES, USERS_FOLDERS
+from rewriter.store.tensorfile import is_stub
 
 RECORD = RECORD_NAMES[0]
 _CHECKPOINTS = f"{names.FOLDER}/"
@@ -51,13 +52,6 @@ def is_finished(record: bytes) -> bool:
 def rank_of(path: str) -> int:
     match = None if is_users(path) else _RANK.search(path)
     return int(match[1]) if match else 0
-
-
-def is_stub(path: Path) -> bool:
-    """A real data file starts with the length of its header."""
-    with debug.suppress(FileNotFoundError), open(path, "rb", buffering=0) as file:
-        return not any(file.read(8))
-    return False
 
 
 class Folder:

@@ -11,12 +11,13 @@ from rewriter import debug, messages
 from rewriter.store import disk, locks, names
 from rewriter.store.bucket import index as indexes
 from rewriter.store.bucket.client import Bucket, BucketError
-from rewriter.store.bucket.folder import RECORD, Folder, describes, is_data, is_finished, is_stub, is_users
+from rewriter.store.bucket.folder import RECORD, Folder, describes, is_data, is_finished, is_users
 from rewriter.store.bucket.index import Entry, Index
 from rewriter.store.bucket.lease import RENEWALS, Fenced, Lease, is_held
 from rewriter.store.bucket.senders import OBJECTS, LeadSender, RankSender, Sender
 from rewriter.store.bucket.uploader import Uploader
 from rewriter.store.manifests import Group, Survey
+from rewriter.store.tensorfile import is_stub
 from rewriter.workspace.lock import locked
 
 OFFER = "offer.json"

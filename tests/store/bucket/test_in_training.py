@@ -16,7 +16,7 @@ from launchers import ENGINES, ranks
 
 from rewriter.cli.main import main
 from rewriter.diagnose.doctor import examine
-from rewriter.store.bucket.folder import is_stub
+from rewriter.store.tensorfile import is_stub
 
 SCRIPT = "fixtures/scripts/bucket/descent.py"
 

@@ -13,8 +13,8 @@ from stored import RECORD, Recorder, chain, contents, files, flip, noise, number
 from rewriter.errors import DetrainError
 from rewriter.store import Damaged, Run, create_run, list_runs, location, next_number, open_run, sealed
 from rewriter.store.bucket import lease
-from rewriter.store.bucket.folder import is_stub
 from rewriter.store.bucket.spool import Spool
+from rewriter.store.tensorfile import is_stub
 
 BIG = 200_000
 

@@ -1,0 +1,202 @@
+"""Save a large array that changes in few places, such as a replay buffer, by the chunks that changed.
+
+Every chunk is hashed at every snapshot. One that is as it was at the loop's entry is left to set-up, and one that an
+earlier snapshot has is shared with it. Only the others are copied. For an array that changes all over, hashing would
+only add to the pause, so `Habit` picks the arrays that are worth it. A wrong pick costs time, and never exactness.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Container, Iterable
+from typing import TYPE_CHECKING, NamedTuple
+
+import xxhash
+
+from rewriter import debug
+from rewriter.state.copying import CopyThreads
+from rewriter.state.handler import view_memory
+from rewriter.store import sealed
+from rewriter.store.chunks import Chunk, ChunkedTensor
+from rewriter.store.snapshot import ChunkLayout
+
+if TYPE_CHECKING:
+    from rewriter.state.baseline import Baseline, Node
+
+LARGE = 2 << 20
+_SMALLEST_CHUNK, _MOST_CHUNKS = 64 << 10, 8192
+_THREADED_CHUNK = 1 << 20
+"""With smaller chunks, threads would spend their time on handing over the interpreter's lock."""
+_WINDOWS, _WINDOW_BYTES = 16, 256
+_PLACES = [(index * 0.6180339887) % 1 for index in range(1, _WINDOWS + 1)]
+"""Where the windows lie. They are spread evenly, but not in step with an array's rows."""
+_MOST_PATIENCE = 64
+_ENTRIES = 3
+"""An array is hashed on entry to so many loops in a row, unless a snapshot meanwhile has a use for that."""
+
+
+def chunk_size(size: int) -> int:
+    """A power of two, so that an array which grows or shrinks mostly keeps its chunks."""
+    return max(_SMALLEST_CHUNK, 1 << ((size - 1) // _MOST_CHUNKS).bit_length())
+
+
+def chunk_digests(data: memoryview, step: int) -> list[str]:
+    starts = range(0, len(data), step)
+    if step < _THREADED_CHUNK:
+        return [xxhash.xxh3_128_hexdigest(data[start : start + step]) for start in starts]
+    digests = [""] * len(starts)
+
+    def digest(index: int, start: int) -> None:
+        digests[index] = sealed.digest(data[start : start + step])
+
+    CopyThreads(digest, list(enumerate(starts)), len(data)).finish()
+    return digests
+
+
+def joint_digest(digests: Iterable[str]) -> str:
+    return xxhash.xxh3_128_hexdigest("".join(digests).encode())
+
+
+class AtEntry(NamedTuple):
+    """An array's chunks on entry to a loop. One whose digest is empty may not be left to set-up."""
+
+    size: int
+    digests: list[str]
+
+
+class Habit:
+    """How the array of one name has changed so far, judged by a few small windows on it."""
+
+    def __init__(self, data: memoryview) -> None:
+        self.is_sparse = False
+        self.entries_left = 0
+        self.digests: Container[str] | None = None
+        """Those of its chunks, when they were last hashed."""
+        self._quiet, self._patience = 0, 2
+        self._whole: str | None = None
+        self.look(data)
+
+    def look(self, data: memoryview) -> None:
+        self._starts = [int(place * (len(data) - _WINDOW_BYTES)) & ~63 for place in _PLACES]
+        self._windows = [data[start : start + _WINDOW_BYTES].tobytes() for start in self._starts]
+
+    @property
+    def is_mostly_blank(self) -> bool:
+        return len(set(self._windows)) <= _WINDOWS // 2
+
+    def wants_chunks(self, data: memoryview) -> bool:
+        """Tell whether the array seems to have changed in only a few places since the last look."""
+        now = (data[start : start + _WINDOW_BYTES].tobytes() for start in self._starts)
+        changed = sum(map(bytes.__ne__, now, self._windows))
+        self.look(data)
+        if changed > _WINDOWS // 2:
+            self._start_over()
+            return False
+        self._quiet += 1
+        if self.is_sparse or self._quiet < self._patience:
+            return self.is_sparse
+        if changed:
+            return True
+        # It may not have changed at all, as weights between two updates. The store shares those whole.
+        before, self._whole = self._whole, sealed.digest(data)
+        if before == self._whole:
+            self.give_up()
+        return before is not None and self._whole is not None
+
+    def give_up(self) -> None:
+        """Hashing was in vain, so wait longer before the next try."""
+        self._patience = min(2 * self._patience, _MOST_PATIENCE)
+        self._start_over()
+
+    def _start_over(self) -> None:
+        self.is_sparse, self.entries_left, self.digests, self._quiet, self._whole = False, 0, None, 0, None
+
+
+class Chunker:
+    """A process has one, so that all its snapshots share their chunks."""
+
+    def __init__(self) -> None:
+        self._habits: dict[str, Habit] = {}
+        self._chunks: weakref.WeakValueDictionary[str, Chunk] = weakref.WeakValueDictionary()
+
+    def note_entry(self, baseline: Baseline, skipped: Container[Node] = ()) -> None:
+        """Hash the chunks of the large arrays that may change in part. A digest from earlier may be out of date."""
+        is_shared = None
+        for node, obj, handler in baseline.live_memories():
+            if node in skipped or (size := handler.size(obj)) < LARGE or not (address := handler.address(obj)):
+                continue
+            name, data = node.path(), view_memory(address, size)
+            if (habit := self._habits.get(name)) is None:
+                habit = self._habits[name] = Habit(data)
+                habit.is_sparse, habit.entries_left = True, _ENTRIES
+            if not habit.entries_left or not baseline.is_plainly_covered(node):
+                continue
+            habit.entries_left -= 1
+            if is_shared is None:
+                baseline.context.handlers.wait_for_devices()
+                is_shared = _shared_mappings()
+            # What a file or another process shares may outlast a kill, so set-up need not make it the same again.
+            if not (is_shared(address) if is_shared else handler.borrowed(obj)):
+                baseline.chunks[node] = AtEntry(size, chunk_digests(data, chunk_size(size)))
+                habit.look(data)
+                habit.digests = set(baseline.chunks[node].digests)
+
+    def note_restored(self, tensor: ChunkedTensor, data: memoryview) -> None:
+        """The next snapshot need not copy these chunks either."""
+        habit = self._habits[tensor.name] = Habit(data)
+        habit.is_sparse, habit.entries_left = True, _ENTRIES
+        self._chunks.update({chunk.digest: chunk for chunk in tensor.chunks.values()})
+
+    def split(
+        self, name: str, data: memoryview, entry: AtEntry | None, *, is_weight: bool
+    ) -> tuple[ChunkLayout, dict[int, Chunk]] | None:
+        """Return the chunks to store of a large array, or None if it had better be copied whole.
+
+        Nothing of a weight is left to set-up, since `export` and other ranks need all of it, and find it by its digest.
+        """
+        if (habit := self._habits.get(name)) is None:
+            habit = self._habits[name] = Habit(data)
+            if not habit.is_mostly_blank:
+                return None
+        elif not habit.wants_chunks(data):
+            return None
+        size, step = len(data), chunk_size(len(data))
+        digests = chunk_digests(data, step)
+        known, distinct = habit.digests, set(digests)
+        if known is not None and sum(digest not in known for digest in distinct) > 0.75 * len(digests):
+            debug.log(f"nearly every chunk of `{name}` has changed, so it is copied whole")
+            habit.give_up()
+            return None
+        habit.is_sparse, habit.entries_left, habit.digests = True, 0 if is_weight else _ENTRIES, distinct
+        at_entry = entry.digests if entry and entry.size == size and not is_weight else ()
+        left = {index for index, (now, was) in enumerate(zip(digests, at_entry, strict=False)) if now == was}
+        if len(left) < len(digests) // 8:  # Too little to be worth depending on set-up for.
+            left = set()
+        chunks = {}
+        for index in range(len(digests)):
+            if index not in left:
+                chunks[index] = self._chunk(digests[index], data[index * step : (index + 1) * step])
+                digests[index] = chunks[index].digest
+        rest = joint_digest(digests[index] for index in sorted(left)) if left else None
+        debug.log(f"`{name}` is stored in chunks: {len(chunks)} of its {len(digests)}")
+        return ChunkLayout(size, step, sealed.digest(data) if is_weight else joint_digest(digests), rest), chunks
+
+    def _chunk(self, digest: str, data: memoryview) -> Chunk:
+        chunk = self._chunks.get(digest)
+        if chunk is None or chunk.is_lost:
+            copy = data.tobytes()
+            digest = xxhash.xxh3_128_hexdigest(copy)  # Another thread may have written to the array since.
+            chunk = self._chunks[digest] = Chunk(digest, len(copy), copy)
+        return chunk
+
+
+def _shared_mappings() -> Callable[[int], bool] | None:
+    """Return a test of whether an address lies in shared memory, or None where the system does not tell."""
+    try:
+        with open("/proc/self/maps", "rb") as file:
+            rows = [line.split(None, 2) for line in file]
+    except OSError:
+        debug.swallowed()
+        return None
+    spans = [range(*(int(end, 16) for end in row[0].split(b"-"))) for row in rows if row[1].endswith(b"s")]
+    return lambda address: any(address in span for span in spans)
