@@ -11,7 +11,7 @@ from pathlib import Path
 
 from benchmarks import chart
 from benchmarks.figure import Figure, Options, table
-from benchmarks.rows import bucket, frozen, load, memory, replay, safe_point, save, seek, self_check, whole_run
+from benchmarks.rows import bucket, buffer, frozen, load, memory, replay, safe_point, save, seek, self_check, whole_run
 
 # Each row, and whether its result depends on the size of the state.
 ROWS = {
@@ -24,6 +24,7 @@ ROWS = {
     "whole-run": (whole_run.measure, False),
     "replay": (replay.measure, False),
     "frozen": (frozen.measure, False),
+    "buffer": (buffer.measure, True),
     "memory": (memory.measure, True),
 }
 

@@ -68,7 +68,7 @@ class Habit:
     """How the array of one name has changed so far, judged by a few small windows on it."""
 
     def __init__(self, data: memoryview) -> None:
-        self.is_sparse = False
+        self.is_sparse = self.has_given_up = False
         self.entries_left = 0
         self.digests: Container[str] | None = None
         """Those of its chunks, when they were last hashed."""
@@ -105,7 +105,7 @@ class Habit:
 
     def give_up(self) -> None:
         """Hashing was in vain, so wait longer before the next try."""
-        self._patience = min(2 * self._patience, _MOST_PATIENCE)
+        self.has_given_up, self._patience = True, min(2 * self._patience, _MOST_PATIENCE)
         self._start_over()
 
     def _start_over(self) -> None:
@@ -123,7 +123,7 @@ class Chunker:
         """Hash the chunks of the large arrays that may change in part. A digest from earlier may be out of date."""
         is_shared = None
         for node, obj, handler in baseline.live_memories():
-            if node in skipped or (size := handler.size(obj)) < LARGE or not (address := handler.address(obj)):
+            if node in skipped or not (address := handler.address(obj)) or (size := handler.size(obj)) < LARGE:
                 continue
             name, data = node.path(), view_memory(address, size)
             if (habit := self._habits.get(name)) is None:
@@ -163,6 +163,9 @@ class Chunker:
         size, step = len(data), chunk_size(len(data))
         digests = chunk_digests(data, step)
         known, distinct = habit.digests, set(digests)
+        if known is None and habit.has_given_up:  # This time, see first how many chunks change.
+            habit.digests = distinct
+            return None
         if known is not None and sum(digest not in known for digest in distinct) > 0.75 * len(digests):
             debug.log(f"nearly every chunk of `{name}` has changed, so it is copied whole")
             habit.give_up()

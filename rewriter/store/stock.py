@@ -80,9 +80,10 @@ class Stock:
     def _is_sound(self, name: str, file: DataFile, extents: set[Extent], due: set[Extent]) -> bool:
         """Read the chunks that are `due`, and those that an earlier process wrote."""
         path, unknown = self._folder / name, extents - self._sound.keys()
-        if name in self._damaged or disk.size_of(path) != file.size:
+        size = disk.size_of(path)
+        if name in self._damaged or not size:  # It has been pruned, as for want of space.
             return False
-        if self._in_bucket and is_stub(path):  # Only the bucket has it.
+        if self._in_bucket and size == file.size and is_stub(path):  # Only the bucket has it.
             return not unknown
         try:
             for extent, _ in ChunkFile(path, file).read({file.header(name), *unknown, *(extents & due)}):

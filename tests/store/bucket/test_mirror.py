@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from buckets import KEY_ID, SECRET, TOKEN, cloud_for, refusal
+from chunked import CHUNK, Buffer
 from harness import ROOT
 from stored import RECORD, Recorder, chain, contents, files, flip, noise, numbers, snapshot
 
@@ -95,6 +96,24 @@ def test_another_machine_finds_the_run_and_fetches_only_what_it_loads(cloud, mac
     assert second.run.checkpoints()[0].size() > BIG and not cloud.traffic("GET", ".safetensors")
     assert contents(second.resume().load()) == contents([snapshot("s6", frozen=frozen, w=noise(6, 30_000))])
     assert cloud.traffic("GET", ".safetensors") < BIG + 2 * 32_000
+
+
+def test_only_changed_chunks_are_uploaded_and_another_machine_goes_on_from_them(cloud, machine):
+    first, buffer = machine("first"), Buffer()
+    writer = first.start(keep=0)
+    for number in range(1, 9):
+        buffer.change(number)
+        writer.save(number, [buffer.snapshot(f"s{number}")])
+    first.run.release()
+    assert not writer.failures and cloud.traffic("PUT", ".safetensors") < (2 * 32 + 6 * 2 + 1) * CHUNK
+    second = machine("second")
+    assert buffer.is_in(second.resume())
+    writer = Recorder(second.run, keep=0)
+    for number in range(9, 13):
+        buffer.change(number)
+        writer.save(number, [buffer.snapshot(f"s{number}")])
+    second.run.release()
+    assert not writer.failures and all(map(buffer.is_in, machine("third").find().checkpoints()))
 
 
 def test_a_large_file_goes_in_parts_through_throttling(cloud, machine):
