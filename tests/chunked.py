@@ -25,7 +25,8 @@ class Buffer:
 
     def snapshot(self, name, loop="train.py:3"):
         data = memoryview(self.rows).cast("B")
-        tensor = ChunkedTensor("rows", "U8", self.rows.shape, *self.chunker.split("rows", data, None, is_weight=False))
+        cut = self.chunker.split("rows", data, None, is_weight=False, let_go=lambda size: None)
+        tensor = ChunkedTensor("rows", "U8", self.rows.shape, *cut)
         self.saved[name] = self.rows.tobytes()
         self._last = LoopSnapshot(name, {"loop": loop}, name.encode(), [tensor])  # As the chain holds it.
         return self._last

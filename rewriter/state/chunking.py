@@ -148,11 +148,12 @@ class Chunker:
         self._chunks.update({chunk.digest: chunk for chunk in tensor.chunks.values()})
 
     def split(
-        self, name: str, data: memoryview, entry: AtEntry | None, *, is_weight: bool
+        self, name: str, data: memoryview, entry: AtEntry | None, *, is_weight: bool, let_go: Callable[[int], None]
     ) -> tuple[ChunkLayout, dict[int, Chunk]] | None:
         """Return the chunks to store of a large array, or None if it had better be copied whole.
 
         Nothing of a weight is left to set-up, since `export` and other ranks need all of it, and find it by its digest.
+        `let_go` is called with the size of an array that was copied whole until now, before its chunks are.
         """
         if (habit := self._habits.get(name)) is None:
             habit = self._habits[name] = Habit(data)
@@ -170,6 +171,8 @@ class Chunker:
             debug.log(f"nearly every chunk of `{name}` has changed, so it is copied whole")
             habit.give_up()
             return None
+        if not habit.is_sparse:
+            let_go(size)
         habit.is_sparse, habit.entries_left, habit.digests = True, 0 if is_weight else _ENTRIES, distinct
         at_entry = entry.digests if entry and entry.size == size and not is_weight else ()
         left = {index for index, (now, was) in enumerate(zip(digests, at_entry, strict=False)) if now == was}

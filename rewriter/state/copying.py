@@ -165,6 +165,7 @@ class Copying:
                 pieces += _pieces(buffer, address)
         self._threads = CopyThreads(ctypes.memmove, pieces, sum(piece[2] for piece in pieces))
         self._late: list[Piece] = []
+        self._has_lent = False
         self._fetching: set[Memory] = set()
 
     @property
@@ -178,6 +179,15 @@ class Copying:
             self._free[allocate, len(buffer)].append(buffer)
         self._early.clear()
 
+    def let_go(self, size: int) -> None:
+        """Give up a buffer of this size, whose array needs none any more. An old snapshot may still refer to it."""
+        if self._has_lent:
+            return
+        self.discard_early()
+        if spare := self._free[allocate, size]:
+            with debug.suppress(AttributeError, OSError):
+                spare.pop().obj.madvise(mmap.MADV_DONTNEED)  # type: ignore[attr-defined]
+
     def copy(self, sources: list[Source]) -> Lent:
         """Return a buffer for each object's bytes, which `finish` fills. Buffers that this did not need are let go."""
         wanted = [(handler.allocator(obj) or allocate, size) for handler, obj, size in sources]
@@ -190,6 +200,7 @@ class Copying:
         self._free.clear()
         lent = [(key[0], old or key[0](key[1])) for key, old in zip(wanted, found, strict=True)]
         self._held += (sources, lent)
+        self._has_lent = True
         for (handler, obj, size), address, (_, buffer), done in zip(sources, addresses, lent, early, strict=True):
             if address is None:
                 handler.fetch(obj, buffer)

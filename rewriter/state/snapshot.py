@@ -69,7 +69,8 @@ def _capture(
 
     def split(node: Node, obj: Any, data: memoryview) -> ChunkedTensor | None:
         name, is_weight = names[id(obj)], id(obj) in exported or found.numbers[node] in sharded
-        cut = baseline.context.chunker.split(name, data, baseline.chunks.get(node), is_weight=is_weight)
+        entry = baseline.chunks.get(node)
+        cut = baseline.context.chunker.split(name, data, entry, is_weight=is_weight, let_go=copying.let_go)
         return cut and ChunkedTensor(name, *_shape(found, node, obj, len(data)), *cut)
 
     tensors: dict[str, Tensor | ChunkedTensor | None] = {}

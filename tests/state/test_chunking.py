@@ -1,6 +1,7 @@
 """Which arrays are saved in chunks, and that they come back to the same bits whatever they do."""
 
 import json
+import os
 import shutil
 
 import numpy as np
@@ -157,6 +158,21 @@ def test_an_array_with_gaps_is_cut_once_it_has_been_fetched():
     series.assert_restores()
 
 
+def test_an_array_that_turns_to_chunks_takes_no_buffer_from_another():
+    series = Series(lambda: {"b": np.ones((ROWS, WIDTH)), "a": np.ones((ROWS, WIDTH))})
+    series.world["gaps"] = np.ndarray(
+        (ROWS, WIDTH), "f8", bytearray(os.urandom(ROWS * WIDTH * 16)), 0, (WIDTH * 16, 16)
+    )
+    series.world["b"] += 1
+    for turn in range(6):
+        series.world["a"] += 1
+        series.world["b"][0] = series.world["gaps"][0] = turn
+        series.save()
+        series.assert_restores()
+        series.buffers.give_back(series.saved.lent)
+    assert [isinstance(tensor, ChunkedTensor) for tensor in series.saved.tensors] == [True, False, True]
+
+
 def test_a_long_restore_shows_its_progress_at_a_terminal(monkeypatch, capsys):
     series = Series()
     series.world["a"][0] = 1
@@ -213,3 +229,39 @@ def test_a_resume_falls_back_past_a_damaged_chunk_that_many_checkpoints_shared(t
     resumed = train(tmp_path, every=1)
     assert resumed.resumed and chunks["files"][0] in resumed.warnings[0], resumed.stderr
     assert (resumed.steps, resumed.result) == (whole.steps[15:], whole.result), resumed.stderr
+
+
+EMBEDDING = """
+    import torch
+    import report
+
+    torch.manual_seed(0)
+    model = torch.nn.Embedding(8000, 128, sparse=True)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    memory = torch.rand(8000, 128)
+    for epoch in range(3):
+        for step in range(3):
+            rows = torch.randint(8000, (2,))
+            loss = (model(rows) * memory[rows]).sum()
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            memory[rows] += 1
+            report.step(loss)
+    torch.save(model.state_dict(), "model.pt")
+    report.result(model, memory)
+"""
+
+
+@pytest.mark.slow
+def test_an_embedding_in_chunks_resumes_and_is_exported_whole(tmp_path, monkeypatch):
+    import torch
+    from safetensors.torch import load_file
+
+    assert_resumes(tmp_path, EMBEDDING, [6])
+    monkeypatch.delenv("CKPT_DIR", raising=False)
+    monkeypatch.chdir(tmp_path / "broken")
+    snapshot = open_run(*runs(tmp_path / "broken")).checkpoints()[0].describe()[-1]
+    assert sorted(tensor.layout.rest is None for tensor in snapshot.chunked) == [False, True]
+    assert main(["checkpoints", "export", "model"]) == 0
+    assert torch.equal(load_file("model.safetensors")["weight"], torch.load("model.pt")["weight"])

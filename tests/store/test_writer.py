@@ -23,6 +23,7 @@ from stored import (
     tree,
 )
 
+from rewriter import messages
 from rewriter.store import LoopSnapshot, Tensor, Writer, disk, list_runs, next_number, open_run, plan_run
 
 BIG = 200_000
@@ -84,6 +85,16 @@ def test_submit_returns_before_the_write_and_the_next_one_waits(tmp_path, monkey
     assert writer.commits[0] == 1
     writer.wait()
     assert writer.commits == [1, 2]
+
+
+def test_waiting_for_a_long_save_shows_its_progress_at_a_terminal(tmp_path, monkeypatch):
+    run, shown, real, written = saved_run(tmp_path), threading.Event(), disk.sync, []
+    monkeypatch.setattr(disk, "sync", lambda descriptor: (shown.wait(30), real(descriptor)))
+    monkeypatch.setattr(messages, "monotonic", iter(range(0, 999, 2)).__next__)
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    monkeypatch.setattr("sys.stderr.write", lambda text: (written.append(text), "50%" in text and shown.set()))
+    Recorder(run).save(1, [snapshot("a"), snapshot("b")])
+    assert "\rdetrain: saving the checkpoint: 50%" in written and written[-1] == "\r\033[K"
 
 
 def test_files_are_synced_before_the_rename_and_the_folder_before_pruning(tmp_path, monkeypatch):
