@@ -99,6 +99,7 @@ def _scan(pickled, names, strings):
 def make(sample, release):
     described = description(sample)
     options = {"command": command(described), "PYTHONPATH": f"{release}:{LIBRARIES}", "PYTHONDONTWRITEBYTECODE": 1}
+    options["HOME"] = "/tmp/home"  # The run's record names it.
 
     @contextlib.contextmanager
     def scratch():
