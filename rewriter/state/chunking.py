@@ -7,6 +7,9 @@ only add to the pause, so `Habit` picks the arrays that are worth it. A wrong pi
 
 from __future__ import annotations
 
+import functools
+import itertools
+import struct
 import weakref
 from collections.abc import Callable, Container, Iterable
 from typing import TYPE_CHECKING, NamedTuple
@@ -28,8 +31,6 @@ _SMALLEST_CHUNK, _MOST_CHUNKS = 64 << 10, 8192
 _THREADED_CHUNK = 1 << 20
 """With smaller chunks, threads would spend their time on handing over the interpreter's lock."""
 _WINDOWS, _WINDOW_BYTES = 16, 256
-_PLACES = [(index * 0.6180339887) % 1 for index in range(1, _WINDOWS + 1)]
-"""Where the windows lie. They are spread evenly, but not in step with an array's rows."""
 _MOST_PATIENCE = 64
 _ENTRIES = 3
 """An array is hashed on entry to so many loops in a row, unless a snapshot meanwhile has a use for that."""
@@ -57,6 +58,18 @@ def joint_digest(digests: Iterable[str]) -> str:
     return xxhash.xxh3_128_hexdigest("".join(digests).encode())
 
 
+def _starts(size: int) -> list[int]:
+    """Return where the windows lie: spread evenly, but by the golden ratio, so as not to be in step with any rows."""
+    return sorted(int(index * 0.6180339887 % 1 * size) & ~63 for index in range(1, _WINDOWS + 1))
+
+
+@functools.lru_cache(256)
+def _windows(size: int) -> struct.Struct:
+    """Return what reads all the windows in one call, which dense weights pay for at every snapshot."""
+    pairs = itertools.pairwise([-_WINDOW_BYTES, *_starts(size)])
+    return struct.Struct("".join(f"{start - last - _WINDOW_BYTES}x{_WINDOW_BYTES}s" for last, start in pairs))
+
+
 class AtEntry(NamedTuple):
     """An array's chunks on entry to a loop. One whose digest is empty may not be left to set-up."""
 
@@ -77,8 +90,7 @@ class Habit:
         self.look(data)
 
     def look(self, data: memoryview) -> None:
-        self._starts = [int(place * (len(data) - _WINDOW_BYTES)) & ~63 for place in _PLACES]
-        self._windows = [data[start : start + _WINDOW_BYTES].tobytes() for start in self._starts]
+        self._size, self._windows = len(data), _windows(len(data)).unpack_from(data)
 
     @property
     def is_mostly_blank(self) -> bool:
@@ -86,9 +98,12 @@ class Habit:
 
     def wants_chunks(self, data: memoryview) -> bool:
         """Tell whether the array seems to have changed in only a few places since the last look."""
-        now = (data[start : start + _WINDOW_BYTES].tobytes() for start in self._starts)
-        changed = sum(map(bytes.__ne__, now, self._windows))
+        size, before = self._size, self._windows
         self.look(data)
+        now = self._windows
+        if size != len(data):  # It has grown or shrunk, so look where the windows were.
+            now = tuple(data[start : start + _WINDOW_BYTES].tobytes() for start in _starts(size))
+        changed = sum(map(bytes.__ne__, now, before))
         if changed > _WINDOWS // 2:
             self._start_over()
             return False
@@ -98,10 +113,10 @@ class Habit:
         if changed:
             return True
         # It may not have changed at all, as weights between two updates. The store shares those whole.
-        before, self._whole = self._whole, sealed.digest(data)
-        if before == self._whole:
+        was, self._whole = self._whole, sealed.digest(data)
+        if was == self._whole:
             self.give_up()
-        return before is not None and self._whole is not None
+        return was is not None and self._whole is not None
 
     def give_up(self) -> None:
         """Hashing was in vain, so wait longer before the next try."""
