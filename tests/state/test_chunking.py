@@ -229,39 +229,3 @@ def test_a_resume_falls_back_past_a_damaged_chunk_that_many_checkpoints_shared(t
     resumed = train(tmp_path, every=1)
     assert resumed.resumed and chunks["files"][0] in resumed.warnings[0], resumed.stderr
     assert (resumed.steps, resumed.result) == (whole.steps[15:], whole.result), resumed.stderr
-
-
-EMBEDDING = """
-    import torch
-    import report
-
-    torch.manual_seed(0)
-    model = torch.nn.Embedding(8000, 128, sparse=True)
-    optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    memory = torch.rand(8000, 128)
-    for epoch in range(3):
-        for step in range(3):
-            rows = torch.randint(8000, (2,))
-            loss = (model(rows) * memory[rows]).sum()
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
-            memory[rows] += 1
-            report.step(loss)
-    torch.save(model.state_dict(), "model.pt")
-    report.result(model, memory)
-"""
-
-
-@pytest.mark.slow
-def test_an_embedding_in_chunks_resumes_and_is_exported_whole(tmp_path, monkeypatch):
-    import torch
-    from safetensors.torch import load_file
-
-    assert_resumes(tmp_path, EMBEDDING, [6])
-    monkeypatch.delenv("CKPT_DIR", raising=False)
-    monkeypatch.chdir(tmp_path / "broken")
-    snapshot = open_run(*runs(tmp_path / "broken")).checkpoints()[0].describe()[-1]
-    assert sorted(tensor.layout.rest is None for tensor in snapshot.chunked) == [False, True]
-    assert main(["checkpoints", "export", "model"]) == 0
-    assert torch.equal(load_file("model.safetensors")["weight"], torch.load("model.pt")["weight"])

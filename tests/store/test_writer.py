@@ -88,12 +88,12 @@ def test_submit_returns_before_the_write_and_the_next_one_waits(tmp_path, monkey
 
 
 def test_waiting_for_a_long_save_shows_its_progress_at_a_terminal(tmp_path, monkeypatch):
-    run, shown, real, written = saved_run(tmp_path), threading.Event(), disk.sync, []
+    run, shown, real, written = saved_run(tmp_path, 1), threading.Event(), disk.sync, []
     monkeypatch.setattr(disk, "sync", lambda descriptor: (shown.wait(30), real(descriptor)))
     monkeypatch.setattr(messages, "monotonic", iter(range(0, 999, 2)).__next__)
     monkeypatch.setattr("sys.stderr.isatty", lambda: True)
     monkeypatch.setattr("sys.stderr.write", lambda text: (written.append(text), "50%" in text and shown.set()))
-    Recorder(run).save(1, [snapshot("a"), snapshot("b")])
+    Recorder(run).save(2, [snapshot("a"), snapshot("b")])
     assert "\rdetrain: saving the checkpoint: 50%" in written and written[-1] == "\r\033[K"
 
 
