@@ -30,6 +30,7 @@ from rewriter.identity.run import recorded
 from rewriter.outputs import start as files
 from rewriter.process import Process
 from rewriter.state.baseline import Baseline, Node
+from rewriter.state.chunk_entry import note_chunks
 from rewriter.state.handler import Inexact, Memory
 from rewriter.state.reshard import Resharding
 from rewriter.state.restore import Restoration
@@ -138,7 +139,7 @@ class Resumer:
                 self._check(loop, loop.target, loop.baseline)
             if loop.restoration is None:
                 loop.baseline.fingerprint()
-            process.state.chunker.note_entry(loop.baseline, loop.restoration.overwritten if loop.restoration else ())
+            note_chunks(loop.baseline, loop.restoration.overwritten if loop.restoration else ())
         except Exception as error:
             problem = f"reading its state raised {messages.told(error)}"
             # The other ranks are about to skip what this one would redo.

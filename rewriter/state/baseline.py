@@ -138,7 +138,7 @@ class Baseline:
         self.nodes: dict[int, Node] = {}
         self.memories: list[Node] = []
         self.chunks: dict[Node, AtEntry] = {}
-        """For large memories, what `Chunker.note_entry` found."""
+        """For large memories, what `chunk_entry.note_chunks` found."""
         self.settings: list[str] = []
         self.description: Description | None = None
         self.long_lists: dict[Node, bool] = {}

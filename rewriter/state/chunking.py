@@ -12,19 +12,15 @@ import itertools
 import struct
 import weakref
 from collections.abc import Callable, Container, Iterable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import xxhash
 
 from rewriter import debug
 from rewriter.state.copying import CopyThreads
-from rewriter.state.handler import view_memory
 from rewriter.store import sealed
 from rewriter.store.chunks import Chunk, ChunkedTensor
-from rewriter.store.snapshot import ChunkLayout
-
-if TYPE_CHECKING:
-    from rewriter.state.baseline import Baseline, Node
+from rewriter.store.extents import ChunkLayout
 
 LARGE = 2 << 20
 _SMALLEST_CHUNK, _MOST_CHUNKS = 64 << 10, 8192
@@ -134,27 +130,20 @@ class Chunker:
         self._habits: dict[str, Habit] = {}
         self._chunks: weakref.WeakValueDictionary[str, Chunk] = weakref.WeakValueDictionary()
 
-    def note_entry(self, baseline: Baseline, skipped: Container[Node] = ()) -> None:
-        """Hash the chunks of the large arrays that may change in part. A digest from earlier may be out of date."""
-        is_shared = None
-        for node, obj, handler in baseline.live_memories():
-            if node in skipped or not (address := handler.address(obj)) or (size := handler.size(obj)) < LARGE:
-                continue
-            name, data = node.path(), view_memory(address, size)
-            if (habit := self._habits.get(name)) is None:
-                habit = self._habits[name] = Habit(data)
-                habit.is_sparse, habit.entries_left = True, _ENTRIES
-            if not habit.entries_left or not baseline.is_plainly_covered(node):
-                continue
-            habit.entries_left -= 1
-            if is_shared is None:
-                baseline.context.handlers.wait_for_devices()
-                is_shared = _shared_mappings()
-            # What a file or another process shares may outlast a kill, so set-up need not make it the same again.
-            if not (is_shared(address) if is_shared else handler.borrowed(obj)):
-                baseline.chunks[node] = AtEntry(size, chunk_digests(data, chunk_size(size)))
-                habit.look(data)
-                habit.digests = set(baseline.chunks[node].digests)
+    def wants_entry(self, name: str, data: memoryview) -> bool:
+        """Tell whether an array may change only in part in the loop that begins, as any may that is new to us."""
+        if (habit := self._habits.get(name)) is None:
+            habit = self._habits[name] = Habit(data)
+            habit.is_sparse, habit.entries_left = True, _ENTRIES
+        habit.entries_left, had = max(0, habit.entries_left - 1), habit.entries_left
+        return had > 0
+
+    def at_entry(self, name: str, data: memoryview) -> AtEntry:
+        """Hash the chunks of such an array. Digests from before the loop may be out of date."""
+        found, habit = AtEntry(len(data), chunk_digests(data, chunk_size(len(data)))), self._habits[name]
+        habit.look(data)
+        habit.digests = set(found.digests)
+        return found
 
     def note_restored(self, tensor: ChunkedTensor, data: memoryview) -> None:
         """The next snapshot need not copy these chunks either."""
@@ -209,15 +198,3 @@ class Chunker:
             digest = xxhash.xxh3_128_hexdigest(copy)  # Another thread may have written to the array since.
             chunk = self._chunks[digest] = Chunk(digest, len(copy), copy)
         return chunk
-
-
-def _shared_mappings() -> Callable[[int], bool] | None:
-    """Return a test of whether an address lies in shared memory, or None where the system does not tell."""
-    try:
-        with open("/proc/self/maps", "rb") as file:
-            rows = [line.split(None, 2) for line in file]
-    except OSError:
-        debug.swallowed()
-        return None
-    spans = [range(*(int(end, 16) for end in row[0].split(b"-"))) for row in rows if row[1].endswith(b"s")]
-    return lambda address: any(address in span for span in spans)

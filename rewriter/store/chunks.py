@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rewriter.store import sealed
+from rewriter.store.extents import ChunkLayout, DataFile, Extent
 from rewriter.store.problems import Damaged, read_failure
-from rewriter.store.snapshot import ChunkLayout, DataFile, Extent
 
 _READ_BYTES = 4 << 20
 

@@ -7,8 +7,9 @@ from typing import Any
 
 from rewriter import debug
 from rewriter.store import names, sealed
+from rewriter.store.extents import ChunkLayout, DataFile, Extent
 from rewriter.store.problems import Damaged, read_failure
-from rewriter.store.snapshot import ChunkLayout, DataFile, Extent, StoredChunks, StoredSnapshot, StoredTensor
+from rewriter.store.snapshot import StoredChunks, StoredSnapshot, StoredTensor
 
 
 @dataclass

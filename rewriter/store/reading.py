@@ -11,8 +11,9 @@ import xxhash
 
 from rewriter import debug
 from rewriter.store.chunks import Chunk, ChunkedTensor, ChunkFile
+from rewriter.store.extents import DataFile, Extent
 from rewriter.store.problems import Damaged, read_failure
-from rewriter.store.snapshot import DataFile, Extent, StoredChunks, StoredSnapshot
+from rewriter.store.snapshot import StoredChunks, StoredSnapshot
 from rewriter.workspace.computer import usable_cores
 
 Progress = Callable[[int, int], None]

@@ -11,8 +11,9 @@ from rewriter import debug
 from rewriter.errors import DetrainError
 from rewriter.store import disk, names, replicas, sealed
 from rewriter.store.chunks import Chunk, read_chunks
+from rewriter.store.extents import DataFile, Extent
 from rewriter.store.manifests import Part
-from rewriter.store.snapshot import DataFile, Extent, LoopSnapshot, StoredChunks, StoredSnapshot, StoredTensor, Tensor
+from rewriter.store.snapshot import LoopSnapshot, StoredChunks, StoredSnapshot, StoredTensor, Tensor
 from rewriter.store.stock import Stock
 from rewriter.store.tensorfile import TensorFile, aligned_order, flat
 

@@ -1,33 +1,11 @@
 """What the engine hands to the store, and what the store remembers of where it put it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-if TYPE_CHECKING:
-    from rewriter.store.chunks import Chunk, ChunkedTensor
-
-
-class Extent(NamedTuple):
-    """A run of bytes in a data file."""
-
-    file: str
-    offset: int
-    size: int
-    digest: str
-
-
-class DataFile(NamedTuple):
-    """A data file's length, and the length and checksum of what precedes its tensors."""
-
-    size: int
-    header_size: int
-    header_digest: str
-
-    def header(self, name: str) -> Extent:
-        return Extent(name, 0, self.header_size, self.header_digest)
+from rewriter.store.chunks import Chunk, ChunkedTensor
+from rewriter.store.extents import ChunkLayout, DataFile, Extent
 
 
 class StoredTensor(NamedTuple):
@@ -35,17 +13,6 @@ class StoredTensor(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
     extent: Extent
-
-
-class ChunkLayout(NamedTuple):
-    """How a tensor is cut into chunks. All but the last have the same size."""
-
-    size: int
-    chunk_size: int
-    digest: str
-    """For a weight, the checksum of all its bytes. Otherwise that of its chunks' checksums."""
-    rest: str | None
-    """The checksum of the checksums of the chunks that are left to set-up, if any are."""
 
 
 class StoredChunks(NamedTuple):
@@ -114,7 +81,7 @@ class LoopSnapshot:
     stored: StoredSnapshot | None = field(default=None, init=False, repr=False, compare=False)
 
     def chunked(self) -> list[ChunkedTensor]:
-        return [tensor for tensor in self.tensors if not isinstance(tensor, Tensor)]
+        return [tensor for tensor in self.tensors if isinstance(tensor, ChunkedTensor)]
 
     def chunks(self) -> dict[str, Chunk]:
         """Return the chunks of all its tensors by their digests."""

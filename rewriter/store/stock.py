@@ -16,8 +16,9 @@ from pathlib import Path
 from rewriter import debug
 from rewriter.store import disk
 from rewriter.store.chunks import Chunk, ChunkFile
+from rewriter.store.extents import DataFile, Extent
 from rewriter.store.problems import Damaged
-from rewriter.store.snapshot import DataFile, Extent, LoopSnapshot, StoredSnapshot
+from rewriter.store.snapshot import LoopSnapshot, StoredSnapshot
 from rewriter.store.tensorfile import is_stub
 
 MOST_FILES = 12

@@ -8,8 +8,9 @@ from pathlib import Path
 
 from rewriter import debug
 from rewriter.store import disk
+from rewriter.store.extents import DataFile
 from rewriter.store.sealed import digest
-from rewriter.store.snapshot import DataFile, Tensor
+from rewriter.store.snapshot import Tensor
 
 ITEM_SIZES = {
     **dict.fromkeys(("BOOL", "U8", "I8", "F8_E4M3", "F8_E5M2", "F8_E8M0"), 1),

@@ -214,15 +214,15 @@ def test_prune_never_touches_a_live_run_or_a_newer_one(command, home, monkeypatc
     live = saved_run(home, 5)
     live.acquire(1)
     with monkeypatch.context() as later_release:
-        later_release.setattr(sealed, "FORMAT", 2)
+        later_release.setattr(sealed, "FORMAT", 3)
         saved_run(home, 5)
     before = tree(home)
     text = command("prune", "--all", "--logs", "--models").out
     assert live.is_live()
     live.release()
     assert "it is running" in text
-    assert "format 2" in text
-    assert "format 2" in command("list").out
+    assert "format 3" in text
+    assert "format 3" in command("list").out
     assert tree(home) == before
 
 

@@ -14,6 +14,7 @@ from rewriter import messages
 from rewriter.adapters import numpy as numpy_adapter
 from rewriter.cli.main import main
 from rewriter.state.baseline import Baseline
+from rewriter.state.chunk_entry import note_chunks
 from rewriter.state.copying import Buffers
 from rewriter.state.restore import Restoration
 from rewriter.state.snapshot import capture
@@ -33,7 +34,7 @@ class Series:
     def enter(self):
         self.baseline = Baseline(self.state, self.world)
         self.baseline.fingerprint()
-        self.state.chunker.note_entry(self.baseline)
+        note_chunks(self.baseline)
 
     def save(self):
         """Return how many chunks the first array has, or None if it is whole."""
