@@ -9,6 +9,9 @@ from rewriter.state.baseline import Baseline, Node
 from rewriter.state.chunking import LARGE
 from rewriter.state.handler import view_memory
 
+LEFT_TO_SET_UP = 32 << 20
+"""A smaller array costs little to store, and where set-up has not written it, it may hold what the allocator had."""
+
 
 def note_chunks(baseline: Baseline, skipped: Container[Node] = ()) -> None:
     """Fill in `baseline.chunks`. Call this before the script or a restore changes anything."""
@@ -17,7 +20,7 @@ def note_chunks(baseline: Baseline, skipped: Container[Node] = ()) -> None:
         if node in skipped or not (address := handler.address(obj)) or (size := handler.size(obj)) < LARGE:
             continue
         data = view_memory(address, size)
-        if chunker.wants_entry(node.path(), data) and baseline.is_plainly_covered(node):
+        if chunker.wants_entry(node.path(), data) and size >= LEFT_TO_SET_UP and baseline.is_plainly_covered(node):
             wanted.append((node, obj, handler, address, data))
     if not wanted:
         return

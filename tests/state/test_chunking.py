@@ -13,6 +13,7 @@ from worlds import bare_process
 from rewriter import messages
 from rewriter.adapters import numpy as numpy_adapter
 from rewriter.cli.main import main
+from rewriter.state import chunk_entry
 from rewriter.state.baseline import Baseline
 from rewriter.state.chunk_entry import note_chunks
 from rewriter.state.copying import Buffers
@@ -21,6 +22,11 @@ from rewriter.state.snapshot import capture
 from rewriter.store import ChunkedTensor, open_run
 
 ROWS, WIDTH = 3001, 250
+
+
+@pytest.fixture(autouse=True)
+def small_arrays_count_as_huge(monkeypatch):
+    monkeypatch.setattr(chunk_entry, "LEFT_TO_SET_UP", 0)
 
 
 class Series:
@@ -146,6 +152,14 @@ def test_what_a_replayed_iterator_writes_to_chunks_left_out_is_undone(monkeypatc
     assert np.array_equal(world["a"], series.world["a"])
 
 
+def test_a_smaller_array_does_not_depend_on_set_up(monkeypatch):
+    monkeypatch.undo()
+    series = Series(lambda: {"a": np.frombuffer(bytearray(os.urandom(ROWS * WIDTH * 8)), "i8")})
+    series.world["a"][0] = 1
+    assert series.save() == 92
+    series.assert_restores()
+
+
 def test_an_array_over_a_file_leaves_nothing_to_set_up(tmp_path):
     series = Series(lambda: {"a": np.memmap(tmp_path / "a", "f8", "w+", shape=(ROWS, WIDTH))})
     series.world["a"][0] = 1
@@ -190,7 +204,7 @@ EPISODES = """
 
     class Replay:
         def __init__(self):
-            self.rows, self.count = np.random.rand(4000, 256), 0
+            self.rows, self.count = np.random.rand(16400, 256), 0
 
         def collect(self, steps):
             for _ in range(steps):
@@ -204,14 +218,14 @@ EPISODES = """
         for batch in replay.collect(5):
             weights += 0.1 * (batch - weights)
             report.step(weights, replay.rows.sum())
-    report.result(weights, replay.rows)
+    report.result(weights, replay.rows.sum(1))
 """
 LOOPS = ("--loop=train.py:16", "--loop=train.py:18")
 
 
 def test_a_buffer_that_a_generator_fills_over_episodes_resumes(tmp_path):
     assert_resumes(tmp_path, EPISODES, [3, 9, 16], flags=LOOPS)
-    assert open_run(*runs(tmp_path / "broken")).checkpoints()[0].size() < 4000 * 256 * 8 / 4
+    assert open_run(*runs(tmp_path / "broken")).checkpoints()[0].size() < 16400 * 256 * 8 / 10
 
 
 def test_a_resume_falls_back_past_a_damaged_chunk_that_many_checkpoints_shared(tmp_path, monkeypatch, capsys):
@@ -224,7 +238,7 @@ def test_a_resume_falls_back_past_a_damaged_chunk_that_many_checkpoints_shared(t
     assert main(["checkpoints", "show", "--json", "--check"]) == 0
     tensors = json.loads(capsys.readouterr().out)["links"][0]["tensors"]
     (chunks,) = (tensor["chunks"] for tensor in tensors if tensor["name"] == "replay.rows")
-    assert chunks["stored"] + chunks["left_to_setup"] == 125 and len(chunks["files"]) > 1
+    assert chunks["stored"] + chunks["left_to_setup"] == 513 and len(chunks["files"]) > 1
     flip(runs(tmp_path)[0] / "checkpoints" / chunks["files"][0], -9)
     assert main(["checkpoints", "show", "--check"]) == 2
     resumed = train(tmp_path, every=1)

@@ -18,7 +18,7 @@ SCRIPT = """
     torch.manual_seed(0)
     model = DistributedDataParallel(torch.nn.Embedding(8000, 128))
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    memory = torch.rand(8000, 128)
+    memory = torch.rand(66000, 128)
     for step in range(12):
         ranked.tick(step)
         rows = torch.randint(8000, (2,))
@@ -27,8 +27,8 @@ SCRIPT = """
         loss.backward()
         optimizer.step()
         memory[rows] += 1
-        report.step(loss, memory, model)
-    report.result(model, memory)
+        report.step(loss, memory.sum(1), model)
+    report.result(model, memory.sum(1))
     if torch.distributed.get_rank() == 0:
         torch.save(model.module.state_dict(), "model.pt")
     torch.distributed.destroy_process_group()
@@ -52,8 +52,8 @@ def test_ranks_share_chunks_and_go_on_with_as_many_ranks_or_fewer(tmp_path, monk
 
 
 def test_a_cell_that_fills_a_buffer_goes_on_after_a_death_and_after_the_stop_button(tmp_path):
-    loop = LOOP.replace("report.step(w)", "memory[len(losses) * 99] = w.sum(); report.step(w, memory)")
-    cells = [LOAD, f"{DATA}\nmemory = np.random.rand(4000, 256)", loop, "report.result(w, memory)"]
+    loop = LOOP.replace("report.step(w)", "memory[len(losses) * 99] = w.sum(); report.step(w, memory.sum(1))")
+    cells = [LOAD, f"{DATA}\nmemory = np.random.rand(16400, 256)", loop, "report.result(w, memory.sum(1))"]
     assert_goes_on(Shell, tmp_path, cells, kill=12, stop=19, again=2)
     assert any(snapshot.chunked for snapshot in open_run(runs(tmp_path / "broken")[-1]).checkpoints()[0].describe())
 
@@ -65,7 +65,7 @@ EMBEDDING = """
     torch.manual_seed(0)
     model = torch.nn.Embedding(8000, 128, sparse=True)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    memory = torch.rand(8000, 128)
+    memory = torch.rand(66000, 128)
     for epoch in range(3):
         for step in range(3):
             rows = torch.randint(8000, (2,))
@@ -76,7 +76,7 @@ EMBEDDING = """
             memory[rows] += 1
             report.step(loss)
     torch.save(model.state_dict(), "model.pt")
-    report.result(model, memory)
+    report.result(model, memory.sum(1))
 """
 
 
