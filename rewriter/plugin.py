@@ -254,6 +254,16 @@ class Host:
         """Store instances of these immutable classes by value, through their own pickle."""
         self._process.handlers.register_plain(*classes)
 
+    def register_in_bulk(
+        self, cls: type, read: Callable[[Any], tuple[Any, ...]], accepts: Callable[[Any], bool]
+    ) -> None:
+        """Let a large container's objects of exactly this class be compared by `read`, if `accepts` holds for them.
+
+        Call it after `register`. `read` gives all that the handler saves, bytes included, as numbers, strings, bytes,
+        tuples of those, and objects that this one holds.
+        """
+        self._process.handlers.in_bulk[cls] = (read, accepts)
+
     def register_external(self, *modules: str) -> None:
         """Leave the objects of these modules as set-up made them. They must hold nothing that training needs."""
         for module in modules:

@@ -18,6 +18,8 @@ from rewriter.state.builtin.code import Scope
 from rewriter.state.chunking import AtEntry
 from rewriter.state.context import StateContext
 from rewriter.state.copying import digest_all
+from rewriter.state.graphs import finding
+from rewriter.state.graphs.graph import Graph
 from rewriter.state.handler import Memory, Parts, TypeHandler, Unsavable
 
 UNNAMED = object()
@@ -25,6 +27,9 @@ UNNAMED = object()
 
 EMPTY_WHEN_FALSE = frozenset({dict, OrderedDict, list})
 """Most of a model's objects are its layers' empty tables of hooks."""
+
+MEMBER = "member"
+"""With a position, the key of a graph's member under the node of its container."""
 
 CHANGING = ""
 """The digest of memory that was seen to change. It is copied from then on without being hashed."""
@@ -68,7 +73,9 @@ class Node:
         "digest",
         "fingerprint",
         "fixed",
+        "graph",
         "handler",
+        "is_member",
         "is_shared",
         "key",
         "parent",
@@ -83,6 +90,10 @@ class Node:
         self.fixed: object = None
         self.fingerprint: fingerprints.Fingerprint | None = None
         """For a large container of plain data, in the place of `parts`."""
+        self.graph: Graph | None = None
+        """For a large container of objects. `parts` then has only the graph's outsiders."""
+        self.is_member = False
+        """The object is compared by its graph, so this node only names it."""
         self.digest: str | None = None
         """For memory: the hash of its bytes, or `CHANGING`."""
         self.is_shared = False
@@ -135,7 +146,19 @@ class Baseline:
 
     def __init__(self, context: StateContext, roots: dict[str, Any], outer: Baseline | None = None) -> None:
         self.context, self.roots = context, roots
+        self.has_graphs = True
+        self._begin(outer)
+
+    def do_without_graphs(self) -> None:
+        """Walk again as for a state before version 4, whose paths lead through every object."""
+        self.has_graphs = False
+        if self._has_large_objects:
+            self._begin(None)
+
+    def _begin(self, outer: Baseline | None) -> None:
         self.nodes: dict[int, Node] = {}
+        self.graphs = finding.Graphs()
+        self._has_large_objects = False
         self.memories: list[Node] = []
         self.chunks: dict[Node, AtEntry] = {}
         """For large memories, what `chunk_entry.note_chunks` found."""
@@ -145,13 +168,22 @@ class Baseline:
         """The lists that are too long to describe as a rule, and whether the description has them all the same."""
         self._entry_digests: dict[Node, str | None] | None = None
         self._visible: dict[Node, str] = {}
-        self.root = Node(roots, _ROOTS, None, "")
+        self.root = Node(self.roots, _ROOTS, None, "")
         with without_collections():
             self._walk(outer)
 
     def node_of(self, obj: Any) -> Node | None:
         node = self.nodes.get(id(obj))
         return node if node is not None and node.get() is obj else None
+
+    def member(self, graph: Graph, position: int) -> Node:
+        """Return a node that names a graph's member."""
+        obj, cls, handler = graph.member(position)
+        node = self.nodes.get(id(obj))
+        if node is None or not node.is_member or node.get() is not obj:
+            node = Node(obj, handler, self.graphs.nodes[graph], (MEMBER, position))
+            node.cls, node.is_member = cls, True
+        return node
 
     def fingerprint(self) -> None:
         """Give all memory a digest. A known one is trusted here; it is checked by each capture, and by a restore."""
@@ -215,7 +247,7 @@ class Baseline:
         for node in waiting:
             for key, part in node.parts.items():
                 is_named = (node.handler.ordered or type(key) is bytes) and not is_address(key)
-                if is_named and type(part) is Node and part not in seen:
+                if is_named and type(part) is Node and part not in seen and not part.is_member:
                     part.parent, part.key = node, key
                     seen.add(part)
                     waiting.append(part)
@@ -225,8 +257,12 @@ class Baseline:
         waiting = deque([(self.root, self.roots)])
         alive = []  # What `read` made on the spot must not die, and lend its id to another, before the walk ends.
         by_address: deque[tuple[Node, Any, Any, TypeHandler]] = deque()
+        finder = finding.Finder(self.context.handlers, self.graphs, nodes)
 
         def add(holder: Node, key: Any, value: Any, handler: TypeHandler) -> Node:
+            if id(value) in finder.index:
+                member = nodes[id(value)] = self.member(*self.graphs.locate(finder.index[id(value)]))
+                return member
             child = nodes[id(value)] = Node(value, handler, holder, key, handler.weak)
             waiting.append((child, value))
             alive.append(value)
@@ -245,11 +281,11 @@ class Baseline:
             if node.cls in EMPTY_WHEN_FALSE and not obj:
                 continue
             if node.cls in fingerprints.CLASSES and len(obj) >= fingerprints.SMALLEST:
-                node.fingerprint = _fingerprint(obj, outer)
+                self._take_whole(node, obj, finder, outer.node_of(obj) if outer else None)
                 if node.fingerprint:
                     continue
             try:
-                parts = node.parts = read(handler, obj)
+                parts = node.parts = node.graph.named_outsiders() if node.graph else read(handler, obj)
                 node.fixed = handler.fixed(obj)
             except Unsavable:
                 debug.swallowed()
@@ -273,8 +309,24 @@ class Baseline:
                         continue
                     child = add(node, key, value, found)
                 else:
-                    child.is_shared = True
+                    child.is_shared = not child.is_member
                 parts[key] = child
+
+    def _take_whole(self, node: Node, container: Any, finder: finding.Finder, earlier: Node | None) -> None:
+        """Give a large container a fingerprint or a graph, if either suits it."""
+        if earlier and earlier.fingerprint and earlier.fingerprint.items and earlier.fingerprint.matches(container):
+            node.fingerprint = earlier.fingerprint
+            return
+        if not self.has_graphs or node.cls not in finding.CLASSES:
+            node.fingerprint = fingerprints.take(container)
+            return
+        taken = fingerprints.take(container) if fingerprints.begins_immutable(container) else None
+        if taken and taken.items is not None:
+            node.fingerprint = taken
+            return
+        self._has_large_objects = True
+        if not (node.cls is dict and is_address(next(iter(container), None))):
+            node.graph = finder.take(node, earlier and earlier.graph)
 
 
 def _is_covered(memory: Node, holders: list[Node]) -> bool:
@@ -290,13 +342,6 @@ def _is_covered(memory: Node, holders: list[Node]) -> bool:
             end = max(end, start + size)
     obj = memory.get()
     return obj is None or not isinstance(memory.handler, Memory) or end >= memory.handler.size(obj)
-
-
-def _fingerprint(container: Any, outer: Baseline | None) -> fingerprints.Fingerprint | None:
-    earlier = outer.node_of(container) if outer else None
-    if earlier and earlier.fingerprint and earlier.fingerprint.matches(container):
-        return earlier.fingerprint
-    return fingerprints.take(container)
 
 
 class _Roots(Scope):

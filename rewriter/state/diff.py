@@ -14,6 +14,10 @@ In a record's values a one-item list `[n]` refers to record n; anything else is 
 | `bytes`, `tensor`, `lender` | Its memory: in place, by a tensor's name, or as an offset in another record's |
 | `digest` | The fingerprint of contents that are left out, because set-up makes them again |
 | `shown` | The same of only the elements that arrays show, if they do not show all of the memory |
+| `shape` | For the container of a graph, a hash of what leads to what. A member's key is `("member", position)` |
+| `pieces` | A large container of members: each changed piece's codes and other items |
+| `length`, `graphs` | With `pieces`: their count, and each graph's record by its first code |
+| `fixed` | What must be the same about a member, for it to be written in place |
 """
 
 from __future__ import annotations
@@ -34,6 +38,7 @@ from rewriter.state.baseline import CHANGING, EMPTY_WHEN_FALSE, UNNAMED, Baselin
 from rewriter.state.builtin.code import LiveFrame, imported, shared_variables
 from rewriter.state.builtin.external import Connection
 from rewriter.state.copying import digest_all
+from rewriter.state.graphs.saving import GraphDiff
 from rewriter.state.handler import Disposable, Memory, Parts, TypeHandler, Unsavable
 
 Record = dict[str, Any]
@@ -44,7 +49,7 @@ _SHOWN = (bool, int, float, str)
 
 def is_change(record: Record) -> bool:
     """Tell whether a record has anything to write. Others only name or fingerprint an object of the baseline."""
-    return not record.keys() <= {"at", "digest", "shown"}
+    return not record.keys() <= {"at", "digest", "shown", "shape"}
 
 
 @dataclass
@@ -86,10 +91,25 @@ class DiffBuilder:
         self._unsure: list[tuple[Node, Any, Memory]] = []
         self._addresses: list[int] = []
         self._handler_of, self._plain = baseline.context.handlers.of, baseline.context.handlers.plain
-        self._waiting: deque[tuple[Node, Any, bool]] = deque([(baseline.root, baseline.roots, False)])
+        self._waiting: deque[tuple[Node, Any, bool]] = deque()
+        self.graphs = GraphDiff(self)
 
     def run(self) -> Difference:
-        while self._waiting:
+        self.graphs.reach_outsiders()
+        outsiders, self._waiting = self._waiting, deque([(self.baseline.root, self.baseline.roots, False)])
+        self._walk()
+        self._waiting = outsiders
+        self._walk()
+        for address, code in self.baseline.graphs.search(set(self._addresses) - self.result.seen.keys()):
+            self.result.ids[address] = self.number(self.graphs.member(code))
+        self._walk()
+        return self._finish()
+
+    def _walk(self) -> None:
+        while self._waiting or self.graphs.waiting:
+            if not self._waiting:
+                self.graphs.record(self.graphs.waiting.pop())
+                continue
             node, obj, new = self._waiting.popleft()
             try:
                 if not new:
@@ -106,6 +126,8 @@ class DiffBuilder:
                 self.result.problems.append((node, obj, hidden))
             if type(node.handler).weights is not TypeHandler.weights:
                 self.result.models.append((node, obj))
+
+    def _finish(self) -> Difference:
         digests = digest_all([each[1:] for each in self._unsure])
         for (node, obj, _), digest in zip(self._unsure, digests, strict=True):
             if digest == node.digest:
@@ -178,9 +200,13 @@ class DiffBuilder:
         if address in seen:
             return seen[address][0]
         node, new = self.baseline.nodes.get(address), False
+        if address in self.graphs.index and (node is None or node.is_member or node.get() is not value):
+            node = self.graphs.member(self.graphs.index[address])
+            seen[address] = (node, value)
+            return node
         if node is not None and node.cls in EMPTY_WHEN_FALSE and node.get() is value and not value:
             seen[address] = (node, value)
-            if node.parts or node.fingerprint:
+            if node.parts or node.fingerprint or node.graph:
                 self._waiting.append((node, value, False))
             return node
         if node is None or node.get() is not value or not self._is_same(node, value):
@@ -203,6 +229,8 @@ class DiffBuilder:
         try:
             if node.fixed is not None and handler.fixed(obj) != node.fixed:
                 return False
+            if node.graph or node.is_member:
+                return id(obj) not in self.graphs.replaced
             if not handler.frozen:
                 return True
             if not handler.ordered:  # A member that only this set holds is saved as a new one, so the set must be too.
@@ -217,7 +245,7 @@ class DiffBuilder:
             _is_equal(self._reach(value, node, key), node.parts[key]) for key, value in parts.items()
         )
 
-    def _tokens(self, node: Node, parts: Parts, under: str | None = None) -> Parts:
+    def tokens(self, node: Node, parts: Parts, under: str | None = None) -> Parts:
         plain, reach = self._plain, self._reach
         for key, value in parts.items():
             if type(value) not in plain:
@@ -227,12 +255,15 @@ class DiffBuilder:
     def _note_addresses(self, values: Iterable[Any]) -> None:
         self._addresses += [value for value in values if type(value) is int and is_address(value)]
 
-    def _encode(self, tokens: Parts) -> Parts:
+    def encode(self, tokens: Parts) -> Parts:
         self._note_addresses((*tokens, *tokens.values()))
         return {key: [self.number(token)] if type(token) is Node else token for key, token in tokens.items()}
 
     def _compare(self, node: Node, obj: Any) -> None:
         handler, before = node.handler, node.parts
+        if node.graph:
+            self.graphs.reach(node.graph)
+            return
         if node.fingerprint:
             if node.fingerprint.matches(obj):
                 self.record(node)["digest"] = node.fingerprint.digest
@@ -246,7 +277,7 @@ class DiffBuilder:
         if not before and node.cls in fingerprints.CLASSES and len(obj) >= fingerprints.SMALLEST:
             self._write_whole(node, obj)
             return
-        now = self._tokens(node, read(handler, obj))
+        now = self.tokens(node, read(handler, obj))
         same_keys = list(now) == list(before)
         self._spell_out -= 1
         if self._spell_out >= 0 and not handler.frozen and handler.phase < 2 and now:
@@ -257,7 +288,7 @@ class DiffBuilder:
         if same_keys and not changed:
             return
         record = self.record(node)
-        record["set"] = self._encode(changed if handler.ordered else now)
+        record["set"] = self.encode(changed if handler.ordered else now)
         record["was"] = {key: before[key] for key in changed if type(before.get(key)) in _SHOWN}
         if not same_keys:
             record["drop"] = [key for key in before if key not in now]
@@ -284,19 +315,32 @@ class DiffBuilder:
         if maker is imported and len(arguments) == 2 and (id_ := stable_ids.id_of(*arguments)):
             maker, arguments = stable_ids.find, (id_,)
         self._write_whole(node, obj)
-        made = self._tokens(node, dict(enumerate((maker, *arguments))), "@")
-        self.record(node)["make"] = list(self._encode(made).values())
+        made = self.tokens(node, dict(enumerate((maker, *arguments))), "@")
+        self.record(node)["make"] = list(self.encode(made).values())
         if isinstance(node.handler, Memory):
             self.result.memories.append((node, obj))
+
+    def write_member(self, node: Node) -> None:
+        """Save all of a graph's member, since only a hash is known of what it was."""
+        obj, handler = node.get(), node.handler
+        self._write_whole(node, obj)
+        if (fixed := handler.fixed(obj)) is not None:
+            self.record(node)["fixed"] = fixed
+        if isinstance(handler, Memory) and not self._only_parts:
+            self.result.memories.append((node, obj))
+
+    def _is_id(self, value: Any) -> bool:
+        return is_address(value) and (value in self.baseline.nodes or any(self.baseline.graphs.search({value})))
 
     def _write_whole(self, node: Node, obj: Any) -> None:
         if node.cls in (list, dict, deque) and len(obj) >= fingerprints.SMALLEST:
             copy = obj.copy()  # First, since another thread may be changing it.
-            first = next(iter(copy), None)
-            if not (is_address(first) and first in self.baseline.nodes) and fingerprints.is_immutable_inside(copy):
+            if fingerprints.is_immutable_inside(copy) and not self._is_id(next(iter(copy), None)):
                 self.record(node)["copy"] = copy
                 return
-        self.record(node)["all"] = self._encode(self._tokens(node, read(node.handler, obj)))
+            if self.graphs.write_listing(node, copy):
+                return
+        self.record(node)["all"] = self.encode(self.tokens(node, read(node.handler, obj)))
 
 
 def _is_equal(token: Any, before: Any) -> bool:

@@ -47,6 +47,12 @@ def take(container: Any) -> Fingerprint | None:
     return Fingerprint(digest, list(_items(container)) if _is_hashable(container) else None) if digest else None
 
 
+def begins_immutable(container: Any) -> bool:
+    """Tell from the first few items whether `take` may find that all are immutable."""
+    first = list(itertools.islice(container.values() if type(container) is dict else container, 16))
+    return is_immutable_inside(first)
+
+
 def is_immutable_inside(container: Any) -> bool:
     """Tell whether this shallow copy is a complete one."""
     return _is_hashable(container) and _digest(container) is not None

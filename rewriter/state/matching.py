@@ -76,7 +76,9 @@ def rearrange(baseline: Baseline, edited: list[Node]) -> None:
             nodes[id(new)] = nodes.pop(id(old))
             node.replace(new)
             holders = (baseline.root, *nodes.values())
-            waiting += (each for each in holders if any(part is node for part in each.parts.values()))
+            waiting += (
+                each for each in holders if not each.graph and any(part is node for part in each.parts.values())
+            )
 
 
 def _ancestors(nodes: Iterable[Node]) -> set[Node]:
@@ -289,6 +291,8 @@ class _Signer:
         total = _hash(stable_ids.class_name(node.cls, self._survey.version)) + len(node.parts)
         if self._detail >= _VALUES and (node.fixed is not None or node.fingerprint):
             total += _hash(node.fingerprint.digest if node.fingerprint else node.fixed)
+        if self._detail >= _VALUES and node.graph:
+            total += _hash(node.graph.digest)
         if self._detail >= _BYTES and isinstance(node.handler, Memory):
             total += _hash(self._survey.digest(node))
         if node.parts and node.handler.ordered and len(node.parts) <= _LONG and not node.is_scope():
@@ -311,6 +315,7 @@ def _is_companion(survey: _Survey, node: Node, lengths: set[int]) -> bool:
         node.cls in (list, dict)
         and not lengths.isdisjoint((len(node.parts), len(node.parts) - 1))
         and node not in survey.lists
+        and not (node.graph or node.is_member)
         and (0, 0) not in node.parts
     )
 

@@ -62,6 +62,8 @@ class HandlerRegistry:
         self.before_capture: list[Callable[[], None]] = []
         self.model_finders: list[Callable[[Any], dict[str, Weight] | None]] = []
         """Each returns the weights in a variable's value, for models that are only containers of arrays."""
+        self.in_bulk: dict[type, tuple[Callable[[Any], tuple[Any, ...]], Callable[[Any], bool]]] = {}
+        """By class, what `Host.register_in_bulk` was given."""
         self._plain_bases: tuple[type, ...] = ()
         self._named: dict[str, TypeHandler | Chooser | None] = {**external.by_name(project.owns_class)}
         self._own_pickle = OwnPickle(self.of)
@@ -109,6 +111,7 @@ class HandlerRegistry:
 
     def register(self, cls: type, handler: TypeHandler | Chooser) -> None:
         self._registered[cls] = handler
+        self.in_bulk.pop(cls, None)
         self._by_class.clear()
 
     def register_plain(self, *classes: type) -> None:
@@ -140,6 +143,11 @@ class HandlerRegistry:
             return None
         if self.excluded and id(obj) in self.excluded:
             return IGNORED
+        found = self._by_class.get(cls) or self.of_class(cls)
+        return found if isinstance(found, TypeHandler) else found(obj)
+
+    def of_class(self, cls: type) -> TypeHandler | Chooser:
+        """Return the handler of all the objects of a class, or else what chooses one for each."""
         found = self._by_class.get(cls)
         if found is None:
             found = self._choose(cls)
@@ -148,7 +156,7 @@ class HandlerRegistry:
             self._by_class[cls] = found
             if debug.enabled and isinstance(found, TypeHandler):
                 debug.log(f"{cls.__module__}.{cls.__qualname__} is handled by {type(found).__name__}")
-        return found if isinstance(found, TypeHandler) else found(obj)
+        return found
 
     def _choose(self, cls: type) -> TypeHandler | Chooser:
         if cls in containers.EXACT:

@@ -71,6 +71,8 @@ class OldRank:
                 if STREAM in noted or not noted:
                     memory = shares.digest_in(record, self._digests) if is_change(record) else None
                     waiting += (memory, record.get("copy") and tuple(record["copy"]), *self._changes(number).values())
+                    for codes, others in record.get("pieces", {}).values():
+                        waiting += (codes, *others.values())
                     waiting += (each for each in record.get("make", ())[1:] if type(each) is str)  # A file's name.
         return digest.hexdigest()
 

@@ -13,13 +13,14 @@ from rewriter.cpython import switch
 from rewriter.errors import DetrainError
 from rewriter.messages import Progress, stop, told
 from rewriter.state import fingerprints, matching, stable_ids
-from rewriter.state.baseline import CHANGING, Baseline, Node, step_to
+from rewriter.state.baseline import CHANGING, MEMBER, Baseline, Node, step_to
 from rewriter.state.builtin.code import empty_cell
 from rewriter.state.builtin.containers import SET_TABLE
 from rewriter.state.builtin.iterators import CYCLE_INDEX, unstarted
 from rewriter.state.chunk_restore import remainders, write_chunks
 from rewriter.state.copying import address_of, allocate, move
 from rewriter.state.diff import DiffBuilder, Record, is_change
+from rewriter.state.graphs import restoring
 from rewriter.state.handler import External, Inexact, Memory, Parts, TypeHandler, view_memory
 from rewriter.state.snapshot import VERSION
 from rewriter.store import ChunkedTensor, Tensor
@@ -56,6 +57,8 @@ class Restoration:
         self._context.handlers.wait_for_devices()
         if saved.get("cpython", True) != switch.is_on():
             self._refuse_other_setting()
+        if not saved.get("graphs"):
+            baseline.do_without_graphs()
         baseline.keep_entry_digests()
         self._moved = matching.fit(baseline, saved["description"], self._version) if "description" in saved else []
         self._nodes = self._find_nodes()
@@ -63,6 +66,8 @@ class Restoration:
         self.overwritten = {node: self._tensors[name] for node, name in names.items() if name}
         """The baseline's arrays that the snapshot holds, whole or in part."""
         self._remainders = remainders(baseline, self.overwritten.items())
+        restoring.check(self._records, self._nodes)
+        self._undo = restoring.Undo(baseline)
         self._alive = [node.get() for node in baseline.nodes.values()]
         self._objects: list[Any] = []
         self._advanced: dict[int, Any] = {}
@@ -95,9 +100,8 @@ class Restoration:
                 if isinstance(node.handler, Memory):
                     node.digest = node.handler.digest(node.get())
                     self._context.digests.set(node.get(), node.digest)
-                if digest != (node.fingerprint.digest if node.fingerprint else node.digest) and not self._has_moved(
-                    node, digest
-                ):
+                whole = node.fingerprint or node.graph
+                if digest != (whole or node).digest and not self._has_moved(node, digest):
                     found[node] = self._records[number].get("shown")
         visible = self.baseline.visible_digests(node for node, digest in found.items() if digest)
         found |= {node: None for node, remainder in self._remainders.items() if not remainder.is_as_saved}
@@ -105,6 +109,8 @@ class Restoration:
 
     def _has_moved(self, node: Node, digest: str) -> bool:
         """Tell whether a large container differs only in that its paths lead to this machine's folders."""
+        if node.graph:
+            return digest in node.graph.digests_after(self._context.project.relocation.backward)
         earlier = self._context.project.relocation.backward(node.get()) if node.fingerprint else ()
         return digest in map(fingerprints.digest_of, earlier)
 
@@ -143,6 +149,7 @@ class Restoration:
             behind = [write for write in writes if write[2].needs_advance(write[1], write[3])]
             if move_iterator or behind:
                 self._keep_remainders()
+                self._undo.keep()
                 with contextlib.redirect_stdout(None):  # A logging generator would print its lines again.
                     self._advance(writes, move_iterator)
                 self.reset()
@@ -204,6 +211,8 @@ class Restoration:
         if key in self._ids:
             key = id(nodes[self._ids[key]].get()) if self._ids[key] in nodes else None
         node = self.baseline.root if holder is None else holder in nodes and nodes[holder].parts.get(key)
+        if holder in nodes and type(key) is tuple and key[0] == MEMBER:
+            node = restoring.find_member(self.baseline, nodes[holder], self._records[holder], key[1])
         return node if type(node) is Node and self._is_named(node.cls, name) and node.get() is not None else None
 
     def _must_be_found(self, number: int) -> bool:
@@ -280,8 +289,9 @@ class Restoration:
     def reset(self) -> None:
         """Undo what the script's code did meanwhile to objects that the snapshot has no word on."""
         self._context.wait_for_tasks()
-        found = DiffBuilder(self.baseline, only_parts=True).run()
         patched = {node for number, node in self._nodes.items() if is_change(self._records[number])}
+        self._undo.write(patched)
+        found = DiffBuilder(self.baseline, only_parts=True).run()
         for node, number in found.numbers.items():
             record = found.records[number]
             if (
@@ -368,6 +378,10 @@ class Restoration:
         """Return all the parts that an object is to have, or None to leave it as it is."""
         if "copy" in record:
             return handler.read(record["copy"])
+        if "pieces" in record:
+            return restoring.listed_parts(
+                record, obj, node, self._nodes, lambda others: self._parts({"all": others}, None, obj, handler) or {}
+            )
         if "all" not in record and "set" not in record:
             return None
         if self._ids:

@@ -18,7 +18,7 @@ from rewriter.state.handler import Memory, Shard, WeightName, layout_of, view_me
 from rewriter.store import ChunkedTensor, Tensor
 from rewriter.store.export import SHARD, spare_name
 
-VERSION = 3
+VERSION = 4
 _SMALL = 1024
 """Memory below this size lies in the pickle, unless it is a model's: an entry in a header would outweigh it."""
 _MOST_SPARE_BYTES = 64 << 10
@@ -109,12 +109,14 @@ def _capture(
     for name, (_, data) in zip(spares, lent[len(sources) :], strict=True):
         tensors[name] = Tensor(name, "U8", (len(data),), data)
     records = found.records
-    unchanged = [node for node, number in found.numbers.items() if "digest" in records[number] and not node.fingerprint]
+    unchanged = [
+        n for n, number in found.numbers.items() if "digest" in records[number] and isinstance(n.handler, Memory)
+    ]
     for node, digest in baseline.visible_digests(unchanged).items():
         builder.record(node)["shown"] = digest
     changed = (node for node, number in found.numbers.items() if "at" in records[number] and is_change(records[number]))
     saved = {"version": VERSION, "records": records, "ambient": global_state, "ids": found.ids, **notes}
-    saved["cpython"] = switch.is_on()
+    saved["cpython"], saved["graphs"] = switch.is_on(), baseline.has_graphs
     objects = stable_ids.dumps({**saved, "description": matching.describe(baseline, changed)})
     models = {
         model: {str(key): _entry(found, names, key, weight) for key, weight in layouts.items()}
@@ -207,7 +209,7 @@ def _share_memory(builder: DiffBuilder) -> None:
         return
     spans = [
         (address, address + node.handler.size(obj), node)
-        for node, obj in found.seen.values()
+        for node, obj in (*found.seen.values(), *builder.graphs.memories())
         if isinstance(node.handler, Memory) and node.handler.lends and (address := node.handler.address(obj))
     ]
     spans.sort(key=lambda span: (span[0], -span[1], span[2] in borrowers))
@@ -236,7 +238,7 @@ def _variables(found: Difference, sizes: dict[Node, int]) -> list[dict[str, Any]
                     add(key, type(value), 0)
         elif "make" in record and node.parent and node.parent.is_scope():
             add(node.key, node.cls, 0)
-        elif "at" in record and not record.keys().isdisjoint(("set", "all", "copy")):
+        elif "at" in record and not record.keys().isdisjoint(("set", "all", "copy", "pieces")):
             variable = node.lineage()[0]
             add(variable.key, variable.cls, 0)
     for variable, size in sizes.items():

@@ -13,11 +13,13 @@ from rewriter.plugin import CONSTANT, PICKLED, Host, Memory, Parts, Recipe, Type
 
 _CODES = {"f": "F", "i": "I", "u": "U"}
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
+_SMALL_BYTES = 1 << 16
 
 
 def install(host: Host) -> None:
     host.register_plain(np.number, np.bool_, np.character, np.datetime64, np.dtype)
     host.register(np.ndarray, _choose)
+    host.register_in_bulk(np.ndarray, _contents, _is_small)
     host.register_external("numpy.lib.npyio", "numpy.lib._npyio_impl", "numpy._core._ufunc_config")
     for function in (np.add, np.concatenate):
         if type(function).__module__.startswith("numpy"):
@@ -44,6 +46,18 @@ def _choose(array: Any) -> TypeHandler:
     if isinstance(array, np.memmap) and array.filename and isinstance(array.base, mmap.mmap) and array.mode == "r":
         return MAPPED
     return OWNER
+
+
+def _is_small(array: Any) -> bool:
+    """A large array is better compared by itself. A view has no bytes of its own."""
+    handler = _choose(array)
+    return array.dtype.kind in "biufcSU" and (handler is VIEW or (handler is OWNER and array.nbytes <= _SMALL_BYTES))
+
+
+def _contents(array: Any) -> tuple[Any, ...]:
+    is_view = array.base is not None and _choose(array) is VIEW
+    held = _root(array) if is_view else xxhash.xxh3_128_digest(array.tobytes())
+    return array.dtype.str, array.shape, array.strides, array.flags.writeable, held
 
 
 def _is_dense(array: Any) -> bool:

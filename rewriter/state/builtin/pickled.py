@@ -152,12 +152,12 @@ class OwnPickle(Instance):
                 self._unpicklable[cls] = True
         return self._unpicklable[cls]
 
-    def _needs_pickle(self, obj: Any) -> bool:
+    def needs_pickle(self, obj: Any) -> bool:
         return any(map(self._is_opaque, super().read(obj).values()))
 
     def _is_reduced(self, obj: Any) -> bool:
         """`__reduce__` can only make a copy, whereas `__setstate__` writes into the object."""
-        return _defines(type(obj), "__reduce__", "__reduce_ex__") and self._needs_pickle(obj)
+        return _defines(type(obj), "__reduce__", "__reduce_ex__") and self.needs_pickle(obj)
 
     def _state(self, obj: Any) -> Any:
         try:
@@ -218,7 +218,7 @@ class OwnPickle(Instance):
 
     def unreadable(self, obj: Any) -> str | None:
         """A pickle that is made for use after training may leave out what more training needs."""
-        if not self._needs_pickle(obj) or self._is_reduced(obj):
+        if not self.needs_pickle(obj) or self._is_reduced(obj):
             return None
         with debug.suppress(Unsavable):
             if type(state := self._state(obj)) is dict:

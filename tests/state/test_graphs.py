@@ -1,0 +1,295 @@
+"""A large graph of objects has no node for each, and must resume as exactly as a small one."""
+
+import collections
+import dataclasses
+import datetime
+import pickle
+import random
+import tracemalloc
+import weakref
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from worlds import bare_process, carried, difference, stored_bytes
+
+from rewriter.adapters import numpy as numpy_adapter
+from rewriter.state.baseline import Baseline
+from rewriter.state.graphs import finding, graph
+from rewriter.state.handler import Inexact
+from rewriter.state.restore import Restoration, restore
+from rewriter.state.snapshot import capture
+
+SIZE = 600
+
+
+class Example:
+    def __init__(self, n):
+        self.ids, self.label = [n, n + 1], n % 2
+
+
+class Other(Example):
+    pass
+
+
+class Slotted:
+    __slots__ = ("extra", "ids", "label")
+
+    def __init__(self, n):
+        self.ids, self.label = [n], n
+
+
+@dataclasses.dataclass
+class Row:
+    ids: list
+    label: float
+    tags: set
+    counts: collections.Counter
+    day: datetime.date
+
+
+Pair = collections.namedtuple("Pair", "ids label")
+
+
+def linked():
+    data = [Example(n) for n in range(SIZE)]
+    for one, following in zip(data, data[1:] + data[:1], strict=True):
+        one.following, one.data = following, data
+    return data
+
+
+def sharing():
+    shared = [[n] for n in range(7)]
+    return [SimpleNamespace(ids=shared[n % 7], label=n) for n in range(SIZE)]
+
+
+def views():
+    table = np.arange(SIZE * 20.0).reshape(SIZE, 20)
+    return [SimpleNamespace(ids=[n], label=table[n], own=np.full(3, n)) for n in range(SIZE)]
+
+
+SHAPES = {
+    "instances": lambda: [Example(n) for n in range(SIZE)],
+    "slots": lambda: [Slotted(n) for n in range(SIZE)],
+    "dataclasses": lambda: [
+        Row([n], n / 2, {n, "a"}, collections.Counter("ab"), datetime.date(2020, 1, 1)) for n in range(SIZE)
+    ],
+    "named tuples": lambda: [Pair([n], (n, np.float32(n))) for n in range(SIZE)],
+    "mixed": lambda: [(Example, Slotted)[n % 2](n) for n in range(SIZE)],
+    "twice over": lambda: [Example(n) for n in range(SIZE // 2)] * 2,
+    "cycles": linked,
+    "shared": sharing,
+    "arrays": views,
+    "deque": lambda: collections.deque(map(Example, range(SIZE)), SIZE + 1),
+    "dictionary": lambda: {n: Example(n) for n in range(SIZE)},
+    "tuple": lambda: tuple(map(Example, range(SIZE))),
+}
+
+
+@pytest.fixture
+def process(monkeypatch):
+    monkeypatch.setattr(finding, "FEWEST", 100)
+    monkeypatch.setattr(finding, "PIECE", 64)
+    monkeypatch.setattr(graph, "PIECE", 64)
+    return bare_process(numpy_adapter)
+
+
+def picture(world):
+    """Spell out all that can be reached, with a number for each mutable object, so that identity is compared too."""
+    numbers, waiting, lines = {id(world): 0}, [world], []
+
+    def token(part):
+        if isinstance(part, tuple) and len(part) < 10:
+            return tuple(map(token, part))
+        if isinstance(part, (int, float, str, type(None), np.number, datetime.date)):
+            return repr(part)
+        if id(part) not in numbers:
+            numbers[id(part)] = len(waiting)
+            waiting.append(part)
+        return numbers[id(part)]
+
+    for obj in waiting:
+        if isinstance(obj, (np.ndarray, bytearray)):
+            parts = [repr(obj), getattr(obj, "base", None)]
+        elif isinstance(obj, weakref.ref):
+            parts = [obj()]
+        elif isinstance(obj, Slotted):
+            parts = [(name, getattr(obj, name)) for name in obj.__slots__ if hasattr(obj, name)]
+        else:
+            parts = obj.items() if isinstance(obj, dict) else obj if hasattr(obj, "__iter__") else vars(obj).items()
+        lines.append((type(obj), list(map(token, parts))))
+    return lines
+
+
+def change_at_random(world, rng):
+    data = world["data"]
+    keys = list(data) if isinstance(data, dict) else range(len(data))
+    at, to = rng.choice(keys), rng.choice(keys)
+    one, other, name = data[at], data[to], f"variable {rng.randrange(3)}"
+    changes = [
+        lambda: one.ids.append(rng.random()),
+        lambda: one.ids.__setitem__(0, float(one.ids[0])),
+        lambda: one.ids.append(other),
+        lambda: setattr(one, "ids", list(one.ids)),
+        lambda: setattr(one, "ids", other.ids),
+        lambda: (world.__setitem__(name, one.ids), setattr(one, "ids", [0])),
+        lambda: setattr(one, "extra", rng.choice([None, other, [1], (1, (2,))])),
+        lambda: (label := one.label, delattr(one, "label"), setattr(one, "label", label)),
+        lambda: setattr(one, "__class__", Other),
+        lambda: one.tags.add(rng.randrange(99)),
+        lambda: one.counts.update("bc"),
+        lambda: one.own.fill(7),
+        lambda: one.label.fill(7),
+        lambda: world.__setitem__(name, one.own[1:]),
+        lambda: world.__setitem__(name, one),
+        lambda: world.__setitem__(name, one.ids),
+        lambda: world.__setitem__(name, [one, {"ids": other.ids}]),
+        lambda: (reference := weakref.ref(one), world.__setitem__(name, [reference, one])),
+        lambda: world.__setitem__(name, [data[key] for key in reversed(keys)]),
+        lambda: world.__setitem__("data", [data[key] for key in keys[3:]]),
+        lambda: data.__setitem__(at, Example(-1)),
+        lambda: data.__setitem__(at, other),
+        lambda: (data.__delitem__(at), world.__setitem__(name, one)),
+        lambda: data.append(Example(-2)),
+        lambda: rng.shuffle(data) if isinstance(data, list) else data.rotate(5),
+    ]
+    try:
+        rng.choice(changes)()
+    except (AttributeError, TypeError):  # Not every shape allows every change.
+        change_at_random(world, rng)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_any_changes_resume_exactly_also_in_an_inner_loop(process, shape, seeds=range(4)):
+    def set_up(seed):
+        data = SHAPES[shape]()
+        world = {"data": data}
+        if seed % 2:
+            world |= {"left over": data[5], "few": [data[9], data[70]]}
+        if seed % 4 > 1:
+            world["part"] = [data[n] for n in range(SIZE - 1, 50, -1)]
+        return world
+
+    for seed in seeds:
+        rng, first, second = random.Random(seed), set_up(seed), set_up(seed)
+        saving = restoring = None
+        for _ in ("outer", "inner"):
+            saving = Baseline(process.state, first, saving)
+            saving.fingerprint()
+            assert saving.graphs.size >= SIZE // 2
+            for _ in range(rng.choice([0, 1, 1, 3, 10])):
+                change_at_random(first, rng)
+            saved = capture(saving)
+            restoring = Baseline(process.state, second, restoring)
+            restore(restoring, saved.objects, saved.tensors)
+            assert not saved.problems
+            assert picture(second) == picture(first), seed
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_the_cost_follows_the_change(process, shape):
+    world = {"data": SHAPES[shape]()}
+    world["left over"] = world["data"][300]
+    assert len(Baseline(process.state, world).nodes) < 30
+    assert stored_bytes(difference(process, world, lambda world: world.update(sample=world["data"][77]))) < 1200
+    assert stored_bytes(difference(process, world, lambda world: world["data"][3].ids.append(1))) < 2000
+
+
+def test_a_shuffle_keeps_the_members_that_set_up_made_and_takes_four_bytes_for_each(process):
+    first, second = {"data": SHAPES["instances"]()}, {"data": SHAPES["instances"]()}
+    saved, made = difference(process, first, lambda world: random.shuffle(world["data"])), list(second["data"])
+    restore(Baseline(process.state, second), saved.objects, [])
+    assert second["data"] == [made[each.ids[0]] for each in first["data"]]
+    assert stored_bytes(saved) < 4 * SIZE + 1200
+
+
+def test_a_row_of_plain_data_stays_shared_with_a_variable(process):
+    _, second = carried(
+        process, lambda: {"rows": [{"ids": [n]} for n in range(SIZE)]}, lambda w: w.update(ids=w["rows"][7]["ids"])
+    )
+    assert second["ids"] is second["rows"][7]["ids"]
+
+
+def test_a_weak_reference_and_an_id_find_a_member_that_nothing_else_holds(process):
+    def change(world):
+        world.update(weak=weakref.ref(world["data"][7]), losses={id(world["data"][300].ids): 1.5})
+        world["all"] = {id(each): 0 for each in world["data"]}
+
+    _, second = carried(process, lambda: {"data": SHAPES["instances"]()}, change)
+    assert second["weak"]() is second["data"][7]
+    assert second["losses"] == {id(second["data"][300].ids): 1.5}
+    assert list(second["all"]) == list(map(id, second["data"]))
+
+
+@pytest.mark.parametrize("container", [list, tuple])
+@pytest.mark.parametrize("row", [lambda part: [[0], part], lambda part: ([0], ([1], part))], ids=["list", "tuples"])
+def test_a_part_that_must_be_made_anew_is_put_into_its_holders(process, container, row):
+    def set_up():
+        data = container(row(bytearray(b"a") if n == 99 else [n]) for n in range(SIZE))
+        return {"data": data, "row": data[99], "rows": [[data[99]]]}
+
+    def change(world):
+        part = world["row"][1]
+        (part[1] if type(part) is tuple else part).extend(b"bc")
+
+    first, second = carried(process, set_up, change)
+    assert picture(second) == picture(first) != picture(set_up())
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda data: data.reverse(),
+        lambda data: data.pop(),
+        lambda data: data[500].ids.__setitem__(1, 0),
+        lambda data: setattr(data[500], "ids", data[2].ids),
+    ],
+)
+def test_other_data_from_set_up_is_noticed(process, edit):
+    saved, other = difference(process, {"data": SHAPES["instances"]()}, lambda _: None), SHAPES["instances"]()
+    edit(other)
+    with pytest.raises(Inexact, match="`data` is not what it was"):
+        restore(Baseline(process.state, {"data": other}), saved.objects, [])
+
+
+def test_an_array_that_changed_its_shape_in_place_is_refused_before_anything_is_written(process):
+    saved = difference(process, {"data": views()}, lambda world: setattr(world["data"][4].own, "shape", (3, 1)))
+    with pytest.raises(Inexact, match="an array in `data` has changed its shape"):
+        Restoration(Baseline(process.state, {"data": views()}), saved.objects, saved.tensors)
+
+
+def test_what_a_replayed_iterator_does_to_the_members_is_undone(process):
+    first, second = {"data": SHAPES["instances"]()}, {"data": SHAPES["instances"]()}
+    saved = difference(process, first, lambda world: world["data"][3].ids.append(1))
+
+    def replay():
+        second["data"][3].ids.append(2)
+        second["data"][400].label = second["data"][90].ids.pop()
+        second["data"].reverse()
+
+    Restoration(Baseline(process.state, second), saved.objects, []).apply(replay)
+    assert picture(second) == picture(first)
+
+
+def test_a_state_from_before_graphs_restores_and_so_does_the_next_from_its_baseline(process):
+    def set_up():
+        return {"data": SHAPES["instances"](), "rows": [[n] for n in range(SIZE)]}
+
+    first, second, third = set_up(), set_up(), set_up()
+    (earlier := Baseline(process.state, first)).do_without_graphs()
+    first["data"][3].ids.append(1)
+    saved = pickle.loads(capture(earlier).objects.replace(b"graphs", b"unused"))
+    restore(baseline := Baseline(process.state, second), pickle.dumps(saved | {"version": 3}), [])
+    restore(Baseline(process.state, third), capture(baseline).objects, [])
+    assert picture(first) == picture(second) == picture(third)
+
+
+def test_a_baseline_and_a_snapshot_hold_a_few_bytes_for_each_object():
+    data = [Example(n) for n in range(50_000)]
+    assert all(map(vars, data))  # Python makes each instance's dictionary when it is first asked for.
+    tracemalloc.start()
+    try:
+        difference(bare_process(), {"data": data}, lambda world: world["data"][7].ids.pop())
+        assert tracemalloc.get_traced_memory()[1] < 40 * len(data)
+    finally:
+        tracemalloc.stop()
