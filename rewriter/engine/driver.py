@@ -24,6 +24,8 @@ from rewriter.engine.resume import Replay
 from rewriter.engine.session import Session
 from rewriter.engine.unsavable import ITERATOR
 
+_LONGEST_STRIDE, _STRIDE_SECONDS = 32, 0.25
+"""While epochs take less than that, an unsaved loop inside them looks at the clock only once in so many steps."""
 _BROKEN = {"broken": True}
 """The place of a library's loop that was left early. See `break_off`."""
 
@@ -43,6 +45,8 @@ def enter_loop(
     `Host.drive_loop` describes the first arguments. The others are for the script's own statements: the `frame` that
     runs the loop, the `lines` of a `while`, and whether it is `late`, which `Loop` explains.
     """
+    if session.loops.short_frame is not None:
+        session.loops.open_short(session)
     loop = session.open_loop(frame, extent, late)
     loop.lines, loop.roots = lines, {**roots} if iterator is None else {**roots, ITERATOR: iterator}
     loop.is_librarys = frame is None or session.process.project.library_function(frame) is not None
@@ -62,6 +66,13 @@ def enter_loop(
             session.loops.leave(loop)
             raise
     return loop
+
+
+def counts_inner_loops(session: Session, outer: Loop) -> bool:
+    """Tell whether a loop inside this one only has its steps counted: it cannot be saved, and nothing else needs it."""
+    return not (
+        outer.covered or session.selector.coordinator or session.saver.schedule.watched or session.resumer.restoring
+    )
 
 
 class LoopDriver:
@@ -153,6 +164,14 @@ class LoopDriver:
         """An iteration is done, and the next has not taken its item. This is a safe point: it may save, or stop."""
         loop = self._loop
         loop.count += 1
+        if loop.entered and (now := monotonic()) < loop.quiet_until:
+            loops = self._loops
+            step = loops.step + (loops.short_frame is not None)
+            is_usual = loop.entered <= loop.most_entered and loops.active[-1] is loop
+            if is_usual and step < loop.quiet_steps and step < self._saver.schedule.next_step:
+                loops.step, loops.short_frame = step, None
+                loop.entered, loop.iteration_began, loop.step_before = 0, now, step
+                return
         if loop.most_entered or loop.entered or loop.pending:
             self._step_outer(place)
             return
@@ -178,6 +197,12 @@ class LoopDriver:
         self._safe_point(place, is_step)
         self._saver.before_iteration(loop, place)
         loop.begin_iteration(loops.step)
+        loop.quiet_until, loop.stride = 0.0, 1
+        if loop.baseline and counts_inner_loops(self._session, loop) and not (loop.pending or loops.has_lost_loop):
+            loop.quiet_until, loop.quiet_steps = self._saver.schedule.quiet(loop.longest[1])
+            loop.quiet_patience = loop.patience
+            if loop.longest[0] < _STRIDE_SECONDS:
+                loop.stride = min(loop.longest[1], _LONGEST_STRIDE)
 
     def _require_restore(self) -> None:
         """Keep a loop that has begun again from zero from saving over the checkpoint."""

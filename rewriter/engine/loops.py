@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from time import monotonic
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, Protocol
 
 from rewriter.engine.chain import Entry
@@ -25,6 +26,17 @@ _PATIENCE_SECONDS = 2.0
 
 class _Session(RunView, Protocol):
     def retract(self, loop: Loop, count: int) -> None: ...
+
+
+@dataclass(slots=True)
+class WhileSite:
+    """A `while` statement that has been entered before."""
+
+    code: CodeType
+    line: int
+    lines: range
+    tests: set[int]
+    """The offsets of its test, of which Python may compile a second copy at the loop's foot."""
 
 
 class Level:
@@ -75,6 +87,7 @@ class Loop(Level):
         self.lines: range | None = None
         self.tests: dict[int, Callable[[object], bool]] = {}
         """For a `while` loop: what to call with the outcome of its test, by the offset of each copy of that test."""
+        self.site: WhileSite | None = None
         self.takes_batch: Callable[[FrameType], bool] | None = None
         """For a library's loop: tells whether a call is the one that trains on the batch."""
         self.is_savable = self.covered = self.around.covered or late
@@ -88,13 +101,21 @@ class Loop(Level):
         """The target's snapshot, checked against the baseline and ready to be written."""
 
         # What the iterations so far say about the next.
-        self.began = self._iteration_began = monotonic()
-        self._step_before = loops.step
+        self.began = self.iteration_began = monotonic()
+        self.step_before = loops.step
         self.longest = (0.0, 0)
         """The seconds and the steps of the longest recent iteration."""
         self.most_entered = 0
         """The most inner loops in one iteration."""
         self._is_first, self._has_long_tail = True, False
+
+        # What keeps tiny iterations cheap.
+        self.short_sites: dict[int, WhileSite] = {}
+        """The inner `while` loops that may run as short ones, by the offset of their first test."""
+        self.quiet_until, self.quiet_steps, self.quiet_patience = 0.0, 0, 0.0
+        """Before this time and step, its safe points have nothing to decide. The last is `patience` meanwhile."""
+        self.stride = 1
+        """An unsaved loop inside it looks at the clock once in so many steps."""
 
     def __str__(self) -> str:
         return f"the loop at {self.file}:{self.line}"
@@ -131,11 +152,11 @@ class Loop(Level):
         return late_step if late_step is not None and late_step >= step else None
 
     def begin_iteration(self, step: int) -> None:
-        self._iteration_began, self._step_before = monotonic(), step
+        self.iteration_began, self.step_before = monotonic(), step
 
     def end_iteration(self, step: int) -> None:
         now = monotonic()
-        seconds, steps = now - self._iteration_began, step - self._step_before
+        seconds, steps = now - self.iteration_began, step - self.step_before
         self.longest = (max(seconds, self.longest[0] / 2), max(steps, self.longest[1]))
         self._has_long_tail |= now - self.inner_ended > FEW_SECONDS
         self.inner_ended = math.inf
@@ -169,6 +190,14 @@ class LoopStack:
         """The script has ended inside a step."""
         self.on_cut_short: Callable[[Loop], None] = lambda _: None
         """Hears of a step that ends with no safe point, by `break`, `return` or an exception, before it is counted."""
+        self.short_frame: FrameType | None = None
+        """The frame that runs a *short* `while`: an innermost one that cannot be saved, and so has no `Loop`."""
+        self.short_site: WhileSite
+        self.short_tests: set[int] = set()
+        self.short_look = 0
+        """The step at which it next looks at the clock, or calls the self-check."""
+        self.open_short: Callable[[Any], None] = lambda _: None
+        """Given the session, makes its `Loop` after all, so that another can begin inside it."""
 
     def push(self, loop: Loop) -> None:
         loop.around.entered += 1
@@ -192,12 +221,22 @@ class LoopStack:
         loop.roots.clear()
         loop.tests.clear()
 
+    def leave_short(self) -> None:
+        """Count the iteration that broke out of a short `while`, if there was one."""
+        self.step += self.short_frame is not None
+        self.short_frame = None
+
     def leave_inside(self, loop: Loop) -> None:
+        if loop in self.active:
+            self.leave_short()
         while loop in self.active and self.active[-1] is not loop:
             self.leave(self.active[-1])
 
     def end_all(self, in_step: bool) -> None:
         """The script is over. Nothing has told us of a `while` loop that it left last, so that step is counted now."""
+        if in_step:
+            self.leave_short()
+        self.short_frame = None
         if in_step and self.active and not (self.active[-1].has_ended or self.active[-1].entered):
             self.is_over = True
             self.on_cut_short(self.active[-1])

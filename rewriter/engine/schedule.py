@@ -20,6 +20,8 @@ _GRACE_SECONDS = 0.04
 """So much may go to baselines and parents beyond their share, which is next to nothing at a run's start."""
 _FIRST_PARENTS = 8
 """A process knows little of its epochs at first, so it prepares for saves inside this many, whatever they cost."""
+_QUIET_SECONDS = 0.02
+"""Between iterations that are shorter, what to save is decided only this often."""
 LONG_SECONDS = 10.0
 """A scheduler kills about 30 s after its SIGTERM, so a longer iteration had better have a safe point inside."""
 FEW_SECONDS = 5.0
@@ -101,6 +103,10 @@ class Schedule:
         elif debug.enabled:
             debug.log(f"no snapshot of the outer loop at step {step}: {cost:.4f} s is too much for {seconds:.4f} s")
         return wanted
+
+    def quiet(self, steps: int) -> tuple[float, int]:
+        """Return the time and the step before which tiny iterations of so many steps need not ask `wants_parent`."""
+        return min(monotonic() + _QUIET_SECONDS, self._due_time), self._due_step - 4 * steps
 
     def wants_end(self, cost: float, seconds: float) -> bool:
         """Tell whether to keep the end of a loop, so that a resume need not go through it again."""

@@ -6,15 +6,18 @@ import ast
 import inspect
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from itertools import repeat
 from pathlib import Path
+from sys import _getframe
 from time import monotonic
 from types import FrameType
 from typing import Any, TypeVar
 
 from rewriter import messages
 from rewriter.engine import ending, exits, library_calls
-from rewriter.engine.driver import StatementDriver, enter_loop
+from rewriter.engine.driver import StatementDriver, counts_inner_loops, enter_loop
+from rewriter.engine.loops import Loop, LoopStack, WhileSite
 from rewriter.engine.session import Session, session_of
 from rewriter.process import Current
 from rewriter.script import calls, stack
@@ -24,11 +27,13 @@ from rewriter.workspace.programs import program_at
 T = TypeVar("T")
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _NOTHING = object()
+_latest: LoopStack | None = None
+"""The loops of the session that last had a `while`. Going by `Current` would make each short step a third dearer."""
 
 
 def loop(iterable: T) -> T:
     """Wrap the iterable of a training loop."""
-    frame = sys._getframe(1)
+    frame = _getframe(1)
     session = Current.process and Current.process.session
     if isinstance(session, Session) and session.active and _needs_only_counting(session, frame):
         return _count(session, frame, iterable)  # type: ignore[return-value]
@@ -37,20 +42,49 @@ def loop(iterable: T) -> T:
 
 
 def loop_while(test: object) -> object:
-    """Wrap the test of a training loop."""
-    frame = sys._getframe(1)
-    session = Current.process and Current.process.session
-    if isinstance(session, Session) and session.active:
-        last = session.active[-1]
-        if last.frame is frame and (after_iteration := last.tests.get(frame.f_lasti)):
-            return after_iteration(test)
+    """Wrap the test of a training loop. Tiny episodes pay for each line here."""
+    global _latest
+    frame = _getframe(1)
+    loops = _latest
+    if loops is not None and frame is loops.short_frame and frame.f_lasti in loops.short_tests:
+        step = loops.step = loops.step + 1
+        if test:
+            return step < loops.short_look or _look_at_short(frame)
+        loops.short_frame = None
+        return False
+    process = Current.process
+    if process is None or type(session := process.session) is not Session or not session.active:
+        return _loop_while(frame, test)
+    loops = _latest = session.loops
+    last = loops.active[-1]
+    if last.quiet_until and (site := last.short_sites.get(frame.f_lasti)) and site.code is frame.f_code:
+        is_inside = (frame is last.frame and not last.lines) or _is_inside(session, last, frame)
+        if is_inside and loops.short_frame is None and not last.covered:
+            if not test:
+                return False
+            last.entered += 1
+            look, checked = loops.step + last.stride, session.check.next_step
+            loops.short_frame, loops.short_site, loops.short_tests = frame, site, site.tests
+            loops.short_look = look if look < checked else checked
+            return True
+    if last.frame is frame and (after_iteration := last.tests.get(frame.f_lasti)):
+        return after_iteration(test)
+    return _loop_while(frame, test)
+
+
+def _loop_while(frame: FrameType, test: object) -> object:
+    """Take a test that its loop has not met before: the first, or a copy of it."""
     session = _session_for(frame)
     if session is None:
         return test
+    if frame is session.loops.short_frame and frame.f_lineno == session.loops.short_site.line:
+        _open_short(session)
     for known in session.active:
         if known.frame is frame and known.lines and known.line == frame.f_lineno:
             # Python compiles a second copy of the test, at the loop's foot.
             after_iteration = known.tests[frame.f_lasti] = next(iter(known.tests.values()))
+            if known.site:
+                known.site.tests.add(frame.f_lasti)
             return after_iteration(test)
     return bool(test) and _enter_while(session, frame)
 
@@ -58,9 +92,9 @@ def loop_while(test: object) -> object:
 def loop_exit() -> None:
     """Stand before a `break` or a `return` that leaves a training loop."""
     session = Current.process and Current.process.session
-    if not (isinstance(session, Session) and session.active):
+    if not (isinstance(session, Session) and session.active) or session.loops.short_frame is not None:
         return
-    frame, last = sys._getframe(1), session.active[-1]
+    frame, last = _getframe(1), session.active[-1]
     if last.lines and last.frame is frame and not last.entered:  # Nothing else tells at once that a `while` is left.
         session.loops.on_cut_short(last)
     if last.baseline and (current := next((each for each in reversed(session.active) if each.frame is frame), None)):
@@ -69,7 +103,7 @@ def loop_exit() -> None:
 
 def fit(method: T) -> T:
     """Wrap the method of a library that owns the training loop."""
-    frame = sys._getframe(1)
+    frame = _getframe(1)
     session = _session_for(frame)
     if session is None:
         return method
@@ -138,41 +172,53 @@ def _is_fetching(frame: FrameType) -> bool:
 
 
 def _needs_only_counting(session: Session, frame: FrameType) -> bool:
-    """Tell whether an inner loop can do without a driver, so that tiny epochs cost next to nothing.
+    """Tell whether an inner `for` can do without a driver, so that tiny epochs cost next to nothing."""
+    outer = session.active[-1]
+    if outer.covered or session.loops.short_frame is not None:
+        return False
+    is_inside = (frame is outer.frame and not outer.lines and outer.quiet_until) or _is_inside(session, outer, frame)
+    return bool(is_inside and (outer.quiet_until or counts_inner_loops(session, outer)))
 
-    That is so in an iteration that has no snapshot, where it cannot be saved, unless something else needs the loop.
-    """
-    outer, process = session.active[-1], session.process
-    return not (
-        outer.covered
-        or (outer.lines and (outer.frame is not frame or frame.f_lineno not in outer.lines))  # It may have been left.
-        or session.selector.coordinator
-        or session.saver.schedule.watched
-        or session.resumer.restoring
-        or _may_pause_unseen(session, frame)
-        or threading.get_ident() != threading.main_thread().ident
-        or (process.tracing and any(is_tracing() for is_tracing in process.tracing))
-    )
+
+def _is_inside(session: Session, outer: Loop, frame: FrameType) -> bool:
+    """Tell whether the body of a loop is running this frame, as an ordinary call and on its own thread."""
+    if outer.lines and outer.frame.f_lineno not in outer.lines:  # It has been left.
+        return False
+    caller: FrameType | None = frame
+    while caller is not outer.frame:
+        if caller is None or caller.f_code is _iterate.__code__:
+            return False
+        caller = caller.f_back
+    tracing = session.process.tracing
+    return not (_may_pause_unseen(session, frame) or (tracing and any(is_tracing() for is_tracing in tracing)))
 
 
 def _count(session: Session, frame: FrameType, iterable: Any) -> Iterator[Any]:
     """Run a loop that cannot be saved, and only count its steps, unless it runs so long that it becomes a late one."""
-    loops, outer, check, first = session.loops, session.active[-1], session.check, True
-    iterator, late_from = iter(iterable), session.saver.late_from()
+    loops, outer, check = session.loops, session.active[-1], session.check
+    iterator, entered = iter(iterable), -1
     del iterable
-    while (item := next(iterator, _NOTHING)) is not _NOTHING:
-        outer.entered += first
-        entered, first = outer.entered, False
+    late_from = outer.iteration_began + outer.quiet_patience if outer.quiet_until else session.saver.late_from()
+    look = loops.step + outer.stride
+    for item in map(next, repeat(iterator)):  # A bare `for` would call `__iter__` a second time.
+        if entered < 0:
+            outer.entered += 1
+        entered = outer.entered
         try:
             yield item
         finally:
-            loops.step += entered == outer.entered
-        if loops.step >= check.next_step and entered == outer.entered:
+            if is_step := entered == outer.entered:
+                loops.step += 1
+            else:  # As a driver would, close a `while` that the body has broken out of.
+                loops.leave_inside(outer)
+        if is_step and loops.step >= check.next_step:
             check.look()
-        if monotonic() >= late_from and session.saver.wants_late_loop():
-            del item
-            yield from _iterate(session, frame, iterator, late=True)
-            return
+        if loops.step >= look or not is_step:
+            look = loops.step + outer.stride
+            if monotonic() >= late_from and session.saver.wants_late_loop():
+                del item
+                yield from _iterate(session, frame, iterator, late=True)
+                return
 
 
 def _iterate(session: Session, frame: FrameType, iterable: Any, late: bool = False) -> Iterator[Any]:
@@ -270,6 +316,23 @@ def _enter_while(session: Session, frame: FrameType, late: bool = False) -> bool
     statement = session.process.project.while_at(frame.f_code.co_filename, frame.f_lineno)
     lines = range(statement.lineno, (statement.body[-1].end_lineno or 0) + 1) if statement else range(sys.maxsize)
     driver = StatementDriver(session, enter_loop(session, {}, frame=frame, lines=lines, late=late))
+    loop = driver.loop
+    loop.tests[frame.f_lasti] = _after_iteration(driver)
+    if statement and isinstance(loop.around, Loop) and not (late or frame.f_code.co_flags & _SUSPENDS):
+        loop.site = loop.around.short_sites.get(frame.f_lasti)
+        if loop.site is None or loop.site.code is not frame.f_code:
+            loop.site = WhileSite(frame.f_code, loop.line, lines, {frame.f_lasti})
+            loop.around.short_sites[frame.f_lasti] = loop.site
+        session.loops.open_short = _open_short
+
+    def goes_on() -> bool:
+        return _may_go_on(driver) and statement is not None and _test_again(statement, frame)
+
+    return exits.jump_out(driver) or driver.restore(goes_on=goes_on)
+
+
+def _after_iteration(driver: StatementDriver) -> Callable[[object], bool]:
+    """Return what takes the outcome of a `while` loop's test from the second time on."""
     step, may_be_late = driver.step, driver.loop.baseline is None
 
     def after_iteration(test: object) -> bool:
@@ -279,14 +342,39 @@ def _enter_while(session: Session, frame: FrameType, late: bool = False) -> bool
         step()
         if may_be_late and driver.is_outgrown():
             driver.end()
-            return _enter_while(session, frame, late=True)
+            return _enter_while(driver.session, driver.loop.frame, late=True)
         return True
 
-    def goes_on() -> bool:
-        return _may_go_on(driver) and statement is not None and _test_again(statement, frame)
+    return after_iteration
 
-    driver.loop.tests[frame.f_lasti] = after_iteration
-    return exits.jump_out(driver) or driver.restore(goes_on=goes_on)
+
+def _look_at_short(frame: FrameType) -> bool:
+    """Give the self-check its turn in a short `while`, and go on as a late loop if it has run for long."""
+    session = Current.process and session_of(Current.process)
+    if not session or frame is not session.loops.short_frame:  # This is a forked child.
+        return True
+    loops, check, outer = session.loops, session.check, session.active[-1]
+    if loops.step >= check.next_step:
+        check.look()
+    loops.short_look = min(loops.step + outer.stride, check.next_step)
+    if monotonic() < outer.iteration_began + outer.quiet_patience or not session.saver.wants_late_loop():
+        return True
+    loops.short_frame = None
+    return _enter_while(session, frame, late=True)
+
+
+def _open_short(session: Session) -> None:
+    """Give a short `while` a `Loop` after all. One that the script has left meanwhile is only closed."""
+    loops = session.loops
+    frame, site = loops.short_frame, loops.short_site
+    if frame is None or frame not in stack.frames() or frame.f_lineno not in site.lines:
+        loops.leave_short()
+        return
+    loops.short_frame = None
+    loops.active[-1].entered -= 1
+    loop = enter_loop(session, {}, frame=frame, lines=site.lines)
+    loop.line, loop.site = site.line, site
+    loop.tests = dict.fromkeys(site.tests, _after_iteration(StatementDriver(session, loop)))
 
 
 def _test_again(statement: ast.While, frame: FrameType) -> bool:

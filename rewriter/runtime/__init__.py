@@ -34,5 +34,8 @@ def __getattr__(name: str) -> object:
     """Load on first use: `start` may begin the process again, and what was imported before that is wasted."""
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    function = globals()[name] = getattr(importlib.import_module(f"rewriter.{_HOMES[name]}"), name)
-    return function
+    for each in _HOMES if name == "loop_while" else (name,):
+        globals()[each] = getattr(importlib.import_module(f"rewriter.{_HOMES[each]}"), each)
+    if name == "loop_while":  # It is looked up at every step, which is slower in a module that has this function.
+        globals().pop("__getattr__", None)
+    return globals()[name]

@@ -9,5 +9,6 @@ Set-up makes most objects again, so only a difference is saved:
    where set-up's order varies), makes the new ones, and writes the changes in place.
 
 Each object is read and written by a `handler.TypeHandler`, which `registry` chooses. Those for Python's own types are
-in `builtin/`. `graphs/` compares a large dataset without a node for each object. `context` holds what lasts from one baseline to the next.
+in `builtin/`. `graphs/` compares a large dataset without a node for each object. `context` holds what lasts from one
+baseline to the next.
 """

@@ -10,7 +10,7 @@ in which they are found, which is the same in every process, and a checkpoint na
 | `finding` | Finds the members when a baseline is taken |
 | `saving`, `restoring` | Their part in a difference, and in a restore |
 
-What is no ordinary object, such as a tensor, or is also held from nearer the variables, is an *outsider*. It has a node.
+An *outsider* has a node: it is no ordinary object, as a tensor is not, or is also held from nearer the variables.
 
 No table of all the members' addresses is kept, since it would outweigh them. A member whose reference count shows one
 holder can be reached only through that holder, so only the others are looked up. A count decides nothing else.

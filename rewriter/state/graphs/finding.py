@@ -125,7 +125,7 @@ class Finder:
         return graph
 
     def _sort(self, held: list[Any], block: int, piece: tuple[Any, ...] | None) -> None:
-        """Sort parts into new members, known ones, outsiders and constants. `piece` is given for a container's items."""
+        """Sort parts into new members, known ones, outsiders and constants. A container's items have a `piece`."""
         shared = bytes(map((ALONE + 1 + (piece is not None)).__lt__, map(sys.getrefcount, held)))
         types = list(map(type, held))
         classes = dict(zip(dict.fromkeys(types), count()))
