@@ -11,7 +11,7 @@ from pathlib import Path
 
 from benchmarks import chart
 from benchmarks.figure import Figure, Options, table
-from benchmarks.rows import bucket, buffer, frozen, load, memory, replay, safe_point, save, seek, self_check, whole_run
+from benchmarks.rows import bucket, buffer, frozen, load, memory, objects, replay, safe_point, save, seek, self_check, whole_run
 
 # Each row, and whether its result depends on the size of the state.
 ROWS = {
@@ -22,6 +22,8 @@ ROWS = {
     "safe-point": (safe_point.measure, False),
     "self-check": (self_check.measure, False),
     "whole-run": (whole_run.measure, False),
+    "instances": (objects.instances, False),
+    "episodes": (objects.episodes, False),
     "replay": (replay.measure, False),
     "frozen": (frozen.measure, False),
     "buffer": (buffer.measure, True),

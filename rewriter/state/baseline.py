@@ -167,6 +167,8 @@ class Baseline:
         self.long_lists: dict[Node, bool] = {}
         """The lists that are too long to describe as a rule, and whether the description has them all the same."""
         self._entry_digests: dict[Node, str | None] | None = None
+        self.plans: dict[Node, Any] = {}
+        """Each node's `plans.Plan` or None, once a walk has found it unchanged."""
         self._visible: dict[Node, str] = {}
         self.root = Node(self.roots, _ROOTS, None, "")
         with without_collections():
@@ -243,6 +245,7 @@ class Baseline:
 
     def rename(self) -> None:
         """Give each node its shortest path again, after parts have been moved."""
+        self.plans.clear()
         seen, waiting = {self.root}, [self.root]
         for node in waiting:
             for key, part in node.parts.items():

@@ -40,6 +40,7 @@ from rewriter.state.builtin.external import Connection
 from rewriter.state.copying import digest_all
 from rewriter.state.graphs.saving import GraphDiff
 from rewriter.state.handler import Disposable, Memory, Parts, TypeHandler, Unsavable
+from rewriter.state.plans import plan_for
 
 Record = dict[str, Any]
 _ABSENT = object()
@@ -90,6 +91,8 @@ class DiffBuilder:
         self._before_user_code = before_user_code
         self._unsure: list[tuple[Node, Any, Memory]] = []
         self._addresses: list[int] = []
+        self._constants: dict[int, Any] = {}
+        """The functions and classes, by id, that have proved to be plain values."""
         self._handler_of, self._plain = baseline.context.handlers.of, baseline.context.handlers.plain
         self._waiting: deque[tuple[Node, Any, bool]] = deque()
         self.graphs = GraphDiff(self)
@@ -175,7 +178,7 @@ class DiffBuilder:
         return not node.key.startswith("_") or any(node.key in each for each in names)
 
     def record(self, node: Node) -> Record:
-        return self.result.records[self.number(node)]
+        return self.result.records[self.result.numbers.get(node) or self.number(node)]
 
     def number(self, node: Node) -> int:
         """Return the index of a node's record. One of the baseline gets it now, after those of its holders."""
@@ -252,10 +255,28 @@ class DiffBuilder:
                 parts[key] = reach(value, node, under or key)
         return parts
 
+    def encode_parts(self, node: Node, parts: Parts, under: str | None = None) -> Parts:
+        """Do `tokens` and `_encode` in one pass, in place."""
+        plain, numbers, addresses = self._plain, self.result.numbers, self._addresses
+        for key, value in parts.items():
+            if type(key) is int and is_address(key):
+                addresses.append(key)
+            cls = type(value)
+            if cls is int:
+                if is_address(value):
+                    addresses.append(value)
+            elif cls not in plain and id(value) not in self._constants:
+                token = self._reach(value, node, under or key)
+                if type(token) is Node:
+                    parts[key] = [numbers.get(token) or self.number(token)]
+                elif cls is not tuple:
+                    self._constants[id(value)] = value
+        return parts
+
     def _note_addresses(self, values: Iterable[Any]) -> None:
         self._addresses += [value for value in values if type(value) is int and is_address(value)]
 
-    def encode(self, tokens: Parts) -> Parts:
+    def _encode(self, tokens: Parts) -> Parts:
         self._note_addresses((*tokens, *tokens.values()))
         return {key: [self.number(token)] if type(token) is Node else token for key, token in tokens.items()}
 
@@ -277,24 +298,40 @@ class DiffBuilder:
         if not before and node.cls in fingerprints.CLASSES and len(obj) >= fingerprints.SMALLEST:
             self._write_whole(node, obj)
             return
-        now = self.tokens(node, read(handler, obj))
+        now = read(handler, obj)
+        if self._spell_out <= 0 and self._follow_plan(node, now):
+            return
+        now = self.tokens(node, now)
         same_keys = list(now) == list(before)
         self._spell_out -= 1
         if self._spell_out >= 0 and not handler.frozen and handler.phase < 2 and now:
             before, same_keys = dict.fromkeys(before, _ABSENT), False
         if handler.frozen or (same_keys and all(map(operator.is_, now.values(), before.values()))):
+            if not (self._only_parts or node in self.baseline.plans):
+                self.baseline.plans[node] = plan_for(node)
             return
         changed = {key: token for key, token in now.items() if not _is_equal(token, before.get(key, _ABSENT))}
         if same_keys and not changed:
             return
         record = self.record(node)
-        record["set"] = self.encode(changed if handler.ordered else now)
+        record["set"] = self._encode(changed if handler.ordered else now)
         record["was"] = {key: before[key] for key in changed if type(before.get(key)) in _SHOWN}
         if not same_keys:
             record["drop"] = [key for key in before if key not in now]
             self._note_addresses((*before, *now))
             if not node.is_scope():
                 record["order"] = list(now)
+
+    def _follow_plan(self, node: Node, parts: Parts) -> bool:
+        """Walk on by what an earlier walk noted. Tell whether that shows the object to be unchanged."""
+        plan = self.baseline.plans.get(node)
+        if plan is None or not plan.holds(parts):
+            return False
+        self.result.seen.update(plan.seen)
+        for key, part in plan.others:
+            if self._reach(parts[key], node, key) is not part:
+                return False
+        return True
 
     def _compare_memory(self, node: Node, obj: Any, handler: Memory) -> None:
         spelled = self._spell_out > 0 and handler.size(obj) < _SPELLED_BYTES
@@ -315,8 +352,7 @@ class DiffBuilder:
         if maker is imported and len(arguments) == 2 and (id_ := stable_ids.id_of(*arguments)):
             maker, arguments = stable_ids.find, (id_,)
         self._write_whole(node, obj)
-        made = self.tokens(node, dict(enumerate((maker, *arguments))), "@")
-        self.record(node)["make"] = list(self.encode(made).values())
+        self.record(node)["make"] = list(self.encode_parts(node, dict(enumerate((maker, *arguments))), "@").values())
         if isinstance(node.handler, Memory):
             self.result.memories.append((node, obj))
 
@@ -340,7 +376,7 @@ class DiffBuilder:
                 return
             if self.graphs.write_listing(node, copy):
                 return
-        self.record(node)["all"] = self.encode(self.tokens(node, read(node.handler, obj)))
+        self.record(node)["all"] = self.encode_parts(node, read(node.handler, obj))
 
 
 def _is_equal(token: Any, before: Any) -> bool:

@@ -253,6 +253,24 @@ def test_an_equal_value_of_another_type_in_a_large_container_is_a_change(process
     assert repr(second["rows"][7]) == repr(equal)
 
 
+@pytest.mark.parametrize(
+    "change",
+    [lambda layer: layer.c.update(x=1), lambda layer: setattr(layer, "c", {}), lambda layer: layer.box.append(1)],
+)
+def test_a_change_is_seen_after_walks_that_found_none(process, change):
+    def set_up():
+        layer = SimpleNamespace(**{name: {} for name in "abcde"}, box=[0])
+        return {"layer": layer, "hooks": [layer.c]}
+
+    first, second = set_up(), set_up()
+    baseline = Baseline(process.state, first)
+    capture(baseline), capture(baseline)
+    change(first["layer"])
+    restore(Baseline(process.state, second), capture(baseline).objects, [])
+    assert second == first
+    assert (second["hooks"][0] is second["layer"].c) == (first["hooks"][0] is first["layer"].c)
+
+
 def test_a_change_deep_inside_a_large_container_is_seen(process):
     _, second = carried(process, lambda: {"rows": [[0] for _ in range(600)]}, lambda world: world["rows"][77].append(1))
     assert second["rows"][76:78] == [[0], [0, 1]]

@@ -105,5 +105,5 @@ class GraphDiff:
             for graph in graphs.having(codes):
                 self.reach(graph)
                 used[graphs.offsets[graph]] = builder.number(graphs.nodes[graph])
-            packed[number] = (little_endian(codes).tobytes(), builder.encode(builder.tokens(node, others, "@")))
+            packed[number] = (little_endian(codes).tobytes(), builder.encode_parts(node, others, "@"))
         builder.record(node).update(pieces=packed, length=length, graphs=used)
