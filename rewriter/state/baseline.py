@@ -329,7 +329,7 @@ class Baseline:
             return
         self._has_large_objects = True
         if not (node.cls is dict and is_address(next(iter(container), None))):
-            node.graph = finder.take(node, earlier and earlier.graph)
+            node.graph = finder.take(node, earlier.graph if earlier else None)
 
 
 def _is_covered(memory: Node, holders: list[Node]) -> bool:

@@ -38,7 +38,7 @@ from rewriter.state.baseline import CHANGING, EMPTY_WHEN_FALSE, UNNAMED, Baselin
 from rewriter.state.builtin.code import LiveFrame, imported, shared_variables
 from rewriter.state.builtin.external import Connection
 from rewriter.state.copying import digest_all
-from rewriter.state.graphs.saving import GraphDiff
+from rewriter.state.graph_diff import GraphDiff
 from rewriter.state.handler import Disposable, Memory, Parts, TypeHandler, Unsavable
 from rewriter.state.plans import plan_for
 
@@ -328,10 +328,7 @@ class DiffBuilder:
         if plan is None or not plan.holds(parts):
             return False
         self.result.seen.update(plan.seen)
-        for key, part in plan.others:
-            if self._reach(parts[key], node, key) is not part:
-                return False
-        return True
+        return all(self._reach(parts[key], node, key) is part for key, part in plan.others)
 
     def _compare_memory(self, node: Node, obj: Any, handler: Memory) -> None:
         spelled = self._spell_out > 0 and handler.size(obj) < _SPELLED_BYTES

@@ -12,7 +12,7 @@ from rewriter import debug
 from rewriter.cpython import switch
 from rewriter.errors import DetrainError
 from rewriter.messages import Progress, stop, told
-from rewriter.state import fingerprints, matching, stable_ids
+from rewriter.state import fingerprints, graph_restore, matching, stable_ids
 from rewriter.state.baseline import CHANGING, MEMBER, Baseline, Node, step_to
 from rewriter.state.builtin.code import empty_cell
 from rewriter.state.builtin.containers import SET_TABLE
@@ -20,7 +20,6 @@ from rewriter.state.builtin.iterators import CYCLE_INDEX, unstarted
 from rewriter.state.chunk_restore import remainders, write_chunks
 from rewriter.state.copying import address_of, allocate, move
 from rewriter.state.diff import DiffBuilder, Record, is_change
-from rewriter.state.graphs import restoring
 from rewriter.state.handler import External, Inexact, Memory, Parts, TypeHandler, view_memory
 from rewriter.state.snapshot import VERSION
 from rewriter.store import ChunkedTensor, Tensor
@@ -66,8 +65,8 @@ class Restoration:
         self.overwritten = {node: self._tensors[name] for node, name in names.items() if name}
         """The baseline's arrays that the snapshot holds, whole or in part."""
         self._remainders = remainders(baseline, self.overwritten.items())
-        restoring.check(self._records, self._nodes)
-        self._undo = restoring.Undo(baseline)
+        graph_restore.check(self._records, self._nodes)
+        self._undo = graph_restore.Undo(baseline)
         self._alive = [node.get() for node in baseline.nodes.values()]
         self._objects: list[Any] = []
         self._advanced: dict[int, Any] = {}
@@ -212,7 +211,7 @@ class Restoration:
             key = id(nodes[self._ids[key]].get()) if self._ids[key] in nodes else None
         node = self.baseline.root if holder is None else holder in nodes and nodes[holder].parts.get(key)
         if holder in nodes and type(key) is tuple and key[0] == MEMBER:
-            node = restoring.find_member(self.baseline, nodes[holder], self._records[holder], key[1])
+            node = graph_restore.find_member(self.baseline, nodes[holder], self._records[holder], key[1])
         return node if type(node) is Node and self._is_named(node.cls, name) and node.get() is not None else None
 
     def _must_be_found(self, number: int) -> bool:
@@ -379,7 +378,7 @@ class Restoration:
         if "copy" in record:
             return handler.read(record["copy"])
         if "pieces" in record:
-            return restoring.listed_parts(
+            return graph_restore.listed_parts(
                 record, obj, node, self._nodes, lambda others: self._parts({"all": others}, None, obj, handler) or {}
             )
         if "all" not in record and "set" not in record:

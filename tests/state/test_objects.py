@@ -14,6 +14,7 @@ from worlds import bare_process, carried, difference, stored_bytes
 from rewriter.state.baseline import Baseline
 from rewriter.state.handler import Inexact
 from rewriter.state.restore import Restoration, restore
+from rewriter.state.snapshot import capture
 
 Pair = collections.namedtuple("Pair", "left right")
 
@@ -259,7 +260,7 @@ def test_an_equal_value_of_another_type_in_a_large_container_is_a_change(process
 )
 def test_a_change_is_seen_after_walks_that_found_none(process, change):
     def set_up():
-        layer = SimpleNamespace(**{name: {} for name in "abcde"}, box=[0])
+        layer = types.SimpleNamespace(**{name: {} for name in "abcde"}, box=[0])
         return {"layer": layer, "hooks": [layer.c]}
 
     first, second = set_up(), set_up()

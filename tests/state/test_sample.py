@@ -60,6 +60,27 @@ def test_a_stored_sample_restores(version):
     world["saver"].join()
 
 
+def graph_set_up():
+    return {"data": [{"ids": [n], "row": (n, [0])} for n in range(1500)]}
+
+
+def graph_change(world):
+    data = world["data"]
+    world.update(sample=data[7]["ids"], backwards=data[:800:-1])
+    data[1200]["row"][1].append(1)
+    data[1400:] = [data[3], {"ids": [-1]}]
+
+
+@pytest.mark.parametrize("version", range(4, VERSION + 1))
+def test_a_stored_sample_of_a_large_graph_restores(version):
+    world, expected = graph_set_up(), graph_set_up()
+    graph_change(expected)
+    restore(Baseline(bare_process().state, world), (SAMPLES / f"state-{version}/graph.pickle").read_bytes(), [])
+    data = world["data"]
+    assert world == expected
+    assert world["sample"] is data[7]["ids"] and world["backwards"][-1] is data[801] and data[1400] is data[3]
+
+
 def test_state_from_a_newer_release_is_refused(capsys, monkeypatch):
     """By an exit, since after an error the script would train from zero."""
     monkeypatch.setattr(Stop, "was_raised", False)
@@ -72,4 +93,5 @@ if __name__ == "__main__":
     sample = SAMPLES / f"state-{VERSION}"
     sample.mkdir(exist_ok=True)
     (sample / "objects.pickle").write_bytes(difference(bare_process(), set_up("abc"), change).objects)
+    (sample / "graph.pickle").write_bytes(difference(bare_process(), graph_set_up(), graph_change).objects)
     (sample / ".gitattributes").write_text("* -text\n")

@@ -8,7 +8,8 @@ in which they are found, which is the same in every process, and a checkpoint na
 | `readers` | Reads all the parts of many objects of one class, with few steps in Python |
 | `graph` | Holds the members, with a hash for each *row* of eight, and tells which rows have changed |
 | `finding` | Finds the members when a baseline is taken |
-| `saving`, `restoring` | Their part in a difference, and in a restore |
+
+`graph_diff` and `graph_restore`, beside this package, save and restore them.
 
 An *outsider* has a node: it is no ordinary object, as a tensor is not, or is also held from nearer the variables.
 

@@ -9,7 +9,7 @@ from bisect import bisect_right
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import compress, count, repeat
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeAlias
 
 import xxhash
 
@@ -21,8 +21,8 @@ from rewriter.state.graphs.graph import ALONE, PIECE, Changes, Graph, Group, who
 from rewriter.state.graphs.readers import UNSET, Column, Reader, row_hashes
 from rewriter.state.registry import HandlerRegistry
 
-if TYPE_CHECKING:
-    from rewriter.state.baseline import Node
+Node: TypeAlias = Any
+"""A `baseline.Node`. That module imports this one."""
 
 CLASSES = frozenset({list, tuple, deque, dict})
 FEWEST = 20_000

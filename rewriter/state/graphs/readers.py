@@ -149,7 +149,7 @@ def _instances(cls: type) -> Callable[[Sequence[Any]], list[Column]]:
     """Read what `Instance.read` does, but for the class."""
     own = next((vars(base)["__dict__"] for base in cls.__mro__ if "__dict__" in vars(base)), None)
     table_of = own.__get__ if type(own) in (GetSetDescriptorType, MemberDescriptorType) else attributes  # type: ignore[union-attr]
-    slots = list(slots_of(cls).values())  # type: ignore[arg-type]
+    slots = list(slots_of(cls).values())
 
     def columns(objects: Sequence[Any]) -> list[Column]:
         found = _keys_and_values(list(map(table_of, objects))) if own or not slots else []

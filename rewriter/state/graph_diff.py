@@ -6,17 +6,26 @@ import sys
 from array import array
 from collections.abc import Iterator
 from itertools import compress, count, repeat
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
-from rewriter.state.baseline import Node
+from rewriter.state.baseline import Baseline, Node
 from rewriter.state.graphs.graph import Graph, pieces_of
-from rewriter.state.handler import Memory
-
-if TYPE_CHECKING:
-    from rewriter.state.diff import DiffBuilder
+from rewriter.state.handler import Memory, Parts
 
 NO_MEMBER = -1
 """The code of an item that is saved by itself."""
+
+
+class _Builder(Protocol):
+    """A `diff.DiffBuilder`."""
+
+    baseline: Baseline
+
+    def number(self, node: Node) -> int: ...
+    def record(self, node: Node) -> dict[str, Any]: ...
+    def tokens(self, node: Node, parts: Parts) -> Parts: ...
+    def encode_parts(self, node: Node, parts: Parts, under: str) -> Parts: ...
+    def write_member(self, node: Node) -> None: ...
 
 
 def little_endian(codes: array[int]) -> array[int]:
@@ -28,7 +37,7 @@ def little_endian(codes: array[int]) -> array[int]:
 class GraphDiff:
     """Compares every graph at once. One has records only if the walk comes to its container, or to a member."""
 
-    def __init__(self, builder: DiffBuilder) -> None:
+    def __init__(self, builder: _Builder) -> None:
         self._builder, self._graphs = builder, builder.baseline.graphs
         self._changes = {graph: graph.changes() for graph in self._graphs.nodes}
         self.index = self._graphs.index(self._changes)

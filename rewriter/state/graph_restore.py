@@ -10,8 +10,8 @@ from typing import Any
 
 from rewriter.state.baseline import Baseline, Node
 from rewriter.state.diff import Record
+from rewriter.state.graph_diff import NO_MEMBER, little_endian
 from rewriter.state.graphs.graph import Graph, Group
-from rewriter.state.graphs.saving import NO_MEMBER, little_endian
 from rewriter.state.handler import Inexact, Parts
 
 
