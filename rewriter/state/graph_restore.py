@@ -31,7 +31,11 @@ def check(records: list[Record], nodes: dict[int, Node]) -> None:
             if not (node and node.graph and node.graph.shape == records[needed]["shape"]):
                 name = node.path() if node else records[needed]["at"][1]
                 raise Inexact(f"the contents of `{name}` changed")
-        if "fixed" in record and record["fixed"] != nodes[number].handler.fixed(nodes[number].get()):
+        if (
+            "fixed" in record
+            and number in nodes
+            and record["fixed"] != nodes[number].handler.fixed(nodes[number].get())
+        ):
             raise Inexact(f"an array in `{nodes[number].lineage()[-2].path()}` has changed its shape or type in place")
 
 

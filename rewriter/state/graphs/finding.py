@@ -15,10 +15,10 @@ import xxhash
 
 from rewriter import debug
 from rewriter.state import stable_ids
-from rewriter.state.builtin.instances import Instance
 from rewriter.state.graphs import readers
 from rewriter.state.graphs.graph import ALONE, PIECE, Changes, Graph, Group, whole_digest
 from rewriter.state.graphs.readers import UNSET, Column, Reader, row_hashes
+from rewriter.state.handler import Unsavable
 from rewriter.state.registry import HandlerRegistry
 
 Node: TypeAlias = Any
@@ -90,12 +90,12 @@ class Finder:
             del changes
         known = len(self.index)
         self._node, self._graph, self._offset = node, Graph(node.get()), self._graphs.size
-        graph = self._find()
-        handlers = (group.reader.handler_of(group.objects[0]) for group in graph.groups)
-        is_data = not (graph.outsiders or any(isinstance(handler, Instance) for handler in handlers))
-        if is_data or graph.size >= FEWEST or (graph.linked and len(node.get()) >= FEWEST):
-            self._graphs.add(graph, node)
-            return graph
+        self._is_data = True
+        with debug.suppress(Unsavable, TypeError, RuntimeError):  # The ordinary walk copes with odd and busy objects.
+            graph = self._find()
+            if self._is_data or graph.size >= FEWEST or (graph.linked and len(node.get()) >= FEWEST):
+                self._graphs.add(graph, node)
+                return graph
         while len(self.index) > known:
             self.index.popitem()
         return None
@@ -153,8 +153,11 @@ class Finder:
 
     def _add_constants(self, objects: list[Any]) -> None:
         self._graph.constants += dict(zip(map(id, objects), objects, strict=True)).values()
-        with debug.suppress(ValueError):  # It takes NumPy's numbers. Others, such as dates, are not compared.
+        try:
             self._shape.update(marshal.dumps(objects, 2))
+        except ValueError:  # It takes NumPy's numbers. Others, such as dates, are not compared between processes.
+            debug.swallowed()
+            self._is_data = False
 
     def _new_among(self, objects: list[Any], shared: bytes, reader: Reader | None, is_listed: bool) -> list[Any]:
         """Return the objects that become members now, and note what the others are."""
@@ -201,6 +204,7 @@ class Finder:
         if obj is UNSET or self._handlers.of(obj) is None:
             self._add_constants([obj])
             return None
+        self._is_data = False
         if id(obj) not in self._outsiders:
             self._outsiders[id(obj)] = len(self._graph.outsiders)
             self._graph.outsiders.append(obj)
@@ -210,6 +214,7 @@ class Finder:
         graph, cls = self._graph, type(objects[0])
         if self._handlers.of(cls) is not None:  # A project's class has state of its own.
             self._add_outsider(cls)
+        self._is_data &= cls in (list, tuple, dict, set) or cls in self._handlers.in_bulk
         is_whole = piece is not None and len(objects) == len(piece)
         usual = ALONE + 1 + (piece is not None and not is_whole)
         for start in range(0, len(objects), PIECE):

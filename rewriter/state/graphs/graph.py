@@ -14,6 +14,7 @@ from typing import Any
 
 import xxhash
 
+from rewriter import debug
 from rewriter.state.graphs.readers import ROW, Column, Reader, row_hashes
 from rewriter.state.handler import TypeHandler
 
@@ -50,9 +51,12 @@ class Group:
     def changed(self) -> Sequence[int]:
         """Return the positions of the members in the rows that have changed."""
         size = len(self.objects)
-        if not {self.cls}.issuperset(map(type, self.objects)):
+        now = self.hashes if issubclass(self.cls, tuple) else None
+        if now is None and {self.cls}.issuperset(map(type, self.objects)):
+            with debug.suppress(RuntimeError):  # Another thread is changing one.
+                now = row_hashes(self.reader.columns(self.objects), size)
+        if now is None:
             return range(self.start, self.start + size)
-        now = self.hashes if issubclass(self.cls, tuple) else row_hashes(self.reader.columns(self.objects), size)
         if now == self.hashes:
             return ()
         rows = compress(count(0, ROW), map(operator.ne, memoryview(now).cast("Q"), memoryview(self.hashes).cast("Q")))
