@@ -49,8 +49,9 @@ def take(container: Any) -> Fingerprint | None:
 
 def begins_immutable(container: Any) -> bool:
     """Tell from the first few items whether `take` may find that all are immutable."""
-    first = list(itertools.islice(container.values() if type(container) is dict else container, 16))
-    return is_immutable_inside(first)
+    if type(container) not in (list, tuple):
+        container = tuple(container.values() if type(container) is dict else container)
+    return is_immutable_inside(container[:16])
 
 
 def is_immutable_inside(container: Any) -> bool:

@@ -32,7 +32,7 @@ def pieces_of(container: Any) -> Iterator[tuple[Any, ...]]:
 
 
 def _steady(container: Any) -> list[Any]:
-    return list(chain.from_iterable(container.items()) if type(container) is dict else container)
+    return list(chain.from_iterable(container.copy().items()) if type(container) is dict else container)
 
 
 @dataclass(slots=True, eq=False)
