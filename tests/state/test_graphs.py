@@ -11,6 +11,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from harness import assert_resumes
 from worlds import bare_process, carried, difference, stored_bytes
 
 from rewriter.adapters import numpy as numpy_adapter
@@ -293,3 +294,34 @@ def test_a_baseline_and_a_snapshot_hold_a_few_bytes_for_each_object():
         assert tracemalloc.get_traced_memory()[1] < 40 * len(data)
     finally:
         tracemalloc.stop()
+
+
+SCRIPT = """
+import random
+import report
+
+class Example:
+    uses = 0
+    def __init__(self, n, rng):
+        self.ids, self.rng = [n], rng
+
+def make(rng):
+    return [Example(n, rng) for n in range(11_000)]
+
+data, w = make(random.Random(1)), 0.0
+best = data[0]
+for epoch in range(3):
+    random.shuffle(data)
+    for each in [best, *data[:3]]:
+        each.ids.append(epoch)
+        Example.uses += 1
+        grad = w - sum(each.ids) - len(best.ids) - each.rng.random() - Example.uses
+        w -= 0.1 * grad
+        best = random.choice([best, each])
+        report.step(w)
+report.result(w)
+"""
+
+
+def test_a_script_that_shuffles_and_edits_a_large_dataset_resumes(tmp_path):
+    assert_resumes(tmp_path, SCRIPT, (7, 11), every=2)
