@@ -11,7 +11,7 @@ from pathlib import Path
 
 from benchmarks import chart
 from benchmarks.figure import Figure, Options, table
-from benchmarks.rows import bucket, buffer, frozen, load, memory, objects, replay, safe_point, save, seek, self_check, whole_run
+from benchmarks.rows import bucket, buffer, device, frozen, load, memory, objects, replay, safe_point, save, seek, self_check, whole_run
 
 # Each row, and whether its result depends on the size of the state.
 ROWS = {
@@ -27,6 +27,7 @@ ROWS = {
     "replay": (replay.measure, False),
     "frozen": (frozen.measure, False),
     "buffer": (buffer.measure, True),
+    "device": (device.measure, False),
     "memory": (memory.measure, True),
 }
 

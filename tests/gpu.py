@@ -6,6 +6,7 @@ It needs PyTorch, NumPy and xxhash and nothing else: the scripts are instrumente
 import argparse
 import importlib.util
 import itertools
+import json
 import os
 import shutil
 import statistics
@@ -54,6 +55,7 @@ PARTS = {
     ],
     "fine-tuning": [Case("pinned workers", "pinned_workers"), Case("LoRA", "lora")],
     "parallel": [Case(name, "parallel", (name.lower(),)) for name in ("DDP", "FSDP1", "FSDP2")],
+    "frozen": [Case("frozen base", "frozen_base")],
 }
 
 
@@ -122,6 +124,25 @@ class Trial:
         return (line for line in run.warnings if not line.endswith(self.case.warning or "\n"))
 
 
+class CostTrial(Trial):
+    """One run that counts the bytes that a save takes off the device, and times it beside `async_save`."""
+
+    def faults(self):
+        self.case.arguments = ("4" if self.device == "cpu" else "4000", "timed")
+        run = self.run("whole", every=1)
+        if run.status:
+            yield f"the run failed:\n{run.stderr}"
+            return
+        yield from self.unexpected_warnings(run)
+        costs = json.loads(run.stdout.splitlines()[-1])
+        self.figures = (
+            f"{1000 * costs['pause']:9.1f}   async_save: {1000 * costs['whole']:.1f}, or {1000 * costs['trained']:.1f} "
+            f"without the base; {costs['bytes']:,} bytes left the device, of which {costs['changed']:,} had changed"
+        )
+        if not 0 <= costs["bytes"] - costs["changed"] < costs["frozen"] / 100:
+            yield "other bytes than those that changed have left the device"
+
+
 def pauses_of(folder):
     from rewriter.record import events
 
@@ -172,9 +193,10 @@ def main():
     for part in options.parts or PARTS:
         began = time.monotonic()
         for number, case in enumerate(PARTS[part]):
-            trial = Trial(case, options.device, work / f"{part}-{number}", began + PART_SECONDS)
+            kind, passed = (CostTrial, "passed") if part == "frozen" else (Trial, "exact")
+            trial = kind(case, options.device, work / f"{part}-{number}", began + PART_SECONDS)
             faults = list(trial.faults())
-            print(f"{case.name:28} {'FAILED' if faults else 'exact':7} {trial.figures}", *faults, sep="\n", flush=True)
+            print(f"{case.name:28} {'FAILED' if faults else passed:7} {trial.figures}", *faults, sep="\n", flush=True)
             failed += bool(faults)
         print(f"({part}: {time.monotonic() - began:.0f} s)", flush=True)
     if failed:

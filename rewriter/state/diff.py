@@ -131,10 +131,11 @@ class DiffBuilder:
                 self.result.models.append((node, obj))
 
     def _finish(self) -> Difference:
-        digests = digest_all([each[1:] for each in self._unsure])
-        for (node, obj, _), digest in zip(self._unsure, digests, strict=True):
-            if digest == node.digest:
-                self.record(node)["digest"] = digest
+        answers = [handler.has_digest(obj, node.digest) for node, obj, handler in self._unsure]
+        digests = iter(digest_all([each[1:] for each, same in zip(self._unsure, answers, strict=True) if same is None]))
+        for (node, obj, _), same in zip(self._unsure, answers, strict=True):
+            if same or (same is None and next(digests) == node.digest):
+                self.record(node)["digest"] = node.digest
             else:
                 self._save_memory(node, obj)
         for address in self._addresses:

@@ -296,6 +296,10 @@ class Memory(TypeHandler):
         self.settle()
         return xxhash.xxh3_128_hexdigest(copy)
 
+    def has_digest(self, obj: Any, digest: str | None) -> bool | None:
+        """Tell whether `digest` would still return this, or return None if only calling it can tell."""
+        return None
+
     def peek(self, obj: Any, spans: list[tuple[int, int]]) -> bytes | None:
         """Return the bytes from each start to its end, or None where that would take a large copy."""
         size, address = self.size(obj), self.address(obj)

@@ -1,30 +1,15 @@
-"""What an accelerator adds to saving tensors: work that is still under way, pinned buffers, and captured graphs."""
+"""What an accelerator adds to saving tensors: work that is still under way, and captured graphs."""
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from rewriter.plugin import (
-    Disposable,
-    Host,
-    Recipe,
-    Recreated,
-    SaveLater,
-    TypeHandler,
-    Unsavable,
-    address_of,
-    allocate,
-    debug,
-)
+from rewriter.plugin import Disposable, Host, Recipe, Recreated, SaveLater, TypeHandler, Unsavable
 
 _CAPTURES = "_detrain_captures"
-_REGISTERED_FROM = 1 << 20
-_PORTABLE = 1
-"""`cudaHostRegisterPortable`: the memory counts as pinned for every device."""
 
 
 def install(host: Host) -> None:
@@ -100,20 +85,3 @@ def storage_of(tensor: Any) -> Any:
             raise Disposable from error
         raise
     return storage
-
-
-def pinned(size: int) -> memoryview:
-    """Return page-locked memory. torch's own would be rounded up to a power of two, and never given back."""
-    if size < _REGISTERED_FROM:
-        return memoryview(torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True).numpy())
-    buffer, runtime = allocate(size), torch.cuda.cudart()
-    address = address_of(buffer)
-    if int(runtime.cudaHostRegister(address, size, _PORTABLE)):
-        # Ordinary memory only makes the copy slower. But CUDA keeps the error for the next kernel, so that is ours.
-        with debug.suppress(Exception):
-            torch.ones(1, device="cuda")
-    else:
-        # The pages must be unlocked before they are unmapped, so the finalizer holds them.
-        pages, buffer = buffer.obj, memoryview(buffer)
-        weakref.finalize(buffer, lambda: (runtime.cudaHostUnregister(address), pages)).atexit = False
-    return buffer

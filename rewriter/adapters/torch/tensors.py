@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import math
+import weakref
 from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 import xxhash
 
-from rewriter.adapters.torch import device_memory, graphs, pieces
+from rewriter.adapters.torch import device_copies, device_fingerprints, device_memory, graphs, pieces
 from rewriter.plugin import (
     IGNORED,
     PICKLED,
@@ -159,7 +160,10 @@ class Dense(TypeHandler):
         shape = [length if stride else min(length, 1) for length, stride in zip(axes, strides, strict=False)]
         if math.prod(shape) * width > memory.nbytes():  # Windows that overlap would make a far larger copy.
             shape, strides = [1 + sum((n - 1) * s for n, s in zip(shape, strides, strict=True)) // width], [width]
-        elements = _over(memory, torch.uint8, (offset * width, *shape, width, *strides, 1)).cpu().contiguous()
+        elements = _over(memory, torch.uint8, (offset * width, *shape, width, *strides, 1))
+        if not elements.is_cpu and elements.is_contiguous():
+            return DEVICE.digest_part(memory, offset * width, elements.numel())
+        elements = elements.cpu().contiguous()
         return xxhash.xxh3_128_hexdigest(view_memory(elements.data_ptr(), elements.numel()))
 
 
@@ -234,10 +238,13 @@ def storage(size: int, device: torch.device) -> Any:
 
 
 class DeviceStorage(HostStorage):
-    """Copied into pinned buffers on a stream of our own, so that all copies are in flight at once."""
+    """Its bytes leave the device once to be hashed, and after that only if they have changed."""
 
     def __init__(self) -> None:
-        self._streams: dict[torch.device, Any] = {}
+        self._copies = device_copies.Copies()
+        self._known: weakref.WeakKeyDictionary[Any, dict[tuple[int, int], tuple[object, str]]]
+        self._known = weakref.WeakKeyDictionary()
+        """For each storage, by a part's start and size: its last fingerprint, and the digest that went with it."""
 
     def address(self, obj: Any) -> int | None:
         return None
@@ -246,20 +253,33 @@ class DeviceStorage(HostStorage):
         return False
 
     def allocator(self, obj: Any) -> Callable[[int], memoryview] | None:
-        return device_memory.pinned if obj.device.type == "cuda" else None
+        return self._copies.allocate if device_copies.has_streams(obj.device) else None
+
+    def digest(self, obj: Any) -> str:
+        return self.digest_part(obj, 0, obj.nbytes())
+
+    def digest_part(self, obj: Any, start: int, size: int) -> str:
+        data, known = _over(obj, torch.uint8, (start, size, 1)), self._known.setdefault(obj, {})
+        fingerprint = device_fingerprints.take(data)
+        before, digest = known.get((start, size), (None, ""))
+        if fingerprint is None or fingerprint != before:
+            hasher = xxhash.xxh3_128()
+            self._copies.send(data, lambda _, piece: hasher.update(piece))
+            self.settle()
+            digest = hasher.hexdigest()
+            known[start, size] = fingerprint, digest
+        return digest
+
+    def has_digest(self, obj: Any, digest: str | None) -> bool | None:
+        before, known = self._known.get(obj, {}).get((0, obj.nbytes()), (None, ""))
+        if before is None or known != digest:
+            return None
+        fingerprint = device_fingerprints.take(_over(obj, torch.uint8, (0, obj.nbytes(), 1)))
+        return None if fingerprint is None else fingerprint == before
 
     def fetch(self, obj: Any, into: memoryview) -> None:
-        if not into:
-            return
-        source, target = _over(obj, torch.uint8, (0, len(into), 1)), torch.frombuffer(into, dtype=torch.uint8)
-        if obj.device.type != "cuda":
-            target.copy_(source)
-            return
-        if obj.device not in self._streams:
-            torch.cuda.synchronize(obj.device)  # The script may have written from any stream.
-            self._streams[obj.device] = torch.cuda.Stream(obj.device)
-        with torch.cuda.stream(self._streams[obj.device]):
-            target.copy_(source, non_blocking=True)
+        if into:
+            self._copies.fetch(_over(obj, torch.uint8, (0, len(into), 1)), into)
 
     def peek(self, obj: Any, spans: list[tuple[int, int]]) -> bytes | None:
         """Gather the pieces on the device, so that only they are copied."""
@@ -268,8 +288,7 @@ class DeviceStorage(HostStorage):
         return bytes(view_memory(joined.data_ptr(), joined.numel()))
 
     def settle(self) -> None:
-        while self._streams:
-            self._streams.popitem()[1].synchronize()
+        self._copies.settle()
 
     def put(self, obj: Any, data: memoryview) -> None:
         source = torch.frombuffer(bytearray(data) if data.readonly else data, dtype=torch.uint8)

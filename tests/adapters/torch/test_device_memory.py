@@ -1,6 +1,5 @@
 """CUDA's part in saving tensors, with stand-ins for the device."""
 
-import gc
 from types import SimpleNamespace
 
 import pytest
@@ -105,21 +104,3 @@ def test_a_copy_that_is_under_way_is_waited_for(torch, process, cuda):
 def test_a_save_waits_for_the_end_of_a_capture(torch, process, cuda):
     with pytest.raises(SaveLater):
         difference(process, {}, lambda world: setattr(cuda, "capturing", True))
-
-
-@pytest.mark.parametrize("error", [0, 2])
-def test_a_pinned_buffer_has_the_size_that_was_asked_for(torch, monkeypatch, error):
-    from rewriter.adapters.torch.device_memory import pinned
-
-    locked = {}
-    runtime = SimpleNamespace(
-        cudaHostRegister=lambda address, size, flags: error or locked.update({address: size}) or 0,
-        cudaHostUnregister=locked.pop,
-    )
-    monkeypatch.setattr(torch.cuda, "cudart", lambda: runtime)
-    size = (1 << 20) + 4096
-    buffer = pinned(size)
-    assert (len(buffer), list(locked.values())) == (size, [] if error else [size])
-    del buffer
-    gc.collect()
-    assert not locked
