@@ -11,7 +11,23 @@ from pathlib import Path
 
 from benchmarks import chart
 from benchmarks.figure import Figure, Options, table
-from benchmarks.rows import bucket, buffer, device, frozen, load, memory, objects, replay, safe_point, save, seek, self_check, whole_run
+from benchmarks.rows import (
+    bucket,
+    buffer,
+    device,
+    frozen,
+    goodput,
+    load,
+    memory,
+    objects,
+    replay,
+    safe_point,
+    save,
+    seek,
+    self_check,
+    start,
+    whole_run,
+)
 
 # Each row, and whether its result depends on the size of the state.
 ROWS = {
@@ -24,6 +40,8 @@ ROWS = {
     "whole-run": (whole_run.measure, False),
     "instances": (objects.instances, False),
     "episodes": (objects.episodes, False),
+    "start": (start.measure, False),
+    "goodput": (goodput.measure, False),
     "replay": (replay.measure, False),
     "frozen": (frozen.measure, False),
     "buffer": (buffer.measure, True),
@@ -37,7 +55,7 @@ def main() -> int:
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS), help="default: all")
     parser.add_argument("--size", nargs="+", type=int, default=[400], metavar="MB", help="of the state (default: 400)")
     parser.add_argument("--rounds", type=int, default=5, help="where a round needs a new process, two fewer")
-    parser.add_argument("--seconds", type=float, default=3, help="of training in each whole run (default: 3)")
+    parser.add_argument("--seconds", type=float, default=3, help="of training in a whole run (default: 3)")
     parser.add_argument("--folder", type=Path, help="on the disk to measure (default: the temporary folder)")
     parser.add_argument("--chart", type=Path, default=Path("build/benchmarks.svg"), metavar="SVG")
     args = parser.parse_args()

@@ -66,3 +66,17 @@ class Trial:
         if process.returncode:
             raise RuntimeError(f"{self.folder.name} ended with status {process.returncode}:\n{messages}")
         return output, messages, used.ru_utime + used.ru_stime
+
+
+def side_by_side(trials: list[Trial], *arguments: object) -> list[dict[str, Any]]:
+    """Run the scripts at once, taking turns on one core, where whatever slows one slows the others.
+
+    One after the other, equal runs differ by a tenth on a shared machine.
+    """
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(cores)})  # The threads and the processes inherit it.
+    try:
+        with ThreadPoolExecutor(len(trials)) as pool:
+            return list(pool.map(lambda trial: trial.run(*arguments, settings={"OMP_NUM_THREADS": "1"}), trials))
+    finally:
+        os.sched_setaffinity(0, cores)

@@ -143,14 +143,14 @@ class SlowHashes:
 
     def of(self, value: str) -> str:
         self._salt = self._salt or os.urandom(12).hex()
-        return self._hash(self._salt, value)
+        return self.salted(self._salt, value)
 
     def matches(self, stored: str, value: str) -> bool:
         salt = stored.split(":")[1]
         self._salt = self._salt or salt
-        return self._hash(salt, value) == stored
+        return self.salted(salt, value) == stored
 
-    def _hash(self, salt: str, value: str) -> str:
+    def salted(self, salt: str, value: str) -> str:
         if (salt, value) not in self._known:
             import hashlib  # Most runs need none, and OpenSSL is slow to load.
 

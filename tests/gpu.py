@@ -128,7 +128,7 @@ class CostTrial(Trial):
     """One run that counts the bytes that a save takes off the device, and times it beside `async_save`."""
 
     def faults(self):
-        self.case.arguments = ("4" if self.device == "cpu" else "4000", "timed")
+        self.case.arguments = ("40" if self.device == "cpu" else "4000", "timed")
         run = self.run("whole", every=1)
         if run.status:
             yield f"the run failed:\n{run.stderr}"

@@ -450,6 +450,7 @@ class RunSelector:
             **self.identity.command,
         }
         self._record(fields | {**self.identity.given, **self._recorded_later} if self.forced else fields)
+        self.process.source_cache.write()
 
     def _record(self, fields: dict[str, Any]) -> None:
         if fields != self._recorded and self.process.rank == 0:

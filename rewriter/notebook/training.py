@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import dataclasses
 import logging
 import os
 import signal
@@ -140,7 +139,7 @@ class Training:
             messages.say(
                 f"the seed stays {process.seed}, since cells have drawn from it; %reload_ext rewriter seeds anew"
             )
-        process.settings = dataclasses.replace(settings, seed=process.settings.seed)
+        process.settings = settings._replace(seed=process.settings.seed)
         process.state.digests = KnownDigests()
         process.patcher.delitem(vars(sys), "last_value")  # It is of some earlier cell.
         process.on_close(location.close_all)

@@ -19,6 +19,7 @@ from rewriter.patching.imports import Callback
 from rewriter.patching.patcher import Patcher, StandIn
 from rewriter.process.entropy import Entropy
 from rewriter.process.observer import Observer, RunView
+from rewriter.process.source_cache import SourceCache
 from rewriter.script.project import Project
 from rewriter.state.context import GlobalState, StateContext
 from rewriter.state.handler import IGNORED, Parts, TypeHandler
@@ -59,6 +60,7 @@ class Process:
     def __init__(self, settings: Settings, root: Path, script: str | Project) -> None:
         self.settings, self.root = settings, root
         self.project = Project(root, script) if isinstance(script, str) else script
+        self.source_cache = SourceCache(self.project, trust=settings.trust)
         self.rank, self.ranks = 0, 1
         self.seed = 0
         self.entropy = Entropy(0)

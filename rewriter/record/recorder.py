@@ -138,11 +138,10 @@ class Recorder(Observer):
         if changes and self.process.rank == 0:
             self.process.warn("environment", f"{'; '.join(changes)}: the bits may differ from an unbroken run's")
         with self.guarded("the run's record"):
-            project = self.process.project
-            new = [filename for filename in list(project.sources) if filename not in self._copied]
+            new = [filename for filename in list(self.process.project.sources) if filename not in self._copied]
             self._copied.update(new)
             if new and self.process.rank == 0 and self.folder.is_dir():
-                self._write("sources", files=dict(sources.keep(project, filename, self.folder) for filename in new))
+                self._write("sources", files=dict(sources.keep(self.process, file, self.folder) for file in new))
 
     def _led_to_it(self, environment: dict[str, Any]) -> bool:
         """A start that was killed before it saved has had no part in the checkpoint."""

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from rewriter import credentials, debug
 from rewriter.errors import DetrainError
+from rewriter.process import Process
 from rewriter.script.calls import ALIAS
 from rewriter.script.project import Project, read_bytes
 from rewriter.store import disk
@@ -17,9 +18,11 @@ from rewriter.workspace.project import checkpoint_folder
 FOLDER = "sources"
 
 
-def keep(project: Project, filename: str, run_folder: Path) -> tuple[str, str]:
+def keep(process: Process, filename: str, run_folder: Path) -> tuple[str, str]:
     """Copy one file. Return its name and the copy's, which has a number added if the run has another version of it."""
-    data, name = credentials.without_keys_in_source(original(project, filename)), project.relative(filename)
+    data, name = original(process.project, filename), process.project.relative(filename)
+    if process.source_cache.has_keys(data):
+        data = credentials.without_keys_in_source(data)
     inside = Path(name) if not os.path.isabs(name) else Path("_outside", *Path(name).parts[1:])
     first = run_folder / FOLDER / inside
     first.parent.mkdir(disk.FOLDER_MODE, parents=True, exist_ok=True)

@@ -16,6 +16,7 @@ from rewriter.script.library_code import LibraryFunction
 from rewriter.script.relocation import Relocation
 
 _INSTALLED = {"site-packages", "dist-packages"}
+_SITE = f"{os.sep}site-packages{os.sep}"
 
 
 class Project:
@@ -42,6 +43,9 @@ class Project:
     def owns(self, filename: str) -> bool:
         owned = self._owned.get(filename)
         if owned is None:
+            if _SITE in filename and os.pardir not in filename:  # A framework's import asks this thousands of times.
+                owned = self._owned[filename] = False
+                return owned
             path = os.path.abspath(filename)
             owned = self._owned[filename] = (
                 path.startswith(self._folders)

@@ -6,6 +6,7 @@ The functions that go up a tree work on nodes that came from a `ProjectSyntax`, 
 from __future__ import annotations
 
 import ast
+import functools
 import itertools
 import os
 import re
@@ -101,6 +102,8 @@ class ProjectSyntax:
     def __init__(self, project: Project) -> None:
         self._project = project
         self._sources: dict[str, bytes] = {}
+        self._followed: dict[str, None] = {}
+        """The files whose imports have been read too, in that order."""
         self._modules: dict[str, ModuleIndex] = {}
 
     def calls_at(self, frame: FrameType) -> list[ast.Call]:
@@ -114,39 +117,49 @@ class ProjectSyntax:
 
     def named(self, name: str) -> list[ast.AST]:
         """Return what bears this name anywhere in the project. Only the files that have the word are parsed."""
-        for module in self._project.modules().values():
-            self._read(vars(module).get("__file__") or "")
-        files = [file for file, source in self._sources.items() if name.encode() in source]
+        loaded = (vars(module).get("__file__") or "" for module in self._project.modules().values())
+        for file in (*self._sources, *loaded):
+            self._follow(self._absolute(file))
+        text = name.encode()
+        word = re.compile(rb"%b(?<!\w%b)(?!\w)" % (re.escape(text), re.escape(text)))  # So the search is for a literal.
+        files = [file for file in self._followed if word.search(self._sources[file])]
         return [node for file in files for node in self._module(file).named.get(name, ())]
 
     def _module(self, filename: str) -> ModuleIndex:
         filename = self._absolute(filename)
         if filename not in self._modules:
-            self._read(filename)
-            self._modules[filename] = ModuleIndex(filename, self._project.parse(filename, self._sources[filename]))
+            self._modules[filename] = ModuleIndex(filename, self._project.parse(filename, self._read(filename)))
         return self._modules[filename]
 
     def _absolute(self, filename: str) -> str:
         """The name of a notebook's cell may be no path."""
         return filename if filename.startswith("<") else os.path.abspath(filename)
 
-    def _read(self, filename: str) -> None:
-        waiting = [self._absolute(filename)]
+    def _read(self, file: str) -> bytes:
+        if file not in self._sources:
+            self._sources[file] = b""
+            with debug.suppress(OSError):
+                self._sources[file] = self._project.sources.get(file) or read_bytes(file)
+        return self._sources[file]
+
+    def _follow(self, first: str) -> None:
+        waiting = [first]
         while waiting:
-            if (file := waiting.pop()) not in self._sources:
-                try:
-                    self._sources[file] = self._project.sources.get(file) or read_bytes(file)
-                except OSError:
-                    debug.swallowed()
-                    self._sources[file] = b""
+            if (file := waiting.pop()) not in self._followed:
+                self._followed[file] = None
                 waiting += self._imported_by(file)
 
     def _imported_by(self, file: str) -> Iterator[str]:
-        root = os.path.abspath(self._project.root)
-        on_path = {root, *(folder for folder in map(os.path.abspath, sys.path) if folder.startswith(root))}
-        on_path = {folder for folder in on_path if "-packages" not in folder}
-        for dots, package, names in _IMPORT.findall(self._sources[file]):
-            folders = [os.path.join(file, *[os.pardir] * len(dots))] if dots else sorted(on_path)
-            for folder, name in itertools.product(folders, ["", *re.findall(r"[\w.]+", names.decode("latin-1"))]):
-                stem = os.path.normpath(os.path.join(folder, *package.decode().split("."), *name.split(".")))
-                yield from filter(self._project.owns, (f"{stem}.py", os.path.join(stem, "__init__.py")))
+        on_path = _folders_under(os.path.abspath(self._project.root), os.getcwd(), *sys.path)
+        for dots, package, names in _IMPORT.findall(self._read(file)):
+            for folder in [os.path.join(file, *[os.pardir] * len(dots))] if dots else on_path:
+                home = os.path.normpath(os.path.join(folder, *package.decode().split(".")))
+                inside = re.findall(r"[\w.]+", names.decode("latin-1")) if os.path.isdir(home) else []
+                for stem in (home, *(os.path.normpath(os.path.join(home, *name.split("."))) for name in inside)):
+                    yield from filter(self._project.owns, (f"{stem}.py", os.path.join(stem, "__init__.py")))
+
+
+@functools.lru_cache(1)
+def _folders_under(root: str, working_folder: str, *path: str) -> list[str]:
+    folders = (os.path.normpath(os.path.join(working_folder, each)) for each in path)
+    return sorted(each for each in {root, *folders} if each.startswith(root) and "-packages" not in each)

@@ -1,4 +1,4 @@
-"""Compiled code that is kept beside the runs, so that a start need not make it again. Any of it may be deleted."""
+"""What is made from source and kept beside the runs, so that a start need not make it again. It may be deleted."""
 
 from __future__ import annotations
 
@@ -22,23 +22,39 @@ _CHECKSUM_BYTES = 16
 
 
 def cached(folder: Path, key: tuple[object, ...], make: Callable[[], tuple[Any, ...]], *, trust: bool) -> Any:
-    """Return what `make` returned for this key under this release of ours and of Python, or call it now.
+    """Return what `make` returned for this key, or call it now."""
+    made = load(folder, key, trust=trust)
+    if made is None:
+        store(folder, key, made := make())
+    return made
 
-    An entry that is damaged, or that somebody else could have written, is passed over. So is a failure to write one.
+
+def load(folder: Path, key: tuple[object, ...], *, trust: bool) -> Any:
+    """Return what was stored under this release of ours and of Python, or None.
+
+    An entry that is damaged, or that somebody else could have written, is passed over.
     """
-    whole = (_FORMAT, rewriter.__version__, sys.version, MAGIC_NUMBER, sys.flags.optimize, key)
-    name = xxhash.xxh3_128_hexdigest(ascii(whole).encode())
+    name = _name(key)
     with debug.suppress(OSError):
         data = _read(folder / name, trust)
         if data[:_CHECKSUM_BYTES] == _checksum(name, data[_CHECKSUM_BYTES:]):
             debug.log(f"using the cached code in {folder / name}")
             return marshal.loads(data[_CHECKSUM_BYTES:])
-    made = make()
+    return None
+
+
+def store(folder: Path, key: tuple[object, ...], made: tuple[Any, ...]) -> None:
+    """A failure to write is passed over."""
+    name = _name(key)
     with debug.suppress(OSError):
         folder.mkdir(disk.FOLDER_MODE, exist_ok=True)
         data = marshal.dumps(tuple(made))
         disk.replace(folder / name, _checksum(name, data) + data)
-    return made
+
+
+def _name(key: tuple[object, ...]) -> str:
+    whole = (_FORMAT, rewriter.__version__, sys.version, MAGIC_NUMBER, sys.flags.optimize, key)
+    return xxhash.xxh3_128_hexdigest(ascii(whole).encode())
 
 
 def _checksum(name: str, data: bytes) -> bytes:

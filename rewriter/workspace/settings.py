@@ -4,9 +4,8 @@ import os
 import re
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from rewriter import debug
 from rewriter.errors import DetrainError
@@ -24,16 +23,16 @@ _SECONDS = {
 _SWITCHES = {**dict.fromkeys(("1", "true", "yes", "on"), True), **dict.fromkeys(("0", "false", "no", "off"), False)}
 
 
-@dataclass(frozen=True)
-class Interval:
+class Interval(NamedTuple):
     """How often to save. Exactly one field is set."""
 
     seconds: float | None = None
     steps: int | None = None
 
 
-@dataclass(frozen=True)
-class Settings:
+class Settings(NamedTuple):
+    """No data class: these are read before the process starts again, and `dataclasses` is slow to import."""
+
     seed: int | Literal["random"] = 42
     every: Interval | None = None  # None is five minutes, stretched when saving is slow
     deterministic: bool = True

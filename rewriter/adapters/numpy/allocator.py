@@ -13,7 +13,7 @@ import sys
 
 from rewriter.plugin import Host
 
-_CALL = re.compile(rb"\bndarray\(")
+_CALL = re.compile(rb"ndarray\((?<!\wndarray\()")  # One that begins with a literal is far quicker to search for.
 _GET_HANDLER, _SET_HANDLER = 305, 304
 """Places in NumPy's C API, from release 1.22."""
 _NAME = b"mem_handler"

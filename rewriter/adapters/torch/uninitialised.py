@@ -18,7 +18,11 @@ import torch
 
 from rewriter.plugin import Host, above, debug, require, view_memory
 
-_FUNCTIONS = re.compile(rb"\b(?<!np\.)(?<!numpy\.)(new_empty|empty_like|empty_strided|empty\((?!\)))|torch\.empty\b")
+# A pattern that begins with a literal is far quicker to search for.
+_FUNCTIONS = re.compile(
+    rb"empty((?<=\bnew_empty)|(?<=torch\.empty)\b"
+    rb"|(?<=\bempty)(?<!np\.empty)(?<!numpy\.empty)(_like|_strided|\((?!\))))"
+)
 _CONSTRUCTORS = re.compile(rb"Tensor\((?![\[)])")
 _LARGE_BYTES = 64 << 20
 

@@ -117,7 +117,7 @@ class _Sampler:
                 values, is_running = handler.read(holder), scope or owner == "@module __main__"
                 unordered = left_by_sets(self._process.project, holder, values) if is_running else ()
                 for name, value in values.items():
-                    if isinstance(name, str) and name not in unordered:
+                    if isinstance(name, str) and name not in unordered and type(value) not in (type, FunctionType):
                         yield owner, scope, name, value, owner in scopes
 
     def _walk(self, owner: str, scope: str, name: str, value: Any, is_users: bool) -> None:

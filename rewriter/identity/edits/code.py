@@ -30,12 +30,14 @@ VERSION = 1
 """Of the record's `executed`. Raise it whenever the same code would get another digest; an edit is then a new run."""
 _QUICK_BYTES = 200_000
 _WORKER_STARTERS = [f"multiprocessing.popen_{way}" for way in ("fork", "forkserver", "spawn_posix", "spawn_win32")]
+_Place = tuple[str, int, str]
+"""A code object's file, first line and name."""
 
 
 class _Call(NamedTuple):
     """A frame of the project's on the stack."""
 
-    code: tuple[str, int, str]
+    code: _Place
     line: int
     loops: int
     """How many open loops it has."""
@@ -48,6 +50,7 @@ class Code:
 
     def __init__(self, process: Process, hashes: credentials.SlowHashes) -> None:
         self._process, self._project, self._hashes = process, process.project, hashes
+        self._cache = process.source_cache
         self._coverage = Coverage(process.patcher)
         self._read: dict[str, bytes | None] = {}
         self._whole: dict[tuple[str, bytes], list[str]] = {}
@@ -108,13 +111,13 @@ class Code:
         sources = self._sources(before)
         for key in sources.items():
             if key not in self._whole:
-                both = (xxhash.xxh3_64_hexdigest(key[1]), syntax.syntax_digest(key[1]))
+                both = (xxhash.xxh3_64_hexdigest(key[1]), self._cache.digest(key[1], syntax.syntax_digest))
                 self._whole[key] = [self._to_store(digest, key[1]) for digest in both]
         return {name: self._whole[name, source] for name, source in sources.items()}
 
     def _to_store(self, digest: str, source: bytes) -> str:
         """With the rest of a file at hand, a plain digest would confirm a guess at a password in it."""
-        return self._hashes.of(digest) if credentials.without_keys_in_source(source) != source else digest
+        return self._hashes.of(digest) if self._cache.has_keys(source) else digest
 
     def _matches(self, stored: str, digest: str) -> bool:
         return self._hashes.matches(stored, digest) if stored.startswith(self._hashes.PREFIX) else stored == digest
@@ -127,7 +130,7 @@ class Code:
             if (source := self._on_disk(name)) is None
             or not (
                 self._matches(whole, xxhash.xxh3_64_hexdigest(source))
-                or self._matches(tree, syntax.syntax_digest(source))
+                or self._matches(tree, self._cache.digest(source, syntax.syntax_digest))
             )
         ]
 
@@ -139,17 +142,21 @@ class Code:
         sources = {name: self._on_disk(name) for name in executed["digests"]}
         if lost := [name for name in edited if sources.get(name) is None]:
             return lost[0]
-        stack = {key: [(field, index) for field, index in path] for key, path in executed["stack"].items()}
-        progress = Progress(set(executed["ran"]), stack, Unseen(executed["unseen"]))
+        found = {name: source or b"" for name, source in sources.items()}
         try:
-            program = self._parsed({name: source or b"" for name, source in sources.items()})
-            now = Reach(program, progress).digests() if program else {}
+            differing = self._cache.answer(found, ("differing", executed), lambda: self._differing(found, executed))
         except RecursionError:
             debug.swallowed()
             return edited[0]
-        differing = [name for name, old in executed["digests"].items() if not self._matches(old, now.get(name, ""))]
         debug.log(f"edited: {edited}; of the code that had run, what differs is in: {differing or 'none'}")
         return next((name for name in edited if name in differing), edited[0]) if differing else None
+
+    def _differing(self, sources: dict[str, bytes], executed: dict[str, Any]) -> list[str]:
+        stack = {key: [(field, index) for field, index in path] for key, path in executed["stack"].items()}
+        progress = Progress(set(executed["ran"]), stack, Unseen(executed["unseen"]))
+        program = self._parsed(sources)
+        now = Reach(program, progress).digests() if program else {}
+        return [name for name, old in executed["digests"].items() if not self._matches(old, now.get(name, ""))]
 
     def _parsed(self, sources: dict[str, bytes]) -> Program | None:
         if sources != self._program[0]:
@@ -173,9 +180,10 @@ class Code:
             return None
         if key not in self._described:
             self._described[key] = None
+            asked = (sorted(set(map(self._place, codes))), calls, unseen, earlier.get("ran", []))
+            question = ("executed", asked, self._is_first_loop())
             with debug.suppress(RecursionError), without_collections():
-                if program := self._parsed(sources):
-                    self._described[key] = self._describe(program, codes, calls, unseen, earlier.get("ran", []))
+                self._described[key] = self._cache.answer(sources, question, lambda: self._describe(sources, *asked))
         return self._described[key]
 
     def _must_postpone(self, sources: dict[str, bytes]) -> bool:
@@ -185,10 +193,12 @@ class Code:
         return is_large and not was_asked and session is not None and session.stop_requested
 
     def _describe(
-        self, program: Program, codes: list[CodeType], calls: list[_Call], unseen: Unseen, ran_before: list[str]
-    ) -> dict[str, Any]:
-        places = [*map(self._place, codes), *(call.code for call in calls)]
-        units = (program.at(*place) for place in places)
+        self, sources: dict[str, bytes], places: list[_Place], calls: list[_Call], unseen: Unseen, ran_before: list[str]
+    ) -> dict[str, Any] | None:
+        """The result is cached, so whatever this reads of the process must be part of the question in `executed`."""
+        if not (program := self._parsed(sources)):
+            return None
+        units = (program.at(*place) for place in (*places, *(call.code for call in calls)))
         ran = {*ran_before, *(unit.key for unit in units if unit and unit.is_function)}
         progress, running = Progress(ran, {}, unseen), list[Unit]()
         for call in calls:
@@ -207,7 +217,7 @@ class Code:
             del running[repeated[0] :]
             progress.stack = {unit.key: progress.stack[unit.key] for unit in running}
             reach = Reach(program, progress)
-        digests = {name: self._to_store(digest, self._program[0][name]) for name, digest in reach.digests().items()}
+        digests = {name: self._to_store(digest, sources[name]) for name, digest in reach.digests().items()}
         stack = {key: [list(step) for step in path] for key, path in progress.stack.items()}
         return {"version": VERSION, "ran": sorted(ran), "stack": stack, "unseen": int(unseen), "digests": digests}
 
@@ -225,7 +235,7 @@ class Code:
         session = self._process.session
         return session is not None and session.is_first_pass()
 
-    def _place(self, code: CodeType) -> tuple[str, int, str]:
+    def _place(self, code: CodeType) -> _Place:
         return self._project.relative(code.co_filename), code.co_firstlineno, code.co_name
 
     def _calls(self) -> list[_Call]:
