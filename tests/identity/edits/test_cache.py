@@ -38,8 +38,7 @@ def run(folder, **options):
 
 
 def code_of(run):
-    identity = json.loads((run / "run.json").read_text())
-    identity = identity.get("body", identity)["identity"]
+    identity = json.loads((run / "run.json").read_text())["record"]["identity"]
     return identity["code"], identity["executed"]
 
 

@@ -9,6 +9,7 @@ import pytest
 from rewriter import credentials
 from rewriter.identity.edits import Code, syntax
 from rewriter.patching.patcher import Patcher
+from rewriter.process import source_cache
 from rewriter.script.project import Project
 
 
@@ -16,8 +17,14 @@ class Saved(BaseException):
     pass
 
 
+@pytest.fixture(scope="module")
+def cache(tmp_path_factory):
+    """All cases share one, so an answer that is found by too little of its question gives a wrong verdict."""
+    return source_cache.SourceCache(Project(tmp_path_factory.mktemp("cache"), "train.py"), trust=False)
+
+
 @pytest.fixture
-def resumes(tmp_path, monkeypatch):
+def resumes(tmp_path, monkeypatch, cache):
     """Return a function that tells whether a script may be resumed after an edit.
 
     In the script, `loop(items)` stands for our wrapper, and `OLD` for the text that the edit replaces.
@@ -50,10 +57,12 @@ def resumes(tmp_path, monkeypatch):
         def make_code():
             project = Project(tmp_path, str(tmp_path / "train.py"))
             process = SimpleNamespace(project=project, root=tmp_path, ranks=ranks, session=session, patcher=patcher)
+            process.source_cache = cache
             return Code(process, credentials.SlowHashes())
 
         session, identity, patcher = SimpleNamespace(top=SimpleNamespace(entered=0), active=[]), {}, Patcher()
         session.is_first_pass = lambda: all(level.entered == 1 for level in (session.top, *session.active[:-1]))
+        monkeypatch.setattr(source_cache, "_FROM_BYTES", 0)
         monkeypatch.chdir(tmp_path)
         monkeypatch.syspath_prepend(tmp_path)
         monkeypatch.setattr(sys, "dont_write_bytecode", True)
