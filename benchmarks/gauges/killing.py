@@ -10,18 +10,18 @@ from torch.utils.data import Dataset, TensorDataset
 
 from benchmarks.gauges import watch
 
-EPOCHS, BATCH = 3, 64
+EPOCHS, BATCH = 3, 256
 _KILL_AT = int(os.environ.get("KILL_AT", 0))
 _done: list[int] = []
 
 
 def job(steps: int) -> tuple[Dataset[Any], nn.Module]:
-    """Return the data, and a model that makes 100 MB of state with Adam."""
+    """Return the data, and a model that makes 26 MB of state with Adam."""
     torch.manual_seed(0)
     size = steps // EPOCHS * BATCH
     data = TensorDataset(torch.randn(size, 128), torch.randint(10, (size,)))
-    blocks = [layer for _ in range(8) for layer in (nn.Linear(1024, 1024), nn.LayerNorm(1024), nn.ReLU())]
-    return data, nn.Sequential(nn.Linear(128, 1024), *blocks, nn.Dropout(0.1), nn.Linear(1024, 10))
+    blocks = [layer for _ in range(8) for layer in (nn.Linear(512, 512), nn.LayerNorm(512), nn.ReLU())]
+    return data, nn.Sequential(nn.Linear(128, 512), *blocks, nn.Dropout(0.1), nn.Linear(512, 10))
 
 
 def stepped(step: int) -> None:

@@ -12,7 +12,7 @@ from benchmarks.figure import Figure, Options
 from benchmarks.trial import Trial
 
 _KILLS, _SAVES, _EPOCHS = 10, 33, 3
-_STEPS_PER_SECOND = 20
+_STEPS_PER_SECOND = 30
 _OURS = "ours"
 
 
