@@ -22,7 +22,7 @@ from rewriter.script.project import Project, read_bytes
 from rewriter.store import code_cache
 from rewriter.workspace.project import DEFAULT_FOLDER, checkpoint_folder
 
-T = TypeVar("T")
+T = TypeVar("T", list[str], "dict[str, Any] | None")
 
 _FROM_BYTES = 8000
 """Less source than this is analysed about as quickly as a file is written."""
@@ -102,10 +102,11 @@ class SourceCache:
     def _kept(self) -> dict[str, Any]:
         """`files` has the sources with no secret, by hash, each with its digest. The last used come last."""
         analysis = _analysis()
-        (kept,) = code_cache.load(self._folder, self._key, trust=self._trust) or ({},)
+        found = code_cache.load(self._folder, self._key, trust=self._trust)
+        kept: dict[str, Any] = found[0] if found else {}
         if kept.get("analysis") != analysis:
             kept = {"analysis": analysis, "salt": os.urandom(12).hex(), "files": {}, "answers": {}}
-        return dict(kept)
+        return kept
 
 
 def _analysis() -> bytes:
