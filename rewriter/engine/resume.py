@@ -139,7 +139,8 @@ class Resumer:
                 self._check(loop, loop.target, loop.baseline)
             if loop.restoration is None:
                 loop.baseline.fingerprint()
-            note_chunks(loop.baseline, loop.restoration.overwritten if loop.restoration else ())
+            if self._selector.relies_on_set_up():
+                note_chunks(loop.baseline, loop.restoration.overwritten if loop.restoration else ())
         except Exception as error:
             problem = f"reading its state raised {messages.told(error)}"
             # The other ranks are about to skip what this one would redo.
@@ -151,6 +152,7 @@ class Resumer:
     def _check(self, loop: Loop, target: chain.Entry, baseline: Baseline) -> None:
         restoration: Restoration | None = None
         objection, forced = None, self._selector.forced
+        varying: list[Node] = []
         try:
             before, now = target.mark.get("settings", []), loop.mark["settings"]
             if self.resharder:
@@ -161,12 +163,7 @@ class Resumer:
                 raise Inexact(f"the optimizer was {old}, and is now {new}")
             elif snapshot := target.snapshot:
                 restoration = Restoration(baseline, snapshot.objects, snapshot.tensors)
-                for node in restoration.differing():
-                    if _was_never_written(snapshot, node):
-                        continue
-                    if not forced:
-                        raise Inexact(f"the contents of `{node.path()}` changed")
-                    self._process.say(f"the contents of `{node.path()}` changed; going on with the new ones")
+                varying = self._check_contents(snapshot, restoration)
         except Inexact as error:
             objection = str(error)
         if not self._go_on_unless(objection):
@@ -178,7 +175,27 @@ class Resumer:
             and (edited := list(dict.fromkeys(starmap(_shown, restoration.overridden()))))
         ):
             self._process.say(f"the checkpoint overrides these edited values: {', '.join(edited)}")
+        for node in varying:
+            self._process.state.instances_vary = True
+            self._process.warn(
+                "set-up",
+                f"set-up has made `{node.path()}` with other values than before; "
+                "this resume is exact only if training does not use them",
+            )
         loop.restoration = restoration
+
+    def _check_contents(self, snapshot: LoopSnapshot, restoration: Restoration) -> list[Node]:
+        """Raise if set-up has not repeated what the snapshot leaves out, but return such datasets of instances.
+
+        An instance often has an id or a time of its own. A script with those would never resume if they counted.
+        """
+        differing = [node for node in restoration.differing() if not _was_never_written(snapshot, node)]
+        for node in differing:
+            if self._selector.forced:
+                self._process.say(f"the contents of `{node.path()}` changed; going on with the new ones")
+            elif not node.holds_instances():
+                raise Inexact(f"the contents of `{node.path()}` changed")
+        return [] if self._selector.forced else differing
 
     # 6. Restore, and move the iterator.
 
@@ -252,6 +269,9 @@ class Resumer:
             self._process.warn("fallback", f"{reason}; going on from step {self._loops.step} instead")
         else:
             self._selector.abandon(reason)
+        self._selector.note_misfit()
+        for baseline in filter(None, (loop.baseline for loop in self._loops.active)):
+            baseline.chunks.clear()
 
     def fall_back(self, reason: str) -> NoReturn:
         """Start the process again without the last snapshot, which proved unusable after the state was touched."""

@@ -50,7 +50,7 @@ class RunSelector:
         self.seed = new_seed(process)
         self._passed_over = os.environ.pop(_PASSED_OVER, "").split()
         """The runs that this process tried, and left, before it started itself again."""
-        self._has_other_candidates = False
+        self._has_other_candidates = self._has_met_misfit = False
         self._needs_held = False
         """Whether a locked run that is being waited for is this job's own, so that no other will do."""
         self._waits = True
@@ -82,6 +82,8 @@ class RunSelector:
             note = restarts.patiently(self._find, self.process.settings.wait)
         if not hasattr(self, "run"):
             self._create()
+            if self._passed_over:
+                self.note_misfit()
         elif any(self.run.record.get(key) != value for key, value in restarts.this_job().items()):
             with debug.suppress(OSError):
                 self.run.update(**restarts.this_job())
@@ -427,6 +429,17 @@ class RunSelector:
         self.announce(None)
         for observer in self.process.observers:
             observer.opened(self.run, None)
+
+    def note_misfit(self) -> None:
+        """A checkpoint did not fit what set-up made. That may happen again, so from now on this run stores more."""
+        self._has_met_misfit = True
+        if self.process.rank == 0:
+            with debug.suppress(OSError):
+                self.run.update(misfit=True)
+
+    def relies_on_set_up(self) -> bool:
+        """Tell whether the unchanged chunks of a changing array may be left for set-up to make again."""
+        return not (self._has_met_misfit or self.run.record.get("misfit"))
 
     def pass_over(self) -> NoReturn:
         """Start the process again, and have it leave this run alone."""

@@ -99,8 +99,9 @@ class WorkerState:
             raise Inexact("the dataset cannot be read")
         tensors = [Tensor(name, "U8", (len(data),), memoryview(data)) for name, data in state["tensors"]]
         restoration = Restoration(self._baseline, state["objects"], tensors)
-        if differing := restoration.differing():
-            raise Inexact(f"`{differing[0].path()}` is not what it was")
+        for node in restoration.differing():
+            if not (node.holds_instances() and self._process.state.instances_vary):
+                raise Inexact(f"`{node.path()}` is not what it was")
         restoration.reset()
         if self._files:
             self._files.write(state["files"])

@@ -110,6 +110,10 @@ class Node:
         parts = self.parts.items()
         return {key: part.get() if type(part) is Node else part for key, part in parts if part is not UNNAMED}
 
+    def holds_instances(self) -> bool:
+        """Tell whether this is a graph of more than plain data."""
+        return self.graph is not None and not self.graph.is_data
+
     def is_scope(self) -> bool:
         return isinstance(self.handler, Scope)
 

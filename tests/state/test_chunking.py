@@ -244,3 +244,28 @@ def test_a_resume_falls_back_past_a_damaged_chunk_that_many_checkpoints_shared(t
     resumed = train(tmp_path, every=1)
     assert resumed.resumed and chunks["files"][0] in resumed.warnings[0], resumed.stderr
     assert (resumed.steps, resumed.result) == (whole.steps[15:], whole.result), resumed.stderr
+
+
+UNREPEATED = """
+    import os
+    import numpy as np
+    import report
+
+    rows, w = np.frombuffer(os.urandom(33 << 20), np.uint8).copy(), 0.0
+    for epoch in range(3):
+        for step in range(4):
+            rows[step] = epoch
+            w += 1 + rows[step]
+            report.step(w)
+    report.result(w)
+"""
+
+
+@pytest.mark.parametrize("stops", [(2, 3, 6, 10), (6, 3, 10)])
+def test_the_run_after_one_that_set_up_did_not_repeat_stores_every_chunk(tmp_path, stops):
+    project(tmp_path, UNREPEATED, "--loop=train.py:7", "--loop=train.py:8")
+    whole = reference(tmp_path, every=100, DETRAIN_DISABLE=1)
+    _, second, *later = [train(tmp_path, every=1, stop_at=whole.steps[stop - 1], how="term") for stop in stops]
+    assert "the contents of `rows` changed" in second.stderr and second.steps == whole.steps[: stops[1]]
+    later.append(train(tmp_path, every=1))
+    assert [step for run in later for step in run.steps] == whole.steps[stops[1] :], later[0].stderr

@@ -325,3 +325,25 @@ report.result(w)
 
 def test_a_script_that_shuffles_and_edits_a_large_dataset_resumes(tmp_path):
     assert_resumes(tmp_path, SCRIPT, (7, 11), every=2)
+
+
+STAMPED = """
+import uuid
+import report
+
+class Example:
+    def __init__(self, n):
+        self.name, self.ids = uuid.uuid4().int, [n]
+
+data, w = [Example(n) for n in range(11_000)], 0.0
+for step in range(8):
+    data[step].ids.append(step)
+    w -= 0.1 * (w - sum(data[step // 2].ids) - 1)
+    report.step(w)
+report.result(w)
+"""
+
+
+def test_a_dataset_with_a_fresh_id_in_each_example_resumes_with_a_warning(tmp_path):
+    _, runs = assert_resumes(tmp_path, STAMPED, (4, 7), how="term", warns=True, flags=["--loop=train.py:10"])
+    assert [[each.endswith("[set-up]") for each in run.warnings] for run in runs] == [[], [True], [True]]

@@ -93,6 +93,7 @@ class Finder:
         self._is_data = True
         with debug.suppress(Unsavable, TypeError, RuntimeError):  # The ordinary walk copes with odd and busy objects.
             graph = self._find()
+            graph.is_data = self._is_data
             if self._is_data or graph.size >= FEWEST or (graph.linked and len(node.get()) >= FEWEST):
                 self._graphs.add(graph, node)
                 return graph

@@ -104,6 +104,8 @@ class Graph:
         """Parts that are saved as they are, such as dates, and compared here by identity."""
         self.linked: set[Graph] = set()
         """The earlier graphs whose members this one leads to."""
+        self.is_data = False
+        """It holds only containers of plain values and small arrays, and no instance."""
         self.shape = ""
         """A hash of the classes, and of what leads to what."""
         self.digest = ""
