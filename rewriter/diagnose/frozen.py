@@ -23,7 +23,7 @@ from rewriter.launch.target import Target
 from rewriter.process import Process
 from rewriter.process.observer import LoopView, Observer
 from rewriter.state.baseline import Baseline
-from rewriter.state.handler import view_memory
+from rewriter.state.handler import bytes_of
 from rewriter.store import Checkpoint, location
 
 _WANTED, _DONE = "wanted", "done"
@@ -119,12 +119,7 @@ class _Collector(Observer):
         for _, obj, handler in Baseline(self._process.state, dict(loop.roots)).live_memories():
             if (digest := handler.digest(obj)) in lacking:
                 lacking.remove(digest)
-                if (address := handler.address(obj)) is None:
-                    handler.fetch(obj, data := memoryview(bytearray(handler.size(obj))))
-                    handler.settle()
-                else:
-                    data = view_memory(address, handler.size(obj))
-                (partial := self._found / f"{digest}.{os.getpid()}").write_bytes(data)
+                (partial := self._found / f"{digest}.{os.getpid()}").write_bytes(bytes_of(handler, obj))
                 partial.replace(self._found / digest)
         loop.session.exchange(None)  # So that all ranks see the same files, and stop at the same loop.
         if not (self._lacking() and loop.session.is_resuming):

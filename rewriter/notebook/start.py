@@ -24,7 +24,7 @@ from rewriter.notebook.reach import MODULE, SIMPLE, Reach, Seen
 from rewriter.process import Process
 from rewriter.state import fingerprints
 from rewriter.state.baseline import read
-from rewriter.state.handler import Memory, Parts, view_memory
+from rewriter.state.handler import Memory, Parts, bytes_of, view_memory
 
 MOST_BYTES = 1 << 30
 """Arrays are copied for a rewind, the smallest first, up to this much. So a large dataset is left out."""
@@ -195,12 +195,7 @@ def _size(seen: Seen) -> int:
 
 def _bytes_of(seen: Seen) -> bytearray:
     assert isinstance(seen.handler, Memory)
-    size, address = seen.handler.size(seen.obj), seen.handler.address(seen.obj)
-    if address is not None or not size:
-        return bytearray(view_memory(address, size) if address else b"")
-    seen.handler.fetch(seen.obj, memoryview(data := bytearray(size)))
-    seen.handler.settle()
-    return data
+    return bytearray(bytes_of(seen.handler, seen.obj) if _size(seen) else b"")
 
 
 def _are_same(before: Parts, now: Parts) -> bool:

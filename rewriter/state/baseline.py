@@ -133,6 +133,12 @@ class Node:
         return f"{first.key}{''.join(steps)}{'...' * (len(rest) > 12)}"
 
 
+def outermost_models(nodes: Iterable[Node]) -> list[Node]:
+    """Return those of the nodes that are models, and not part of another."""
+    models = {node: None for node in nodes if type(node.handler).weights is not TypeHandler.weights}
+    return [node for node in models if models.keys().isdisjoint(node.lineage()[:-1])]
+
+
 def step_to(holder: Node | None, key: Any) -> str:
     if isinstance(key, bytes):
         return f".{key.decode()}"

@@ -286,15 +286,9 @@ class Memory(TypeHandler):
 
     def digest(self, obj: Any) -> str:
         """Hash the bytes. Override this where they can be hashed without a copy, as on a GPU."""
-        address = self.address(obj)
-        if address is not None:
-            digest = xxhash.xxh3_128()
-            digest.update(view_memory(address, self.size(obj)))  # Of xxhash's calls, only this lets other threads run.
-            return digest.hexdigest()
-        copy = memoryview(bytearray(self.size(obj)))
-        self.fetch(obj, copy)
-        self.settle()
-        return xxhash.xxh3_128_hexdigest(copy)
+        digest = xxhash.xxh3_128()
+        digest.update(bytes_of(self, obj))  # Of xxhash's calls, only this lets other threads run.
+        return digest.hexdigest()
 
     def has_digest(self, obj: Any, digest: str | None) -> bool | None:
         """Tell whether `digest` would still return this, or return None if only calling it can tell."""
@@ -302,14 +296,9 @@ class Memory(TypeHandler):
 
     def peek(self, obj: Any, spans: list[tuple[int, int]]) -> bytes | None:
         """Return the bytes from each start to its end, or None where that would take a large copy."""
-        size, address = self.size(obj), self.address(obj)
-        if address is not None:
-            data = view_memory(address, size)
-        elif size <= 1 << 20:
-            self.fetch(obj, data := memoryview(bytearray(size)))
-            self.settle()
-        else:
+        if self.address(obj) is None and self.size(obj) > 1 << 20:
             return None
+        data = bytes_of(self, obj)
         return b"".join(data[start:end] for start, end in spans)
 
     def allocator(self, obj: Any) -> Callable[[int], memoryview] | None:
@@ -323,3 +312,13 @@ class Memory(TypeHandler):
     def borrow(self, lender: memoryview, *args: Any) -> Any:
         """Make an object over another's bytes. `args` are those of the recipe."""
         raise NotImplementedError
+
+
+def bytes_of(handler: Memory, obj: Any) -> memoryview:
+    """Return a view of an object's bytes, or a copy of them if they are on a device."""
+    size, address = handler.size(obj), handler.address(obj)
+    if address is not None:
+        return view_memory(address, size)
+    handler.fetch(obj, copy := memoryview(bytearray(size)))
+    handler.settle()
+    return copy

@@ -15,9 +15,9 @@ import xxhash
 from rewriter import debug
 from rewriter.messages import told
 from rewriter.state import shares, stable_ids
-from rewriter.state.baseline import Baseline, Node, is_address, step_to
+from rewriter.state.baseline import Baseline, Node, is_address, outermost_models, step_to
 from rewriter.state.diff import Record, is_change
-from rewriter.state.handler import Inexact, TypeHandler
+from rewriter.state.handler import Inexact
 from rewriter.state.restore import Restoration, load
 from rewriter.state.shares import ITEMS, PROBLEM, STREAM, WRAPS, Piece
 from rewriter.store import LoopSnapshot
@@ -234,10 +234,7 @@ class Resharding(Restoration):
 
     def common_weights(self) -> set[Node]:
         """Return the nodes of the memory of the weights that every old rank had alike."""
-        models = {
-            node for node in self.baseline.nodes.values() if type(node.handler).weights is not TypeHandler.weights
-        }
-        outermost = (node for node in models if models.isdisjoint(node.lineage()[:-1]))
+        outermost = outermost_models(self.baseline.nodes.values())
         memories = {id(each) for node in outermost for each in shares.memories_of(node.handler, node.get()).values()}
         digests = [{record.get("digest") for record in rank.records} for rank in self.old]
         return {

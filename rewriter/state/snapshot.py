@@ -10,7 +10,7 @@ from typing import Any
 
 from rewriter.cpython import switch
 from rewriter.state import matching, shares, stable_ids
-from rewriter.state.baseline import Baseline, Node, without_collections
+from rewriter.state.baseline import Baseline, Node, outermost_models, without_collections
 from rewriter.state.chunking import LARGE
 from rewriter.state.copying import Buffers, Copying, Lent
 from rewriter.state.diff import DiffBuilder, Difference, is_change
@@ -161,11 +161,10 @@ def _entry(found: Difference, names: dict[int, str], key: str, weight: Any) -> d
 
 def _weights(found: Difference, finders: list[Callable[[Any], Any]]) -> dict[str, Mapping[str, Any]]:
     """Find the models that are not part of another."""
-    models = {node for node, _ in found.models}
-    outermost = ((node, obj) for node, obj in found.models if models.isdisjoint(node.lineage()[:-1]))
+    models = dict(found.models)
     weights: dict[str, Mapping[str, Any]] = {}
-    for node, obj in outermost:
-        if layouts := node.handler.weights(obj):
+    for node in outermost_models(models):
+        if layouts := node.handler.weights(models[node]):
             weights.setdefault(node.path(), layouts)
     scopes = [node.handler.read(obj) for node, obj in found.seen.values() if node.is_scope()] if finders else []
     for name, value in (variable for scope in scopes for variable in scope.items()):

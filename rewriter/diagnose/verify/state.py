@@ -13,6 +13,7 @@ import xxhash
 from rewriter import debug
 from rewriter.diagnose import values
 from rewriter.diagnose.arrays import as_array
+from rewriter.engine.selfcheck.sampling import is_rng
 from rewriter.state import fingerprints
 from rewriter.state.handler import External, Memory, TypeHandler, Unsavable
 
@@ -26,7 +27,6 @@ State = dict[str, tuple[str, str, str]]
 """`scope|path`: which of the three it is; its digest, or a short value itself; and its library's name for it."""
 
 _CONTAINERS = ("builtins", "collections", "types", "argparse", "array", "functools")
-_RNG_CLASS = re.compile(r"Random|RandomState|Generator|BitGenerator")
 _TABLE = re.compile(r"\._(?:modules|parameters|buffers)\['([^']*)'\]")
 
 
@@ -105,7 +105,7 @@ class _Reader:
             return
         if self._process.project.owns_class(cls):
             counts_as = VALUE
-        elif counts_as == RNG or any(_RNG_CLASS.fullmatch(base.__name__) for base in cls.__mro__):
+        elif counts_as == RNG or is_rng(cls):
             counts_as = RNG
         elif str(cls.__module__) not in _CONTAINERS and not isinstance(value, type):
             counts_as = None

@@ -23,7 +23,7 @@ from rewriter.determinism.pools import streams_of
 from rewriter.engine.loops import LoopStack
 from rewriter.engine.variables import left_by_sets
 from rewriter.process import Process
-from rewriter.state.baseline import CHANGING, Baseline, Node
+from rewriter.state.baseline import CHANGING, Baseline, Node, outermost_models
 from rewriter.state.builtin.code import LiveFrame
 from rewriter.state.handler import External, Memory, TypeHandler, Unsavable, Weight, layout_of, view_memory
 
@@ -246,8 +246,7 @@ class _Sampler:
 def _models_in(baseline: Baseline) -> list[Node]:
     """Return the models that are not part of another, nor found by a position that may change."""
     if baseline not in _MODELS:
-        models = {node for node in baseline.nodes.values() if type(node.handler).weights is not TypeHandler.weights}
-        outermost = (node for node in models if models.isdisjoint(node.lineage()[:-1]))
+        outermost = outermost_models(baseline.nodes.values())
         _MODELS[baseline] = [node for node in outermost if all(type(each.key) is str for each in node.lineage())]
     return _MODELS[baseline]
 
