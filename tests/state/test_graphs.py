@@ -92,7 +92,9 @@ def process(monkeypatch):
     monkeypatch.setattr(finding, "FEWEST", 100)
     monkeypatch.setattr(finding, "PIECE", 64)
     monkeypatch.setattr(graph, "PIECE", 64)
-    return bare_process(numpy_adapter)
+    made = bare_process(numpy_adapter)
+    made.global_state.clear()  # It has NumPy's RNG only if another test has loaded that, and the sizes would vary.
+    return made
 
 
 def picture(world):
