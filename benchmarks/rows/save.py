@@ -14,6 +14,6 @@ def measure(options: Options) -> list[Figure]:
     copy = list(map(min, got["copy"], got["plain copy"]))
     size = f"{options.megabytes} MB"
     return [
-        Figure(f"Pause, {size}", "a copy into ready buffers", got["pause"], copy, 1.3, peers=pauses),
+        Figure(f"Pause, {size}", "a copy into ready buffers", got["pause"], copy, 1.1, peers=pauses),
         Figure(f"Time until durable, {size}", "a raw write and fsync", got["durable"], got["raw"], 1.2, peers=totals),
     ]

@@ -105,7 +105,7 @@ class _Reader:
             return
         if self._process.project.owns_class(cls):
             counts_as = VALUE
-        elif counts_as == RNG or is_rng(cls):
+        elif counts_as == RNG or is_rng(value.__class__):
             counts_as = RNG
         elif str(cls.__module__) not in _CONTAINERS and not isinstance(value, type):
             counts_as = None
