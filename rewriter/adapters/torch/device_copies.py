@@ -1,8 +1,14 @@
-"""Take bytes off a device: on a stream of our own, through page-locked memory of bounded size that is reused."""
+"""Take bytes off a device: on a stream of our own, through page-locked memory of bounded size that is reused.
+
+CUDA starts a context, of some hundred megabytes, on the current device of whichever thread calls it. That is device 0
+unless the script has chosen another on that thread, so we choose the tensor's own around our calls.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import functools
+import os
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -38,12 +44,17 @@ class Copies:
         self._busy: set[_Lane] = set()
         self._pinned: dict[int, int] = {}
         """The sizes of the snapshots' page-locked buffers, by address."""
+        self._allocators: dict[torch.device, Callable[[int], memoryview]] = {}
 
-    def allocate(self, size: int) -> memoryview:
-        """Return a buffer for a snapshot. A device writes straight into large ones, until the bound is reached."""
+    def allocator(self, device: torch.device) -> Callable[[int], memoryview]:
+        """Return what makes a snapshot's buffers. It is always the same object, since they are reused by it."""
+        return self._allocators.setdefault(device, functools.partial(self._allocate, device))
+
+    def _allocate(self, device: torch.device, size: int) -> memoryview:
+        """A device writes straight into large buffers, until the bound is reached."""
         if size < _PINNED_FROM or size + sum(self._pinned.copy().values()) > MOST_PINNED_BYTES:
             return allocate(size)
-        buffer = _page_locked(size)
+        buffer = _page_locked(size, device)
         self._pinned[address_of(buffer)] = size
         weakref.finalize(buffer, self._pinned.pop, address_of(buffer), None).atexit = False
         return buffer
@@ -80,11 +91,12 @@ class Copies:
     @contextlib.contextmanager
     def _lane(self, device: torch.device) -> Iterator[_Lane]:
         try:
-            lane = self._lanes[device] = self._lanes.get(device) or _Lane(device)
-            if lane not in self._busy:
-                torch.cuda.synchronize(device)  # The script may have written from any stream.
-                self._busy.add(lane)
-            yield lane
+            with torch.cuda.device(device):
+                lane = self._lanes[device] = self._lanes.get(device) or _Lane(device)
+                if lane not in self._busy:
+                    torch.cuda.synchronize(device)  # The script may have written from any stream.
+                    self._busy.add(lane)
+                yield lane
         except BaseException:  # A piece that came later would land in a buffer that has another use by then.
             self._stop()
             raise
@@ -95,8 +107,8 @@ class Copies:
 
 
 class _Slot:
-    def __init__(self) -> None:
-        self.memory, self.used = _page_locked(SLOT_BYTES), 0
+    def __init__(self, device: torch.device) -> None:
+        self.memory, self.used = _page_locked(SLOT_BYTES, device), 0
         self.filled = torch.cuda.Event()
         self.pieces: list[tuple[Receiver, int, memoryview]] = []
 
@@ -106,7 +118,7 @@ class _Lane:
 
     def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.Stream(device)
-        self._slots = [_Slot(), _Slot()]
+        self._slots = [_Slot(device), _Slot(device)]
 
     def copy(self, source: Any, into: memoryview) -> None:
         with torch.cuda.stream(self._stream):
@@ -145,16 +157,23 @@ class _Lane:
         self._stream.synchronize()
 
 
-def _page_locked(size: int) -> memoryview:
+def _page_locked(size: int, device: torch.device) -> memoryview:
     """torch's own pinned memory would be rounded up to a power of two, and never given back."""
-    buffer, runtime = allocate(size), torch.cuda.cudart()
-    address = address_of(buffer)
-    if int(runtime.cudaHostRegister(address, size, _PORTABLE)):
-        # Ordinary memory only makes the copy slower. But CUDA keeps the error for the next kernel, so that is ours.
-        with debug.suppress(Exception):
-            torch.ones(1, device="cuda")
-    else:
-        # The pages must be unlocked before they are unmapped, so the finalizer holds them.
-        pages, buffer = buffer.obj, memoryview(buffer)
-        weakref.finalize(buffer, lambda: (runtime.cudaHostUnregister(address), pages)).atexit = False
+    pages = allocate(size)
+    with torch.cuda.device(device):
+        if int(torch.cuda.cudart().cudaHostRegister(address_of(pages), size, _PORTABLE)):
+            # Ordinary memory only makes the copy slower. But CUDA keeps the error for the next kernel, so that is ours.
+            with debug.suppress(Exception):
+                torch.ones(1, device=device)
+            return pages
+    # The pages must be unlocked before they are unmapped, so the finalizer holds them.
+    buffer = memoryview(pages)
+    weakref.finalize(buffer, _unlock, torch.cuda, pages, device, os.getpid()).atexit = False
     return buffer
+
+
+def _unlock(cuda: Any, pages: memoryview, device: torch.device, process: int) -> None:
+    """This may run on any thread, such as the writer's. A forked worker may not touch a device."""
+    if os.getpid() == process:
+        with cuda.device(device):
+            cuda.cudart().cudaHostUnregister(address_of(pages))

@@ -253,7 +253,7 @@ class DeviceStorage(HostStorage):
         return False
 
     def allocator(self, obj: Any) -> Callable[[int], memoryview] | None:
-        return self._copies.allocate if device_copies.has_streams(obj.device) else None
+        return self._copies.allocator(obj.device) if device_copies.has_streams(obj.device) else None
 
     def digest(self, obj: Any) -> str:
         return self.digest_part(obj, 0, obj.nbytes())

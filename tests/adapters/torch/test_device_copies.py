@@ -145,7 +145,7 @@ def test_pinned_memory_is_bounded_and_given_back(device, process, monkeypatch, r
     assert sorted(bytes(each.data) for each in saved.tensors) == sorted(held)
     del saved
     gc.collect()
-    assert len(device.locked) == (0 if refuses else 2)
+    assert len(device.locked) == (0 if refuses else 2) and not device.strays
 
 
 def test_a_copy_that_was_cut_short_never_arrives_later(device):
