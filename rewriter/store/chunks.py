@@ -9,7 +9,10 @@ import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+
+import xxhash
 
 from rewriter.store import sealed
 from rewriter.store.extents import ChunkLayout, DataFile, Extent
@@ -112,6 +115,17 @@ class ChunkedTensor:
         for _ in self.write(whole, self.chunks):
             pass
         return whole
+
+    @cached_property
+    def whole_digest(self) -> str | None:
+        """The checksum of all the bytes, which the layout has only for a weight. None if some are left to set-up."""
+        if self.layout.rest is not None:
+            return None
+        hasher = xxhash.xxh3_128()
+        for index in sorted(self.chunks):
+            for _, data in read_chunks([self.chunks[index]]):
+                hasher.update(data)
+        return hasher.hexdigest()
 
     def write(self, into: memoryview, indexes: Iterable[int]) -> Iterator[int]:
         """Put these chunks in their places in the array's bytes, and yield the size of each as it is done."""

@@ -41,8 +41,13 @@ class Source(NamedTuple):
         return self.snapshot is None and math.prod(self.view.get("shape", ())) > 0
 
 
-def find_models(snapshots: Sequence[StoredSnapshot]) -> dict[str, dict[str, Source]]:
-    """Return each model's weights by `state_dict` key, as of the last snapshot that has the model."""
+def find_models(
+    snapshots: Sequence[StoredSnapshot], loaded: Sequence[LoopSnapshot] = ()
+) -> dict[str, dict[str, Source]]:
+    """Return each model's weights by `state_dict` key, as of the last snapshot that has the model.
+
+    An array that was saved in chunks before it became a weight is found only by its bytes, in the `loaded` snapshots.
+    """
     models: dict[str, dict[str, Source]] = {}
     by_digest: dict[str, tuple[int, str]] = {}
 
@@ -52,7 +57,9 @@ def find_models(snapshots: Sequence[StoredSnapshot]) -> dict[str, dict[str, Sour
         if "digest" not in view:
             return Source(view, index)
         # By content and not by name: in an earlier snapshot the variable may have held another model.
-        holder, name = by_digest.get(view["digest"], (None, None))
+        chunked = ((at, each) for at, snapshot in enumerate(loaded[:index]) for each in snapshot.chunked())
+        alike = ((at, each.name) for at, each in chunked if view["digest"] and each.whole_digest == view["digest"])
+        holder, name = by_digest.get(view["digest"]) or next(alike, (None, None))
         return Source(view | {"tensor": name}, holder)
 
     for index, snapshot in enumerate(snapshots):

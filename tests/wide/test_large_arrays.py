@@ -2,7 +2,7 @@
 
 import torch
 from elastic import launcher
-from harness import assert_resumes, project, runs
+from harness import assert_resumes, project, runs, train
 from notebooks import DATA, LOAD, LOOP, Shell, assert_goes_on
 from safetensors.torch import load_file
 
@@ -78,6 +78,28 @@ EMBEDDING = """
     torch.save(model.state_dict(), "model.pt")
     report.result(model, memory.sum(1))
 """
+
+
+TABLE = """
+    import torch
+
+    table = None
+    for step in range(3):
+        table = torch.zeros(8000, 128) if table is None else table
+        table[step] += 1
+    model = torch.nn.Sequential(torch.nn.Embedding.from_pretrained(table), torch.nn.Linear(128, 1))
+    for step in range(2):
+        model[1].bias.data += 1
+"""
+
+
+def test_an_array_that_was_trained_before_it_became_a_weight_is_exported(tmp_path, monkeypatch):
+    monkeypatch.delenv("CKPT_DIR", raising=False)
+    monkeypatch.chdir(tmp_path)
+    assert train(project(tmp_path, TABLE, "--loop", "train.py:5", "--loop", "train.py:9"), every=1).status == 0
+    assert open_run(*runs(tmp_path)).checkpoints()[0].describe()[0].chunked
+    assert main(["checkpoints", "export", "model"]) == 0
+    assert load_file("model.safetensors")["0.weight"].sum(1)[:4].tolist() == [128, 128, 128, 0]
 
 
 def test_an_embedding_in_chunks_resumes_and_is_exported_whole(tmp_path, monkeypatch):

@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     checkpoint, chains = _load(choosing.candidates(args.checkpoint), args.rank)
     source = f"checkpoint {checkpoint.number} of {checkpoint.run.folder.name}"
-    models = {rank: find_models(checkpoint.describe(rank)) for rank in (args.rank, *chains)}
+    models = {rank: find_models(checkpoint.describe(rank), chains[rank]) for rank in (args.rank, *chains)}
     name = _choose(args.model, list(models[args.rank]), source)
     model = Model({rank: each[name] for rank, each in models.items() if name in each})
     output: Path = args.output or Path(re.sub(r"[^\w.-]+", "_", name).strip("._") + ".safetensors")
