@@ -104,6 +104,8 @@ class Habit:
             self._start_over()
             return False
         self._quiet += 1
+        if changed and not self.has_given_up:
+            return True
         if self.is_sparse or self._quiet < self._patience:
             return self.is_sparse
         if changed:
@@ -180,7 +182,8 @@ class Chunker:
         habit.is_sparse, habit.entries_left, habit.digests = True, 0 if is_weight else _ENTRIES, distinct
         at_entry = entry.digests if entry and entry.size == size and not is_weight else ()
         left = {index for index, (now, was) in enumerate(zip(digests, at_entry, strict=False)) if now == was}
-        if len(left) < len(digests) // 8:  # Too little to be worth depending on set-up for.
+        # Depend on set-up only where that spares much. Equal chunks, as of a blank buffer, are stored once anyway.
+        if len({digests[index] for index in left}) < len(digests) // 8:
             left = set()
         chunks = {}
         for index in range(len(digests)):

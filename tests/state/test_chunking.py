@@ -90,6 +90,15 @@ def test_an_array_that_never_changes_again_stays_whole_and_one_that_changes_a_li
     series.assert_restores()
 
 
+def test_an_array_that_was_rewritten_turns_to_chunks_as_soon_as_only_part_of_it_changes():
+    series = Series()
+    series.world["a"] += 1
+    assert series.save() is None
+    series.world["a"][:400] += 1
+    assert series.save() == 92
+    series.assert_restores()
+
+
 def test_an_array_with_a_small_change_in_every_chunk_stays_whole():
     series = Series()
     for _ in range(12):
@@ -130,7 +139,7 @@ def test_a_set_up_that_differs_in_a_chunk_left_out_is_found_before_anything_is_w
 
 
 def test_what_a_later_loop_leaves_out_is_as_it_found_it_and_not_as_an_earlier_one_did():
-    series = Series(lambda: {"a": np.zeros((ROWS, WIDTH))})
+    series = Series()
     for entries in (1, 5):
         series.world["a"][:100] = entries
         for _ in range(entries):
@@ -160,8 +169,16 @@ def test_a_smaller_array_does_not_depend_on_set_up(monkeypatch):
     series.assert_restores()
 
 
+def test_a_blank_array_does_not_depend_on_set_up():
+    series = Series(lambda: {"a": np.zeros((ROWS, WIDTH))})
+    series.world["a"][0] = 1
+    assert series.save() == 92 and len(set(series.saved.tensors[0].chunks.values())) == 3
+    series.assert_restores({"a": np.random.default_rng(0).random((ROWS, WIDTH))})
+
+
 def test_an_array_over_a_file_leaves_nothing_to_set_up(tmp_path):
-    series = Series(lambda: {"a": np.memmap(tmp_path / "a", "f8", "w+", shape=(ROWS, WIDTH))})
+    np.random.default_rng(0).random((ROWS, WIDTH)).tofile(tmp_path / "a")
+    series = Series(lambda: {"a": np.memmap(tmp_path / "a", "f8", "r+", shape=(ROWS, WIDTH))})
     series.world["a"][0] = 1
     assert series.save() == 92
 
