@@ -31,5 +31,10 @@ class Buffer:
         self._last = LoopSnapshot(name, {"loop": loop}, name.encode(), [tensor])  # As the chain holds it.
         return self._last
 
+    def restore(self, checkpoint):
+        """Go on as a new process would, which knows only the chunks that it has loaded."""
+        self.chunker, (self._last,) = Chunker(), checkpoint.load()
+        self.chunker.note_restored(self._last.tensors[0], memoryview(self.rows).cast("B"))
+
     def is_in(self, checkpoint, rank=0):
         return all(bytes(each.tensors[0].data) == self.saved[each.id] for each in checkpoint.load(rank))

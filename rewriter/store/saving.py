@@ -14,7 +14,7 @@ from rewriter.store.chunks import Chunk, read_chunks
 from rewriter.store.extents import DataFile, Extent
 from rewriter.store.manifests import Part
 from rewriter.store.snapshot import LoopSnapshot, StoredChunks, StoredSnapshot, StoredTensor, Tensor
-from rewriter.store.stock import Stock
+from rewriter.store.stock import Stock, loops_of
 from rewriter.store.tensorfile import TensorFile, aligned_order, flat
 
 OBJECTS = "__objects__"
@@ -102,8 +102,9 @@ class Save:
         self.total = sum(tensor.data.nbytes for _, tensor in contents) + sum(chunk.size for chunk in chunks)
         if self._part.ranks > 1:
             self._meet_ranks(contents, chunks)
+        loops = loops_of(snapshots)
         for snapshot, tensors in new.values():
-            done[snapshot.id] = self._write_snapshot(snapshot, tensors)
+            done[snapshot.id] = self._write_snapshot(snapshot, tensors, loops[snapshot.id])
         return [done[snapshot.id] for snapshot in snapshots]
 
     def _is_present(self, snapshot: StoredSnapshot) -> bool:
@@ -152,7 +153,7 @@ class Save:
             self._offered = self._leader.await_offer()
             debug.log(f"rank 0 stores {len(digests & self._offered)} of this rank's {len(digests)} tensors")
 
-    def _write_snapshot(self, snapshot: LoopSnapshot, tensors: list[Tensor]) -> StoredSnapshot:
+    def _write_snapshot(self, snapshot: LoopSnapshot, tensors: list[Tensor], loop: object) -> StoredSnapshot:
         places: dict[str, Extent] = {}
         held_back = self._write_file(snapshot, aligned_order(tensors), places, elsewhere={*self._known, *self._offered})
         chunks = snapshot.chunks()
@@ -172,17 +173,17 @@ class Save:
             self._advance(tensor.data.nbytes)
         described = [StoredTensor(each.name, each.dtype, each.shape, places[each.name]) for each in tensors[:-1]]
         stored = StoredSnapshot(snapshot.id, snapshot.meta, places[OBJECTS], described, {})
-        self._store_chunks(snapshot, chunks)
+        self._store_chunks(snapshot, chunks, loop)
         for each in snapshot.chunked():
             extents = {index: self._chunks[chunk.digest] for index, chunk in each.chunks.items()}
             stored.chunked.append(StoredChunks(each.name, each.dtype, each.shape, each.layout, extents))
         stored.files = {extent.file: self._files[extent.file] for extent in stored.extents()}
         return stored
 
-    def _store_chunks(self, snapshot: LoopSnapshot, chunks: dict[str, Chunk]) -> None:
+    def _store_chunks(self, snapshot: LoopSnapshot, chunks: dict[str, Chunk], loop: object) -> None:
         """Find a place for each chunk. Those that have none go into a file of their own, under their digests."""
         wanted = {digest: chunk for digest, chunk in chunks.items() if digest not in self._chunks}
-        found, files = self._stock.reusable(snapshot.meta.get("loop"), wanted)
+        found, files = self._stock.reusable(loop, wanted)
         self._files.update(files)
         self._chunks.update((extent.digest, extent) for extent in found)
         new = [chunk for digest, chunk in wanted.items() if digest not in self._chunks]

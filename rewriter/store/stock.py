@@ -10,7 +10,7 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from rewriter import debug
@@ -29,6 +29,17 @@ _CHECKED_AGAIN = 64
 """Each save reads back so many of the chunks that it builds on: those that have gone unread the longest."""
 
 
+def loops_of(chain: Sequence[LoopSnapshot | StoredSnapshot]) -> dict[str, object]:
+    """Tell by id which loop each snapshot is of. A function that is called again has another loop at the same line."""
+    loops: dict[str, object] = {}
+    calls: Counter[object] = Counter()
+    for snapshot in chain:
+        line = snapshot.meta.get("loop")
+        calls[line] += 1
+        loops[snapshot.id] = line, calls[line]
+    return loops
+
+
 class Stock:
     """A writer has one for its whole life. `on_damage` hears of a file that is no longer built on."""
 
@@ -45,13 +56,18 @@ class Stock:
 
     def remember(self, chain: list[StoredSnapshot]) -> None:
         """Note the snapshots of a checkpoint, which is newer than those noted so far."""
-        loops = {snapshot.meta.get("loop") for snapshot in chain}
-        self._recent = {loop: recent for loop, recent in self._recent.items() if loop in loops}
+        loops = loops_of(chain)
+        self._recent = {loop: self._recent[loop] for loop in loops.values() if loop in self._recent}
         known = {snapshot.id for recent in self._recent.values() for snapshot in recent}
         for snapshot in chain:
             if snapshot.chunked and snapshot.id not in known:
-                loop = snapshot.meta.get("loop")
+                loop = loops[snapshot.id]
                 self._recent[loop] = [*self._recent.get(loop, ())[-1:], snapshot]
+
+    def note_loaded(self, snapshots: Iterable[LoopSnapshot]) -> None:
+        """Before the first commit, a chunk that lies in a file is one that the resume has read and checked."""
+        sources = (chunk.source for snapshot in snapshots for chunk in snapshot.chunks().values())
+        self.wrote(source[1] for source in sources if not isinstance(source, bytes))
 
     def files(self) -> set[str]:
         """Return the files that the next save may build on."""

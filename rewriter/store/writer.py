@@ -196,6 +196,7 @@ class Writer:
         parts = [group.parts[self._rank] for group in reversed(found.groups) if self._rank in group.parts]
         for part in parts:  # Chunks are read back before anything builds on them.
             self._stock.remember(part.snapshots)
+        self._stock.note_loaded(snapshots)
         return [stored for part in parts for stored in part.snapshots if stored.id in loaded]
 
     def _prune(self, found: Survey) -> None:

@@ -65,6 +65,21 @@ def test_whichever_file_is_lost_an_earlier_checkpoint_serves(tmp_path, epoch):
     assert all(map(buffer.is_in, run.checkpoints()))
 
 
+def test_a_loop_that_runs_again_builds_on_its_own_snapshots(tmp_path):
+    run, buffer, finished = saved_run(tmp_path), Buffer(), []
+    writer = Recorder(run)
+    for call in range(3):
+        for row in range(32):  # So that little can be shared with the calls before.
+            buffer.change(row)
+            buffer.snapshot("unsaved")
+        for number in range(6 * call + 1, 6 * call + 7):
+            buffer.change(number)
+            writer.save(number, chain := [*finished, buffer.snapshot(f"step {number}")])
+            assert number <= 6 * call + 2 or written_by(run, number) <= 2, number
+        finished = chain
+    assert all(map(buffer.is_in, run.checkpoints())) and not writer.failures
+
+
 def zero(path):
     size = path.stat().st_size
     with open(path, "r+b") as file:

@@ -107,12 +107,15 @@ def test_only_changed_chunks_are_uploaded_and_another_machine_goes_on_from_them(
     first.run.release()
     assert not writer.failures and cloud.traffic("PUT", ".safetensors") < (2 * 32 + 6 * 2 + 1) * CHUNK
     second = machine("second")
-    assert buffer.is_in(second.resume())
-    writer = Recorder(second.run, keep=0)
+    resumed = second.resume()
+    assert buffer.is_in(resumed)
+    buffer.restore(resumed)
+    writer, before = Recorder(second.run, keep=0), cloud.traffic("PUT", ".safetensors")
     for number in range(9, 13):
         buffer.change(number)
         writer.save(number, [buffer.snapshot(f"s{number}")])
     second.run.release()
+    assert cloud.traffic("PUT", ".safetensors") - before < (32 + 3 * 2 + 1) * CHUNK
     assert not writer.failures and all(map(buffer.is_in, machine("third").find().checkpoints()))
 
 
