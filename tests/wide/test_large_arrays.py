@@ -44,6 +44,7 @@ def test_ranks_share_chunks_and_go_on_with_as_many_ranks_or_fewer(tmp_path, monk
         assert again.steps == whole.steps[5:9] and not again.warnings, again.stderr
         (snapshot,) = open_run(*runs(folder)).checkpoints()[0].describe(1)
         assert snapshot.chunk_files and all(".rank0." in name for name in snapshot.chunk_files)
+        assert all(tensor.layout.rest is None for tensor in snapshot.chunked)
         alone = launch(folder, 1, every=1, DETRAIN_RESUME="force")
     assert (alone.steps, alone.result) == (whole.steps[9:], whole.result), alone.stderr
     monkeypatch.chdir(folder)
