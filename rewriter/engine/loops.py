@@ -195,7 +195,7 @@ class LoopStack:
         self.short_site: WhileSite
         self.short_tests: set[int] = set()
         self.short_look = 0
-        """The step at which it next looks at the clock, or calls the self-check."""
+        """The step at which it, or a `for` that is only counted, next looks at the clock."""
         self.open_short: Callable[[Any], None] = lambda _: None
         """Given the session, makes its `Loop` after all, so that another can begin inside it."""
 
@@ -220,6 +220,12 @@ class LoopStack:
         loop.baseline, loop.is_savable = None, False
         loop.roots.clear()
         loop.tests.clear()
+
+    def hurry(self) -> None:
+        """Let unsaved loops look at the clock at every step. Theirs may have become slow, and a signal is waiting."""
+        self.short_look = 0
+        for loop in self.active:
+            loop.stride = 1
 
     def leave_short(self) -> None:
         """Count the iteration that broke out of a short `while`, if there was one."""

@@ -110,6 +110,10 @@ class Session:
     def schedule(self) -> Schedule:
         return self.saver.schedule
 
+    def request_save(self) -> None:
+        self.schedule.request()
+        self.loops.hurry()
+
     def is_training(self, frame: FrameType | None) -> bool:
         return bool(self.loops.live(frame)) and not self._is_closed
 

@@ -16,7 +16,6 @@ from types import FrameType
 from typing import Any, Protocol
 
 from rewriter import debug
-from rewriter.engine.schedule import Schedule
 from rewriter.process import Process
 from rewriter.script import relaunch, stack
 
@@ -32,8 +31,7 @@ _DEADLINE_SECONDS = 15.0
 class _Session(Protocol):
     @property
     def active(self) -> Sized: ...
-    @property
-    def schedule(self) -> Schedule: ...
+    def request_save(self) -> None: ...
     def is_training(self, frame: FrameType | None) -> bool: ...
     def save_overdue(self) -> bool: ...
     def wait(self) -> None: ...
@@ -137,7 +135,7 @@ class Signals:
     def _hold_interrupt(self) -> None:
         self.pending.append(signal.SIGINT)
         self.noticed = True
-        self._session.schedule.request()
+        self._session.request_save()
         self._process.say("stopping after this step, to save it; interrupt again to stop at once")
 
     def note(self, number: int, training: bool = True) -> None:
@@ -149,7 +147,7 @@ class Signals:
         if training:
             self.stopped |= number == signal.SIGTERM
             self.noticed = True
-            self._session.schedule.request()
+            self._session.request_save()
             if self._nudger is None and hasattr(signal, "pthread_kill"):
                 self._calm.clear()
                 self._nudger = threading.Thread(target=self._nudge, args=(number,), name="detrain-signal", daemon=True)

@@ -168,7 +168,7 @@ def _may_pause_unseen(session: Session, frame: FrameType) -> bool:
 
 def _is_fetching(frame: FrameType) -> bool:
     """Tell whether this code was called to make an item for one of our loops."""
-    return stack.running(_iterate.__code__, frame) is not None
+    return any(stack.running(each.__code__, frame) for each in (_iterate, _count))
 
 
 def _needs_only_counting(session: Session, frame: FrameType) -> bool:
@@ -186,7 +186,7 @@ def _is_inside(session: Session, outer: Loop, frame: FrameType) -> bool:
         return False
     caller: FrameType | None = frame
     while caller is not outer.frame:
-        if caller is None or caller.f_code is _iterate.__code__:
+        if caller is None or caller.f_code is _iterate.__code__ or caller.f_code is _count.__code__:
             return False
         caller = caller.f_back
     tracing = session.process.tracing
@@ -199,26 +199,32 @@ def _count(session: Session, frame: FrameType, iterable: Any) -> Iterator[Any]:
     iterator, entered = iter(iterable), -1
     del iterable
     late_from = outer.iteration_began + outer.quiet_patience if outer.quiet_until else session.saver.late_from()
-    look = loops.step + outer.stride
-    for item in map(next, repeat(iterator)):  # A bare `for` would call `__iter__` a second time.
-        if entered < 0:
-            outer.entered += 1
-        entered = outer.entered
-        try:
-            yield item
-        finally:
-            if is_step := entered == outer.entered:
-                loops.step += 1
-            else:  # As a driver would, close a `while` that the body has broken out of.
-                loops.leave_inside(outer)
-        if is_step and loops.step >= check.next_step:
-            check.look()
-        if loops.step >= look or not is_step:
-            look = loops.step + outer.stride
-            if monotonic() >= late_from and session.saver.wants_late_loop():
-                del item
-                yield from _iterate(session, frame, iterator, late=True)
-                return
+    try:
+        for item in map(next, repeat(iterator)):  # A bare `for` would call `__iter__` a second time.
+            if entered < 0:
+                outer.entered += 1
+                loops.short_look = loops.step + outer.stride
+            entered = outer.entered
+            try:
+                yield item
+            finally:
+                if is_step := entered == outer.entered:
+                    loops.step += 1
+                else:  # As a driver would, close a `while` that the body has broken out of.
+                    loops.leave_inside(outer)
+            if is_step and loops.step >= check.next_step:
+                check.look()
+            if loops.step >= loops.short_look or not is_step:
+                loops.short_look = loops.step + outer.stride
+                if monotonic() >= late_from and session.saver.wants_late_loop():
+                    break
+        else:
+            return
+    except Exception:  # The iterator has raised. A driver counts the iteration that this cuts short.
+        loops.step += entered >= 0
+        raise
+    del item
+    yield from _iterate(session, frame, iterator, late=True)
 
 
 def _iterate(session: Session, frame: FrameType, iterable: Any, late: bool = False) -> Iterator[Any]:
@@ -318,7 +324,8 @@ def _enter_while(session: Session, frame: FrameType, late: bool = False) -> bool
     driver = StatementDriver(session, enter_loop(session, {}, frame=frame, lines=lines, late=late))
     loop = driver.loop
     loop.tests[frame.f_lasti] = _after_iteration(driver)
-    if statement and isinstance(loop.around, Loop) and not (late or frame.f_code.co_flags & _SUSPENDS):
+    is_recursive = isinstance(loop.around, Loop) and loop.around.lines == lines  # Its test must not look like an entry.
+    if statement and isinstance(loop.around, Loop) and not (late or is_recursive or frame.f_code.co_flags & _SUSPENDS):
         loop.site = loop.around.short_sites.get(frame.f_lasti)
         if loop.site is None or loop.site.code is not frame.f_code:
             loop.site = WhileSite(frame.f_code, loop.line, lines, {frame.f_lasti})

@@ -61,11 +61,24 @@ def episodes():
         plain(2), counting(2)  # They make the item, and are no steps.
         yield episode
 
+def fetching(n):
+    def items():
+        for item in range(n):
+            plain(2)
+            yield item
+        raise IndexError
+
+    try:
+        for _ in rt.loop(items()):
+            pass
+    except IndexError:
+        pass
+
 steps = []
 def note():
     steps.append(Current.process.session.step)
 
-shapes = [plain, returning, raising, nesting, repeating, counting]
+shapes = [plain, returning, raising, nesting, repeating, counting, fetching]
 for some in [[shape] for shape in shapes] + [shapes]:
     for episode in rt.loop(episodes()):
         note()
@@ -119,3 +132,31 @@ def test_tiny_episodes_resume(tmp_path, every, how):
     assert first.status < 0 and not second.warnings, second.stderr
     assert 0 < len(second.steps) <= len(whole.steps) - 2000
     assert (second.steps, second.result) == (whole.steps[-len(second.steps) :], whole.result)
+
+
+TURNS_SLOW = """
+import random
+import report
+from rewriter.engine import loops, schedule
+
+schedule.Schedule.wants_parent = lambda self, step, *_: step < 100
+loops._PATIENCE_SECONDS = 0.04  # The signal's step takes longer.
+w = 0.0
+for episode in range(10):
+    left = 40
+    LOOP:
+        left -= 1
+        w -= 0.1 * (w - random.random())
+        report.step(w)
+report.result(w)
+"""
+
+
+@pytest.mark.parametrize("inner", ["while left", "for _ in range(40)"])
+def test_a_short_loop_that_turns_slow_heeds_a_signal_at_once(tmp_path, inner):
+    folder = project(tmp_path, TURNS_SLOW.replace("LOOP", inner), "--loop=train.py:9", "--loop=train.py:11")
+    whole = reference(folder, every=None)
+    first = train(folder, every=None, stop_at=whole.steps[281], how="term")
+    second = train(folder, every=None)
+    assert len(first.steps) <= 283 and second.resumed and not second.warnings, first.stderr + second.stderr
+    assert second.result == whole.result
