@@ -62,6 +62,9 @@ class WorkerState:
         )
         process.handlers.register(_Globals, _NamedGlobals())
         loops: Any = process.forked_from.active if process.forked_from else []
+        for loop in loops:
+            if loop.baseline:  # Their shapes depend on the script's variables, and on when this worker was started.
+                loop.baseline.graphs.release()
         with debug.suppress(Exception):  # `save` then gives None.
             baseline = Baseline(process.state, roots, loops[-1].baseline if loops else None)
             baseline.fingerprint()
@@ -100,8 +103,16 @@ class WorkerState:
         tensors = [Tensor(name, "U8", (len(data),), memoryview(data)) for name, data in state["tensors"]]
         restoration = Restoration(self._baseline, state["objects"], tensors)
         for node in restoration.differing():
-            if not (node.holds_instances() and self._process.state.instances_vary):
+            if node.holds_instances() and self._process.state.instances_vary:
+                continue
+            if not (node.holds_instances() and restoration.has_saved_shape(node)):
                 raise Inexact(f"`{node.path()}` is not what it was")
+            # The script may note losses in them while its workers live on. No earlier state would then fit either.
+            self._process.warn(
+                "set-up",
+                f"a loader's worker has `{node.path()}` with other values than it began with; "
+                "this resume is exact only if the worker does not use them",
+            )
         restoration.reset()
         if self._files:
             self._files.write(state["files"])

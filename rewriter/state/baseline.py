@@ -8,6 +8,7 @@ import gc
 import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import Any
 
 import xxhash
@@ -38,6 +39,11 @@ CHANGING = ""
 def is_address(value: Any) -> bool:
     """Tell whether a key or a value may be the `id` of an object, which is another in each process."""
     return type(value) is int and value > 1 << 32
+
+
+def may_be_id(value: Any) -> bool:
+    """A closer test than `is_address`, which most large numbers of other kinds fail: objects are aligned."""
+    return is_address(value) and not value % 8
 
 
 def read(handler: TypeHandler, obj: Any, retries: int = 20) -> Parts:
@@ -104,6 +110,12 @@ class Node:
 
     def replace(self, obj: Any) -> None:
         self._strong, self._ref = obj, None
+
+    def become_member(self, holder: Node, graph: Graph, position: int) -> None:
+        """Leave the object to a graph, whose container has the node `holder`."""
+        obj, _, self.handler = graph.member(position)
+        self.replace(obj)
+        self.parent, self.key, self.is_member, self.is_shared = holder, (MEMBER, position), True, False
 
     def values(self) -> Parts:
         """Return the parts that the object had in the baseline."""
@@ -273,14 +285,9 @@ class Baseline:
         finder = finding.Finder(self.context.handlers, self.graphs, nodes)
 
         def add(holder: Node, key: Any, value: Any, handler: TypeHandler) -> Node:
-            if id(value) in finder.index:
-                member = nodes[id(value)] = self.member(*self.graphs.locate(finder.index[id(value)]))
-                return member
             child = nodes[id(value)] = Node(value, handler, holder, key, handler.weak)
             waiting.append((child, value))
             alive.append(value)
-            if isinstance(handler, Memory):
-                self.memories.append(child)
             return child
 
         while waiting or by_address:
@@ -290,11 +297,17 @@ class Baseline:
                 node.parts[key].is_shared = True
                 continue
             node, obj = waiting.popleft()
+            if id(obj) in finder.index:  # Its parts may or may not be in that index, so the walk must not come to them.
+                graph, position = self.graphs.locate(finder.index[id(obj)])
+                node.become_member(self.graphs.nodes[graph], graph, position)
+                continue
             handler = node.handler
+            if isinstance(handler, Memory):
+                self.memories.append(node)
             if node.cls in EMPTY_WHEN_FALSE and not obj:
                 continue
             if node.cls in fingerprints.CLASSES and len(obj) >= fingerprints.SMALLEST:
-                self._take_whole(node, obj, finder, outer.node_of(obj) if outer else None)
+                self._take_whole(node, obj, finder, outer)
                 if node.fingerprint:
                     continue
             try:
@@ -325,8 +338,9 @@ class Baseline:
                     child.is_shared = not child.is_member
                 parts[key] = child
 
-    def _take_whole(self, node: Node, container: Any, finder: finding.Finder, earlier: Node | None) -> None:
+    def _take_whole(self, node: Node, container: Any, finder: finding.Finder, outer: Baseline | None) -> None:
         """Give a large container a fingerprint or a graph, if either suits it."""
+        earlier = outer.node_of(container) if outer else None
         if earlier and earlier.fingerprint and earlier.fingerprint.items and earlier.fingerprint.matches(container):
             node.fingerprint = earlier.fingerprint
             return
@@ -338,8 +352,9 @@ class Baseline:
             node.fingerprint = taken
             return
         self._has_large_objects = True
-        if not (node.cls is dict and is_address(next(iter(container), None))):
-            node.graph = finder.take(node, earlier.graph if earlier else None)
+        if not (node.cls is dict and all(map(may_be_id, list(islice(container, 16))))):
+            graph = earlier.graph if outer and earlier and earlier.graph not in outer.graphs.stale else None
+            node.graph = finder.take(node, graph)
 
 
 def _is_covered(memory: Node, holders: list[Node]) -> bool:

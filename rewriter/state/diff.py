@@ -15,6 +15,7 @@ In a record's values a one-item list `[n]` refers to record n; anything else is 
 | `digest` | The fingerprint of contents that are left out, because set-up makes them again |
 | `shown` | The same of only the elements that arrays show, if they do not show all of the memory |
 | `shape` | For the container of a graph, a hash of what leads to what. A member's key is `("member", position)` |
+| `stale` | Something in that graph has changed, so an inner loop finds its members afresh |
 | `pieces` | A large container of members: each changed piece's codes and other items |
 | `length`, `graphs` | With `pieces`: their count, and each graph's record by its first code |
 | `fixed` | What must be the same about a member, for it to be written in place |
@@ -34,7 +35,7 @@ from rewriter import debug
 from rewriter.cpython import frames, set_tables
 from rewriter.cpython.switch import UNAVAILABLE
 from rewriter.state import fingerprints, stable_ids
-from rewriter.state.baseline import CHANGING, EMPTY_WHEN_FALSE, UNNAMED, Baseline, Node, is_address, read
+from rewriter.state.baseline import CHANGING, EMPTY_WHEN_FALSE, UNNAMED, Baseline, Node, is_address, may_be_id, read
 from rewriter.state.builtin.code import LiveFrame, imported, shared_variables
 from rewriter.state.builtin.external import Connection
 from rewriter.state.copying import digest_all
@@ -50,7 +51,7 @@ _SHOWN = (bool, int, float, str)
 
 def is_change(record: Record) -> bool:
     """Tell whether a record has anything to write. Others only name or fingerprint an object of the baseline."""
-    return not record.keys() <= {"at", "digest", "shown", "shape"}
+    return not record.keys() <= {"at", "digest", "shown", "shape", "stale"}
 
 
 @dataclass
@@ -106,6 +107,8 @@ class DiffBuilder:
         for address, code in self.baseline.graphs.search(set(self._addresses) - self.result.seen.keys()):
             self.result.ids[address] = self.number(self.graphs.member(code))
         self._walk()
+        if not self._only_parts:
+            self.graphs.note_stale()
         return self._finish()
 
     def _walk(self) -> None:
@@ -138,6 +141,9 @@ class DiffBuilder:
                 self.record(node)["digest"] = node.digest
             else:
                 self._save_memory(node, obj)
+        # An object that the walk met before its graph has a node as well. Its bytes are saved once, by that node.
+        once = {id(obj): node for node, obj in self.result.memories if not node.is_member}
+        self.result.memories = [(n, obj) for n, obj in self.result.memories if once.setdefault(id(obj), n) is n]
         for address in self._addresses:
             if address in self.result.seen and address not in self.result.ids:
                 self.result.ids[address] = self.number(self.result.seen[address][0])
@@ -364,7 +370,7 @@ class DiffBuilder:
             self.result.memories.append((node, obj))
 
     def _is_id(self, value: Any) -> bool:
-        return is_address(value) and (value in self.baseline.nodes or any(self.baseline.graphs.search({value})))
+        return may_be_id(value) and (value in self.baseline.nodes or any(self.baseline.graphs.search({value})))
 
     def _write_whole(self, node: Node, obj: Any) -> None:
         if node.cls in (list, dict, deque) and len(obj) >= fingerprints.SMALLEST:

@@ -44,6 +44,7 @@ class GraphDiff:
         self.replaced: set[int] = set()
         """The addresses of what graphs hold and is saved as new."""
         self._members: dict[int, Node] = {}
+        self._written: set[Node] = set()
         self._reached: set[Graph] = set()
         self.waiting: list[Graph] = []
         """The graphs that have been reached, and are yet to be given to `record`."""
@@ -88,14 +89,22 @@ class GraphDiff:
     def record(self, graph: Graph) -> None:
         builder, node, changes = self._builder, self._graphs.nodes[graph], self._changes[graph]
         builder.record(node).update(digest=graph.digest, shape=graph.shape)
-        for other in self._graphs.nodes:
-            if other in graph.linked:
-                self.reach(other)
+        if changes.positions or changes.is_reordered:
+            builder.record(node)["stale"] = True
+        for other in sorted(graph.linked, key=self._graphs.offsets.__getitem__):
+            self.reach(other)
         if changes.is_reordered and not node.handler.frozen:
             self._write_pieces(node, changes.pieces, changes.length)
         for position in changes.positions:
-            if not (member := self._node(graph, position)).handler.frozen:
+            member = self._node(graph, position)
+            if not member.handler.frozen and member not in self._written:
+                self._written.add(member)  # Graphs may overlap.
                 builder.write_member(member)
+
+    def note_stale(self) -> None:
+        """A process that resumes learns the same from the records."""
+        changes = self._changes.items()
+        self._graphs.stale = {graph for graph, found in changes if found.positions or found.is_reordered}
 
     def write_listing(self, node: Node, container: Any) -> bool:
         """Save any other large container by codes, if it holds members. Tell whether it does."""

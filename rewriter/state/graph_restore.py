@@ -39,13 +39,24 @@ def check(records: list[Record], nodes: dict[int, Node]) -> None:
             raise Inexact(f"an array in `{nodes[number].lineage()[-2].path()}` has changed its shape or type in place")
 
 
+def with_key(key: str, records: list[Record], nodes: dict[int, Node]) -> dict[int, Graph]:
+    """Return the graphs whose records have this key, by the record's number."""
+    return {number: node.graph for number, node in nodes.items() if node.graph and key in records[number]}
+
+
 def listed_parts(
-    record: Record, container: Any, node: Node | None, nodes: dict[int, Node], resolve: Callable[[Parts], Parts]
+    record: Record,
+    container: Any,
+    node: Node | None,
+    members_of: Callable[[int], list[Any]],
+    resolve: Callable[[Parts], Parts],
 ) -> Parts:
-    """Return the parts of a container that was saved in pieces. `resolve` makes the items that are no members."""
+    """Return the parts of a container that was saved in pieces.
+
+    `members_of` takes the number of a graph's record. `resolve` makes the items that are no members.
+    """
     offsets = sorted(record["graphs"])
-    graphs = (nodes[record["graphs"][offset]].graph for offset in offsets)
-    members = [list(graph.members()) if graph else [] for graph in graphs]
+    members = [members_of(record["graphs"][offset]) for offset in offsets]
 
     def piece(number: int) -> Sequence[Any]:
         if number not in record["pieces"]:
@@ -71,13 +82,14 @@ def _parts_of(container: Any, pieces: Iterable[Sequence[Any]]) -> Parts:
 class Undo:
     """Takes back what the script's code does to graphs during a restore. A hash alone could not."""
 
-    def __init__(self, baseline: Baseline) -> None:
-        self._baseline = baseline
+    def __init__(self, baseline: Baseline, graphs: Iterable[Graph]) -> None:
+        """Nothing in the saved state leads to any graph but these."""
+        self._nodes = {graph: baseline.graphs.nodes[graph] for graph in graphs}
         self._kept: dict[Group, tuple[array[int], list[Any], list[Any]]] = {}
 
     def keep(self) -> None:
         """Note the members' parts, end to end, before such code runs."""
-        for group in (group for graph in self._baseline.graphs.nodes for group in graph.groups):
+        for group in (group for graph in self._nodes for group in graph.groups):
             handler = group.reader.handler_of(group.objects[0])
             if not (handler.frozen or handler.weak) and {group.cls}.issuperset(map(type, group.objects)):
                 parts = list(map(handler.read, group.objects))
@@ -87,7 +99,7 @@ class Undo:
     def write(self, patched: set[Node]) -> None:
         """Put back all that has changed, but for the `patched` nodes, which the snapshot will overwrite."""
         written = {id(node.get()) for node in patched if node.is_member}
-        for graph, node in self._baseline.graphs.nodes.items():
+        for graph, node in self._nodes.items():
             changes = graph.changes()
             if changes.is_reordered and node not in patched:
                 node.handler.write(graph.container, _parts_of(graph.container, graph.pieces))

@@ -293,6 +293,8 @@ class _Signer:
             total += _hash(node.fingerprint.digest if node.fingerprint else node.fixed)
         if self._detail >= _VALUES and node.graph:
             total += _hash(node.graph.digest)
+        if self._detail >= _VALUES and node.is_member:
+            total += _hash(node.key)
         if self._detail >= _BYTES and isinstance(node.handler, Memory):
             total += _hash(self._survey.digest(node))
         if node.parts and node.handler.ordered and len(node.parts) <= _LONG and not node.is_scope():

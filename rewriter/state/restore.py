@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import pickle
 import types
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -66,7 +67,10 @@ class Restoration:
         """The baseline's arrays that the snapshot holds, whole or in part."""
         self._remainders = remainders(baseline, self.overwritten.items())
         graph_restore.check(self._records, self._nodes)
-        self._undo = graph_restore.Undo(baseline)
+        graphs = graph_restore.with_key("shape", self._records, self._nodes)
+        self._undo = graph_restore.Undo(baseline, graphs.values())
+        self._members_of = functools.cache(lambda number: list(graphs[number].members()))
+        self._stale = set(graph_restore.with_key("stale", self._records, self._nodes).values())
         self._alive = [node.get() for node in baseline.nodes.values()]
         self._objects: list[Any] = []
         self._advanced: dict[int, Any] = {}
@@ -106,6 +110,11 @@ class Restoration:
         found |= {node: None for node, remainder in self._remainders.items() if not remainder.is_as_saved}
         return [node for node, digest in found.items() if not digest or digest != visible.get(node)]
 
+    def has_saved_shape(self, node: Node) -> bool:
+        """Tell whether a graph differs from the saved one in nothing but its values."""
+        shapes = (self._records[number].get("shape") for number, each in self._nodes.items() if each is node)
+        return node.graph is not None and node.graph.shape in shapes
+
     def _has_moved(self, node: Node, digest: str) -> bool:
         """Tell whether a large container differs only in that its paths lead to this machine's folders."""
         if node.graph:
@@ -139,7 +148,7 @@ class Restoration:
 
         `move_iterator` runs the script's code, so it sees a restored state, and what it does to that is undone.
         """
-        self._skipped = skipped
+        self._skipped, self.baseline.graphs.stale = skipped, self._stale
         try:
             matching.rearrange(self.baseline, self._moved)
             if self._before_restore():
@@ -379,7 +388,11 @@ class Restoration:
             return handler.read(record["copy"])
         if "pieces" in record:
             return graph_restore.listed_parts(
-                record, obj, node, self._nodes, lambda others: self._parts({"all": others}, None, obj, handler) or {}
+                record,
+                obj,
+                node,
+                self._members_of,
+                lambda others: self._parts({"all": others}, None, obj, handler) or {},
             )
         if "all" not in record and "set" not in record:
             return None

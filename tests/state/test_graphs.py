@@ -213,6 +213,101 @@ def test_a_row_of_plain_data_stays_shared_with_a_variable(process):
     assert second["ids"] is second["rows"][7]["ids"]
 
 
+def test_an_array_that_a_variable_holds_too_is_saved_once(process):
+    def set_up():
+        data = [np.zeros(200) for _ in range(SIZE)]
+        return {"x": data[3], "data": data}
+
+    _, second = carried(process, set_up, lambda world: world["x"].fill(1))
+    assert second["x"] is second["data"][3] and second["x"].all()
+
+
+def test_reference_counts_do_not_decide_how_a_member_is_named(process):
+    def set_up():
+        data = [{"meta": {"seen": [0]}} for _ in range(SIZE)]
+        return {"data": data, "row": data[3]}
+
+    first, second = set_up(), set_up()
+    saved = difference(process, first, lambda world: world["row"]["meta"]["seen"].append(1))
+    held_elsewhere = second["row"]["meta"]
+    restore(Baseline(process.state, second), saved.objects, [])
+    assert held_elsewhere["seen"] == [0, 1]
+
+
+def assert_inner_loop_resumes(process, set_up, in_outer, before_inner, in_inner):
+    first, second = set_up(), set_up()
+    outer, outer_again = Baseline(process.state, first), Baseline(process.state, second)
+    in_outer(first)
+    saved = capture(outer)
+    restore(outer_again, saved.objects, saved.tensors)
+    before_inner(first), before_inner(second)
+    inner = Baseline(process.state, first, outer)
+    inner.fingerprint()
+    in_inner(first)
+    saved = capture(inner)
+    restore(Baseline(process.state, second, outer_again), saved.objects, saved.tensors)
+    assert repr(first) == repr(second)
+
+
+def test_a_graph_that_was_saved_and_then_put_back_is_found_alike_by_both_processes(process):
+    assert_inner_loop_resumes(
+        process,
+        lambda: {"ids": None, "data": [{"ids": [n], "day": datetime.date(2020, 1, 1), "n": 0} for n in range(SIZE)]},
+        lambda world: (world["data"][3].update(n=1), world.update(ids=world["data"][3]["ids"])),
+        lambda world: world["data"][3].update(n=0),
+        lambda world: world["ids"].append(1),
+    )
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [lambda: np.zeros(3)[:0], lambda: np.ndarray((2,), np.uint8, bytearray(4), strides=(2,))],
+    ids=["empty", "gaps"],
+)
+def test_arrays_that_come_back_in_another_layout_give_the_same_graph(process, odd):
+    assert_inner_loop_resumes(
+        process,
+        dict,
+        lambda world: world.update(data=[odd(), *(np.ones(2) for _ in range(SIZE))]),
+        lambda world: None,
+        lambda world: world["data"][1].fill(2),
+    )
+
+
+def test_a_restore_that_replays_leaves_a_graph_alone_that_the_loop_has_dropped(process):
+    def set_up():
+        data = [np.zeros(2) for _ in range(SIZE)]
+        return {"x": data[3], "data": data}
+
+    second, saved = set_up(), difference(process, set_up(), lambda world: (world["x"].fill(1), world.pop("data")))
+    Restoration(Baseline(process.state, second), saved.objects, saved.tensors).apply(lambda: None)
+    assert second["x"].all()
+
+
+def test_large_keys_that_are_no_ids_do_not_keep_a_dictionary_from_being_a_graph(process):
+    assert len(Baseline(process.state, {"tweets": {10**15 + n: [n] for n in range(SIZE)}}).nodes) == 1
+
+
+def test_many_lists_that_are_large_only_together_become_graphs(process, monkeypatch):
+    def set_up():
+        return {"clients": [SHAPES["instances"]() for _ in range(10)]}
+
+    monkeypatch.setattr(finding, "FEWEST", 5 * SIZE)
+    assert len(Baseline(process.state, set_up()).nodes) < 5 * SIZE
+    first, second = carried(process, set_up, lambda world: [each[3].ids.append(1) for each in world["clients"]])
+    assert picture(first) == picture(second)
+
+
+def test_a_short_list_of_members_is_put_back_in_its_order(process):
+    def set_up(order):
+        data = SHAPES["instances"]()
+        return {"data": data, "few": [data[n] for n in order]}
+
+    saved, second = difference(process, set_up([1, 2, 3]), lambda _: None), set_up([3, 1, 2])
+    restore(Baseline(process.state, second), saved.objects, [])
+    assert second["few"] == second["data"][1:4]
+
+
 def test_a_weak_reference_and_an_id_find_a_member_that_nothing_else_holds(process):
     def change(world):
         world.update(weak=weakref.ref(world["data"][7]), losses={id(world["data"][300].ids): 1.5})
@@ -349,3 +444,37 @@ report.result(w)
 def test_a_dataset_with_a_fresh_id_in_each_example_resumes_with_a_warning(tmp_path):
     _, runs = assert_resumes(tmp_path, STAMPED, (4, 7), how="term", warns=True, flags=["--loop=train.py:10"])
     assert [[each.endswith("[set-up]") for each in run.warnings] for run in runs] == [[], [True], [True]]
+
+
+WORKERS = """
+import random, torch
+import report
+
+class Example:
+    def __init__(self, n):
+        self.ids, self.scale, self.loss = [n], scale, 0.0
+
+class Data:
+    def __init__(self):
+        self.items = [Example(n) for n in range(10_000)]
+    def __len__(self):
+        return 4
+    def __getitem__(self, n):
+        return n, self.items[n].ids[0] * self.items[n].scale[0] + random.random()
+
+scale = [2]
+data, w = Data(), 0.0
+loader = torch.utils.data.DataLoader(data, num_workers=1, persistent_workers=True)
+for epoch in range(2):
+    for n, x in loader:
+        grad = w - x.item()
+        w -= 0.1 * grad
+        data.items[n].loss = grad
+        report.step(w)
+report.result(w)
+"""
+
+
+def test_a_dataset_in_which_the_script_notes_losses_resumes_in_workers_that_live_on(tmp_path):
+    _, (_, resumed) = assert_resumes(tmp_path, WORKERS, (7,), warns=True)
+    assert len(resumed.warnings) == 1 and "[set-up]" in resumed.warnings[0]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import mmap
 import os
 from typing import Any
@@ -49,15 +50,22 @@ def _choose(array: Any) -> TypeHandler:
 
 
 def _is_small(array: Any) -> bool:
-    """A large array is better compared by itself. A view has no bytes of its own."""
-    handler = _choose(array)
-    return array.dtype.kind in "biufcSU" and (handler is VIEW or (handler is OWNER and array.nbytes <= _SMALL_BYTES))
+    """A large array is better compared by itself. A view has no bytes of its own. An empty one loses its base."""
+    handler = _choose(array) if array.size and array.dtype.kind in "biufcSU" else None
+    return handler is VIEW or (handler is OWNER and array.nbytes <= _SMALL_BYTES)
 
 
 def _contents(array: Any) -> tuple[Any, ...]:
     is_view = array.base is not None and _choose(array) is VIEW
     held = _root(array) if is_view else xxhash.xxh3_128_digest(array.tobytes())
-    return array.dtype.str, array.shape, array.strides, array.flags.writeable, held
+    return array.dtype.str, array.shape, array.strides if is_view else _own_strides(array), array.flags.writeable, held
+
+
+def _own_strides(array: Any) -> tuple[int, ...]:
+    """Return the strides that an `Owner` has once restored. One with gaps, such as a tensor's column, loses them."""
+    if _is_dense(array):
+        return array.strides
+    return tuple(array.itemsize * math.prod(array.shape[axis + 1 :]) for axis in range(array.ndim))
 
 
 def _is_dense(array: Any) -> bool:
@@ -88,6 +96,9 @@ class _Array(TypeHandler):
 
 class Owner(_Array, Memory):
     """An array whose bytes belong to no other array."""
+
+    def fixed(self, obj: Any) -> object:
+        return obj.shape, _own_strides(obj), obj.dtype
 
     def size(self, obj: Any) -> int:
         return int(obj.nbytes)

@@ -15,9 +15,10 @@ import xxhash
 
 from rewriter import debug
 from rewriter.state import stable_ids
+from rewriter.state.fingerprints import SMALLEST
 from rewriter.state.graphs import readers
 from rewriter.state.graphs.graph import ALONE, PIECE, Changes, Graph, Group, whole_digest
-from rewriter.state.graphs.readers import UNSET, Column, Reader, row_hashes
+from rewriter.state.graphs.readers import UNSET, Column, Reader, flat_hashes, row_hashes
 from rewriter.state.handler import Unsavable
 from rewriter.state.registry import HandlerRegistry
 
@@ -26,7 +27,7 @@ Node: TypeAlias = Any
 
 CLASSES = frozenset({list, tuple, deque, dict})
 FEWEST = 20_000
-"""Fewer objects get nodes, unless they are mere data. `matching` can then tell them apart if their order varies."""
+"""Fewer objects in all get nodes, unless they are mere data, so that `matching` can put them back in order."""
 
 
 class Graphs:
@@ -36,6 +37,11 @@ class Graphs:
         self.nodes: dict[Graph, Node] = {}
         """The node of each graph's container."""
         self.offsets: dict[Graph, int] = {}
+        self.stale: set[Graph] = set()
+        """Those that the last snapshot has written to, which no inner loop may reuse even if all is put back.
+
+        A restore makes copies of some of their parts, so the resumed process would find them changed.
+        """
         self._order: list[Graph] = []
         self._starts: list[int] = []
         self.size = 0
@@ -45,6 +51,13 @@ class Graphs:
         self._order.append(graph)
         self._starts.append(self.size)
         self.size += graph.size
+
+    def release(self) -> None:
+        """Let go of all members, in a forked child that will take a baseline of its own."""
+        for graph in self.nodes:
+            graph.groups.clear()
+            graph.pieces.clear()
+        self.stale = set(self.nodes)
 
     def locate(self, code: int) -> tuple[Graph, int]:
         graph = self._order[bisect_right(self._starts, code) - 1]
@@ -78,6 +91,8 @@ class Finder:
         self.index: dict[int, int] = {}
         """As `Graphs.index` gives it."""
         self._readers: dict[type, Reader | None] = {}
+        self._met = 0
+        """How many objects the containers so far have led to, apart from those of mere data."""
 
     def take(self, node: Node, earlier: Graph | None) -> Graph | None:
         """Return the graph of a large container, if it is worth one. An outer loop's serves if nothing has changed."""
@@ -86,6 +101,7 @@ class Finder:
             if not (changes.positions or changes.is_reordered):
                 earlier.add_to(self.index, self._graphs.size, changes)
                 self._graphs.add(earlier, node)
+                self._met += 0 if earlier.is_data else earlier.size
                 return earlier
             del changes
         known = len(self.index)
@@ -94,7 +110,9 @@ class Finder:
         with debug.suppress(Unsavable, TypeError, RuntimeError):  # The ordinary walk copes with odd and busy objects.
             graph = self._find()
             graph.is_data = self._is_data
-            if self._is_data or graph.size >= FEWEST or (graph.linked and len(node.get()) >= FEWEST):
+            self._met += 0 if self._is_data else graph.size
+            is_large = graph.size >= min(FEWEST, SMALLEST) and self._met >= FEWEST
+            if self._is_data or is_large or (graph.linked and len(node.get()) >= FEWEST):
                 self._graphs.add(graph, node)
                 return graph
         while len(self.index) > known:
@@ -117,7 +135,9 @@ class Finder:
         graph.listed = graph.size
         for group in graph.groups:  # It grows meanwhile.
             columns = group.reader.columns(group.objects)
-            group.hashes = row_hashes(columns, len(group.objects))
+            group.is_flat = group.cls in (list, dict) and all(column.is_flat for column in columns)
+            if not issubclass(group.cls, tuple):
+                group.hashes = flat_hashes(group.objects) if group.is_flat else row_hashes(columns, len(group.objects))
             for column in columns:
                 if not column.is_local:
                     follow(column, group.block)

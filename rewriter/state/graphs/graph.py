@@ -15,7 +15,7 @@ from typing import Any
 import xxhash
 
 from rewriter import debug
-from rewriter.state.graphs.readers import ROW, Column, Reader, row_hashes
+from rewriter.state.graphs.readers import ROW, Column, Reader, flat_hashes, row_hashes
 from rewriter.state.handler import TypeHandler
 
 PIECE = 1024
@@ -47,14 +47,16 @@ class Group:
     usual: int
     """The reference count of a member that has one holder, beside ours."""
     hashes: bytes = b""
+    is_flat: bool = False
+    """They are lists or dictionaries that hold no objects, and have `flat_hashes`."""
 
     def changed(self) -> Sequence[int]:
         """Return the positions of the members in the rows that have changed."""
         size = len(self.objects)
         now = self.hashes if issubclass(self.cls, tuple) else None
         if now is None and {self.cls}.issuperset(map(type, self.objects)):
-            with debug.suppress(RuntimeError):  # Another thread is changing one.
-                now = row_hashes(self.reader.columns(self.objects), size)
+            with debug.suppress(RuntimeError, ValueError):  # Another thread is changing one.
+                now = flat_hashes(self.objects) if self.is_flat else row_hashes(self.reader.columns(self.objects), size)
         if now is None:
             return range(self.start, self.start + size)
         if now == self.hashes:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import marshal
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
@@ -38,14 +39,15 @@ def _is_value(obj: Any, depth: int = 4) -> bool:
 class Column:
     """The parts of many objects, end to end. Those that are more than values are `held`, and stand as their ids."""
 
-    __slots__ = ("held", "is_local", "mask", "sizes", "values")
+    __slots__ = ("held", "is_flat", "is_local", "mask", "sizes", "values")
 
     def __init__(self, sizes: list[int], values: list[Any]) -> None:
         self.sizes, self.values, self.mask = sizes, values, b""
         self.held: list[Any] = []
         self.is_local = False
         """Another process may have other values here, although its objects are as good."""
-        if _SIMPLE.issuperset(map(type, values)):
+        self.is_flat = _SIMPLE.issuperset(map(type, values))
+        if self.is_flat:
             return
         self.mask = bytes(map(_SIMPLE.__contains__, map(type, values))).translate(_NOT)
         self.held = list(compress(values, self.mask))
@@ -82,6 +84,19 @@ def row_hashes(columns: list[Column], count: int) -> bytes:
         fields.append(map(bytes.rstrip, map(column.mask.__getitem__, spans), repeat(b"\0")))
     # Version 2 of `marshal` does not depend on reference counts, nor on which strings are interned.
     return b"".join(map(xxhash.xxh3_64_digest, map(marshal.dumps, zip(*fields, strict=True), repeat(2))))
+
+
+def _are_flat(containers: Sequence[Any]) -> bool:
+    """Tell whether these lists or dictionaries hold nothing but numbers, strings and the like."""
+    return _SIMPLE.issuperset(map(type, gc.get_referents(*containers)))
+
+
+def flat_hashes(containers: Sequence[Any]) -> bytes:
+    """Do as `row_hashes` does, in half the time, for containers that were flat. A row that is not has changed."""
+    rows: list[Any] = [containers[start : start + ROW] for start in range(0, len(containers), ROW)]
+    if not _are_flat(containers):
+        rows = [row if _are_flat(row) else None for row in rows]
+    return b"".join(map(xxhash.xxh3_64_digest, map(marshal.dumps, rows, repeat(2))))
 
 
 def _items(holders: Sequence[Any]) -> list[Column]:
