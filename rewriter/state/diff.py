@@ -275,7 +275,7 @@ class DiffBuilder:
             elif cls not in plain and id(value) not in self._constants:
                 token = self._reach(value, node, under or key)
                 if type(token) is Node:
-                    parts[key] = [numbers.get(token) or self.number(token)]
+                    parts[key] = self._refer(token) if cls is tuple else [numbers.get(token) or self.number(token)]
                 elif cls is not tuple:
                     self._constants[id(value)] = value
         return parts
@@ -285,7 +285,11 @@ class DiffBuilder:
 
     def _encode(self, tokens: Parts) -> Parts:
         self._note_addresses((*tokens, *tokens.values()))
-        return {key: [self.number(token)] if type(token) is Node else token for key, token in tokens.items()}
+        return {key: self._refer(token) if type(token) is Node else token for key, token in tokens.items()}
+
+    def _refer(self, node: Node) -> Any:
+        """A tuple has a node if an item's class was not yet known to be plain. Another process may give it none."""
+        return node.get() if node.cls is tuple and self._handler_of(node.get()) is None else [self.number(node)]
 
     def _compare(self, node: Node, obj: Any) -> None:
         handler, before = node.handler, node.parts

@@ -6,11 +6,13 @@ import random
 import types
 import zlib
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from worlds import bare_process, carried, difference, stored_bytes
 
+from rewriter.adapters import numpy as numpy_adapter
 from rewriter.state.baseline import Baseline
 from rewriter.state.handler import Inexact
 from rewriter.state.restore import Restoration, restore
@@ -287,3 +289,14 @@ def test_a_changed_object_that_set_up_no_longer_makes_is_refused_before_anything
     with pytest.raises(Inexact, match="no longer makes the list `second`"):
         restore(Baseline(process.state, other), saved.objects, [])
     assert other == {"first": []}
+
+
+def test_a_tuple_with_a_scalar_of_a_class_that_was_new_to_the_walk_is_saved_by_value():
+    saving, resuming = bare_process(numpy_adapter), bare_process(numpy_adapter)
+    resuming.handlers.of(np.float32(0))
+    first, second = ({"pair": (np.float32(1), 2), "log": []} for _ in range(2))
+    saved = difference(
+        saving, first, lambda world: world["log"].append(world["pair"]) or world.update(last=world["pair"])
+    )
+    restore(Baseline(resuming.state, second), saved.objects, saved.tensors)
+    assert second == first
