@@ -29,10 +29,10 @@ from benchmarks.rows import (
     whole_run,
 )
 
-# Each row, and whether its result depends on the size of the state.
+# Each row, and whether it is run at each size of the state, and not only at the first.
 ROWS = {
     "save": (save.measure, True),
-    "bucket": (bucket.measure, True),
+    "bucket": (bucket.measure, False),  # Its server keeps every upload in memory.
     "load": (load.measure, True),
     "seek": (seek.measure, False),
     "safe-point": (safe_point.measure, False),
@@ -69,7 +69,8 @@ def main() -> int:
             started = time.monotonic()
             with tempfile.TemporaryDirectory(prefix="detrain-bench-", dir=args.folder) as folder:
                 try:
-                    figures += measure(Options(Path(folder), size, args.rounds, args.seconds))
+                    figures += (found := measure(Options(Path(folder), size, args.rounds, args.seconds)))
+                    print(*table(found).splitlines()[2:], sep="\n", file=sys.stderr)  # A later row may be killed.
                 except RuntimeError as error:
                     failed.append(name)
                     print(f"{name} failed: {error}", file=sys.stderr)
