@@ -69,6 +69,7 @@ class Resumer:
         """The checkpoint is forced on a script that has other code, arguments or inputs."""
         self.resharder = Resharder(process, selector, loops) if selector.reshards else None
         """It has a say in steps 5 to 7 if the checkpoint has another number of ranks."""
+        process.state.relies_on_set_up = not selector.run.record.get("misfit")
         self.restoring = False
         self._restored: LoopSnapshot | None = None
         loaded, selector.snapshots = selector.snapshots, []
@@ -139,8 +140,7 @@ class Resumer:
                 self._check(loop, loop.target, loop.baseline)
             if loop.restoration is None:
                 loop.baseline.fingerprint()
-            if self._selector.relies_on_set_up():
-                note_chunks(loop.baseline, loop.restoration.overwritten if loop.restoration else ())
+            note_chunks(loop.baseline, loop.restoration.overwritten if loop.restoration else ())
         except Exception as error:
             problem = f"reading its state raised {messages.told(error)}"
             # The other ranks are about to skip what this one would redo.
@@ -270,6 +270,7 @@ class Resumer:
         else:
             self._selector.abandon(reason)
         self._selector.note_misfit()
+        self._process.state.relies_on_set_up = False
         for baseline in filter(None, (loop.baseline for loop in self._loops.active)):
             baseline.chunks.clear()
 

@@ -50,7 +50,7 @@ class RunSelector:
         self.seed = new_seed(process)
         self._passed_over = os.environ.pop(_PASSED_OVER, "").split()
         """The runs that this process tried, and left, before it started itself again."""
-        self._has_other_candidates = self._has_met_misfit = False
+        self._has_other_candidates = False
         self._needs_held = False
         """Whether a locked run that is being waited for is this job's own, so that no other will do."""
         self._waits = True
@@ -432,14 +432,9 @@ class RunSelector:
 
     def note_misfit(self) -> None:
         """A checkpoint did not fit what set-up made. That may happen again, so from now on this run stores more."""
-        self._has_met_misfit = True
         if self.process.rank == 0:
             with debug.suppress(OSError):
                 self.run.update(misfit=True)
-
-    def relies_on_set_up(self) -> bool:
-        """Tell whether the unchanged chunks of a changing array may be left for set-up to make again."""
-        return not (self._has_met_misfit or self.run.record.get("misfit"))
 
     def pass_over(self) -> NoReturn:
         """Start the process again, and have it leave this run alone."""

@@ -15,7 +15,8 @@ LEFT_TO_SET_UP = 32 << 20
 
 def note_chunks(baseline: Baseline, skipped: Container[Node] = ()) -> None:
     """Fill in `baseline.chunks`. Call this before the script or a restore changes anything."""
-    if baseline.context.takes_shares:  # A new rank needs all of another's array, and its own set-up may differ.
+    # A new rank needs all of another's array, and its own set-up may differ.
+    if baseline.context.takes_shares or not baseline.context.relies_on_set_up:
         return
     chunker, wanted = baseline.context.chunker, []
     for node, obj, handler in baseline.live_memories():

@@ -56,6 +56,8 @@ class StateContext:
         """Keeps the script's own threads still for a block, in which the state is read or written."""
         self.takes_shares = False
         """Snapshots note what another number of ranks would need. See `shares`."""
+        self.relies_on_set_up = True
+        """The unchanged part of a large array or dataset that changes may be left for set-up to make again."""
         self.instances_vary = False
         """A resume has found that set-up fills a large dataset's instances anew each time, and has warned of it."""
         self._unclaimed: dict[str, Any] = {}

@@ -96,7 +96,7 @@ class DiffBuilder:
         """The functions and classes, by id, that have proved to be plain values."""
         self._handler_of, self._plain = baseline.context.handlers.of, baseline.context.handlers.plain
         self._waiting: deque[tuple[Node, Any, bool]] = deque()
-        self.graphs = GraphDiff(self)
+        self.graphs = GraphDiff(self, for_storing=not only_parts)
 
     def run(self) -> Difference:
         self.graphs.reach_outsiders()
@@ -214,6 +214,8 @@ class DiffBuilder:
             node = self.graphs.member(self.graphs.index[address])
             seen[address] = (node, value)
             return node
+        if node is not None and address in self.graphs.replaced:
+            node = None
         if node is not None and node.cls in EMPTY_WHEN_FALSE and node.get() is value and not value:
             seen[address] = (node, value)
             if node.parts or node.fingerprint or node.graph:
@@ -239,9 +241,7 @@ class DiffBuilder:
         try:
             if node.fixed is not None and handler.fixed(obj) != node.fixed:
                 return False
-            if node.graph or node.is_member:
-                return id(obj) not in self.graphs.replaced
-            if not handler.frozen:
+            if node.graph or node.is_member or not handler.frozen:
                 return True
             if not handler.ordered:  # A member that only this set holds is saved as a new one, so the set must be too.
                 return all(part is not UNNAMED for part in node.parts.values())
@@ -293,6 +293,10 @@ class DiffBuilder:
 
     def _compare(self, node: Node, obj: Any) -> None:
         handler, before = node.handler, node.parts
+        if node.graph in self.graphs.whole:
+            self._write_whole(node, obj)
+            self.record(node)["stale"] = True
+            return
         if node.graph:
             self.graphs.reach(node.graph)
             return

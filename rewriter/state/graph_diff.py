@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from array import array
 from collections.abc import Iterator
@@ -9,6 +10,7 @@ from itertools import compress, count, repeat
 from typing import Any, Protocol
 
 from rewriter.state.baseline import Baseline, Node
+from rewriter.state.graphs import finding
 from rewriter.state.graphs.graph import Graph, pieces_of
 from rewriter.state.handler import Memory, Parts
 
@@ -34,15 +36,30 @@ def little_endian(codes: array[int]) -> array[int]:
     return codes
 
 
+def _can_be_made_anew(graph: Graph) -> bool:
+    """Not if it has arrays: a view or a tensor elsewhere may use their bytes, and could not be led to the new ones."""
+    return graph.is_data and all(group.cls in (list, tuple, dict, set) for group in graph.groups)
+
+
 class GraphDiff:
     """Compares every graph at once. One has records only if the walk comes to its container, or to a member."""
 
-    def __init__(self, builder: _Builder) -> None:
+    def __init__(self, builder: _Builder, *, for_storing: bool) -> None:
         self._builder, self._graphs = builder, builder.baseline.graphs
         self._changes = {graph: graph.changes() for graph in self._graphs.nodes}
         self.index = self._graphs.index(self._changes)
         self.replaced: set[int] = set()
         """The addresses of what graphs hold and is saved as new."""
+        self.whole: set[Graph] = set()
+        """Plain data that has changed and is saved as new, so that set-up need not make it the same again."""
+        most = finding.FEWEST if builder.baseline.context.relies_on_set_up else math.inf
+        for graph, changes in self._changes.items() if for_storing else ():
+            if (changes.positions or changes.is_reordered) and graph.size < most and _can_be_made_anew(graph):
+                self.whole.add(graph)
+                self.replaced.update(map(id, graph.members()))
+                if type(graph.container) is tuple:
+                    self.replaced.add(id(graph.container))
+        self._drop_replaced()
         self._members: dict[int, Node] = {}
         self._written: set[Node] = set()
         self._reached: set[Graph] = set()
@@ -56,14 +73,17 @@ class GraphDiff:
             for key, token in builder.tokens(node, graph.named_outsiders()).items():
                 if type(token) is Node and token is not node.parts[key] and not token.is_member:
                     self.replaced.add(id(token.get()))
-            if self.replaced:
+            if self.replaced and graph not in self.whole:
                 graph.replace(self.replaced, self._changes[graph])
                 graph.add_to(self.index, self._graphs.offsets[graph], self._changes[graph])
+                self._drop_replaced()
+
+    def _drop_replaced(self) -> None:
         for address in self.replaced:
             self.index.pop(address, None)
 
     def reach(self, graph: Graph) -> None:
-        if graph not in self._reached:
+        if graph not in self._reached and graph not in self.whole:
             self._reached.add(graph)
             self.waiting.append(graph)
 

@@ -478,3 +478,18 @@ report.result(w)
 def test_a_dataset_in_which_the_script_notes_losses_resumes_in_workers_that_live_on(tmp_path):
     _, (_, resumed) = assert_resumes(tmp_path, WORKERS, (7,), warns=True)
     assert len(resumed.warnings) == 1 and "[set-up]" in resumed.warnings[0]
+
+
+@pytest.mark.parametrize("cls", [list, tuple, lambda rows: dict(enumerate(rows))])
+@pytest.mark.parametrize("fewest, relies", [(20_000, True), (100, False)])
+def test_plain_data_that_changed_does_not_depend_on_set_up(process, monkeypatch, cls, fewest, relies):
+    def set_up(size):
+        rows = cls([[size, n, {"n": [n]}] for n in range(size)])
+        return {"rows": rows, "row": rows[5], "some": [rows[n] for n in range(550)]}
+
+    monkeypatch.setattr(finding, "FEWEST", fewest)
+    process.state.relies_on_set_up = relies
+    first, second = set_up(600), set_up(610)
+    saved = difference(process, first, lambda world: world["row"].clear())
+    restore(Baseline(process.state, second), saved.objects, saved.tensors)
+    assert picture(second) == picture(first)
