@@ -1,6 +1,7 @@
 import signal
 
 import pytest
+import worlds
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -9,3 +10,12 @@ def foreground():
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield
     signal.signal(signal.SIGINT, before)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def closed_processes():
+    """Adapters wrap Python's loader. Hundreds of their wrappers would make a deep import overflow the stack."""
+    before = len(worlds.OPEN)
+    yield
+    while len(worlds.OPEN) > before:
+        worlds.OPEN.pop().close()

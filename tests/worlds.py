@@ -10,10 +10,13 @@ from rewriter.state.restore import restore
 from rewriter.state.snapshot import capture
 from rewriter.workspace.settings import Settings
 
+OPEN = []
+
 
 def bare_process(*adapters):
     """A process that patches nothing. No code counts as the project's."""
     process = Process(Settings(), Path("/nowhere"), "/nowhere/train.py")
+    OPEN.append(process)
     for adapter in adapters:
         adapter.install(Host(process))
     return process

@@ -60,8 +60,8 @@ def read(handler: TypeHandler, obj: Any, retries: int = 20) -> Parts:
 @contextlib.contextmanager
 def without_collections() -> Iterator[None]:
     """A walk allocates enough to set off a full collection, which with a framework loaded costs ten walks."""
-    enabled = gc.isenabled()
-    gc.disable()
+    if enabled := gc.isenabled():
+        gc.disable()
     try:
         yield
     finally:
