@@ -38,7 +38,7 @@ def little_endian(codes: array[int]) -> array[int]:
 
 def _can_be_made_anew(graph: Graph) -> bool:
     """Not if it has arrays: a view or a tensor elsewhere may use their bytes, and could not be led to the new ones."""
-    return graph.is_data and all(group.cls in (list, tuple, dict, set) for group in graph.groups)
+    return graph.is_data and all(group.cls in finding.PLAIN_CONTAINERS for group in graph.groups)
 
 
 class GraphDiff:

@@ -26,6 +26,7 @@ Node: TypeAlias = Any
 """A `baseline.Node`. That module imports this one."""
 
 CLASSES = frozenset({list, tuple, deque, dict})
+PLAIN_CONTAINERS = (list, tuple, dict, set)
 FEWEST = 20_000
 """Fewer objects in all get nodes, unless they are mere data, so that `matching` can put them back in order."""
 
@@ -235,7 +236,7 @@ class Finder:
         graph, cls = self._graph, type(objects[0])
         if self._handlers.of(cls) is not None:  # A project's class has state of its own.
             self._add_outsider(cls)
-        self._is_data &= cls in (list, tuple, dict, set) or cls in self._handlers.in_bulk
+        self._is_data &= cls in PLAIN_CONTAINERS or cls in self._handlers.in_bulk
         is_whole = piece is not None and len(objects) == len(piece)
         usual = ALONE + 1 + (piece is not None and not is_whole)
         for start in range(0, len(objects), PIECE):
