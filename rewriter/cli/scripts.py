@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 
+from rewriter import collector
 from rewriter.cli.console import tell
 from rewriter.errors import DetrainError
 from rewriter.script.text import Source, read_bytes
@@ -52,14 +53,9 @@ class Script:
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
     """Syntax trees are many small objects with no cycles, so searching them for garbage only takes time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
     atexit.register(gc.freeze)  # nor is there any need for the search at exit
-    try:
+    with collector.paused():
         yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def add_script_arguments(parser: argparse.ArgumentParser) -> None:

@@ -20,13 +20,13 @@ from typing import Any
 
 import xxhash
 
-from rewriter import credentials, debug
+from rewriter import collector, credentials, debug
 from rewriter.notebook import names
 from rewriter.notebook.cells import Notebook
 from rewriter.notebook.names import History, Uses
 from rewriter.process import Process
 from rewriter.state import fingerprints
-from rewriter.state.baseline import read, without_collections
+from rewriter.state.baseline import read
 from rewriter.state.handler import External, Memory, Parts, TypeHandler, Unsavable
 
 SIMPLE = (type(None), bool, int, float, complex, str, bytes)
@@ -91,7 +91,7 @@ class Reach:
         # A compiler or a pipeline may hide a function that it was given, and that function's globals with it.
         behind, _ = self._history.behind(self.read)
         self._follow(Uses(frozenset(name for name in behind if self._is_code(self.variables.get(name)))))
-        with without_collections():
+        with collector.paused():
             while self._roots:
                 name, value = self._roots.popleft()
                 self.digests[name] = self.digest_of(name, value)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import gc
 import glob
 import io
 import os
@@ -17,7 +16,7 @@ from pathlib import PurePath
 from types import ModuleType
 from typing import Any, ClassVar, TypeVar
 
-from rewriter import debug
+from rewriter import collector, debug
 from rewriter.outputs import calls
 from rewriter.outputs.contents import parents, status_of
 from rewriter.outputs.discovery import COMMON, DECLARED, USED, Child, Discovery
@@ -54,7 +53,6 @@ class Hooks:
         """The files that were lately opened to read, by the last parts of their names."""
         self.read_in_set_up: dict[str, str] = {}
         self.lock, self._thread = threading.RLock(), threading.local()
-        self._has_paused_collector = False
         self._quiet_for = [self]
         self._descriptors: dict[int, str] = {}
         self._sites: set[str] = set()
@@ -90,9 +88,6 @@ class Hooks:
             self.follow(None)
 
     def forked(self) -> None:
-        if self._has_paused_collector:  # The thread that would start it again is not in this process.
-            self._has_paused_collector = False
-            gc.enable()
         self.lock = threading.RLock()  # Another thread may have held it.
         self.follow(None)
 
@@ -107,17 +102,13 @@ class Hooks:
         No garbage is collected meanwhile. A finalizer may need a library's lock, whose holder may be waiting for ours.
         """
         with self.lock:
+            collector.pause()
             before, self._thread.busy = getattr(self._thread, "busy", False), True
-            if pauses := gc.isenabled():
-                self._has_paused_collector = True
-                gc.disable()
             try:
                 yield
             finally:
                 self._thread.busy = before
-                if pauses:
-                    self._has_paused_collector = False
-                    gc.enable()
+                collector.resume()
 
     def attempt(self, work: Callable[[Tracker], Result], at_stake: str | None = None) -> Result | None:
         """Use the tracker, under the lock. An error goes to `on_failure`, and not into the script."""

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import gc
 import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Iterator
@@ -13,7 +11,7 @@ from typing import Any
 
 import xxhash
 
-from rewriter import debug
+from rewriter import collector, debug
 from rewriter.state import fingerprints
 from rewriter.state.builtin.code import Scope
 from rewriter.state.chunking import AtEntry
@@ -55,18 +53,6 @@ def read(handler: TypeHandler, obj: Any, retries: int = 20) -> Parts:
             raise
         debug.swallowed()
     return read(handler, obj, retries - 1)
-
-
-@contextlib.contextmanager
-def without_collections() -> Iterator[None]:
-    """A walk allocates enough to set off a full collection, which with a framework loaded costs ten walks."""
-    if enabled := gc.isenabled():
-        gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 class Node:
@@ -193,7 +179,7 @@ class Baseline:
         """Each node's `plans.Plan` or None, once a walk has found it unchanged."""
         self._visible: dict[Node, str] = {}
         self.root = Node(self.roots, _ROOTS, None, "")
-        with without_collections():
+        with collector.paused():
             self._walk(outer)
 
     def node_of(self, obj: Any) -> Node | None:

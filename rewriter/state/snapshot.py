@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from rewriter import collector
 from rewriter.cpython import switch
 from rewriter.state import matching, shares, stable_ids
-from rewriter.state.baseline import Baseline, Node, outermost_models, without_collections
+from rewriter.state.baseline import Baseline, Node, outermost_models
 from rewriter.state.chunking import LARGE
 from rewriter.state.copying import Buffers, Copying, Lent
 from rewriter.state.diff import DiffBuilder, Difference, is_change
@@ -50,7 +51,7 @@ def capture(baseline: Baseline, buffers: Buffers | None = None, spell_out: int =
     for prepare in context.handlers.before_capture:
         prepare()
     global_state = context.read_global_state()
-    with without_collections(), (buffers or Buffers()).copying(early=lambda: not baseline.runs_user_code) as copying:
+    with collector.paused(), (buffers or Buffers()).copying(early=lambda: not baseline.runs_user_code) as copying:
         return _capture(baseline, global_state, copying, spell_out, in_chunks=buffers is not None)
 
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import xxhash
 
-from rewriter import credentials, debug
+from rewriter import collector, credentials, debug
 from rewriter.identity.edits import syntax
 from rewriter.identity.edits.coverage import Coverage
 from rewriter.identity.edits.position import path_to
@@ -21,7 +21,6 @@ from rewriter.identity.edits.program import Program, Unit
 from rewriter.identity.edits.reach import Progress, Reach, Unseen
 from rewriter.script.project import read_bytes
 from rewriter.script.stack import frames
-from rewriter.state.baseline import without_collections
 
 if TYPE_CHECKING:
     from rewriter.process import Process
@@ -182,7 +181,7 @@ class Code:
             self._described[key] = None
             asked = (sorted(set(map(self._place, codes))), calls, unseen, earlier.get("ran", []))
             question = ("executed", asked, self._is_first_loop())
-            with debug.suppress(RecursionError), without_collections():
+            with debug.suppress(RecursionError), collector.paused():
                 self._described[key] = self._cache.answer(sources, question, lambda: self._describe(sources, *asked))
         return self._described[key]
 
