@@ -141,9 +141,10 @@ def test_where_files_are_not_rolled_back_only_seeds_are_repeated(tmp_path):
 
 def test_each_rank_gets_its_own_readings(tmp_path):
     script = """
-        import os, random, time
+        import os, random, socket, time
         import report
 
+        peer = socket.socket(fileno=int(os.environ["PEERS"]))
         os.makedirs(f"runs/{time.time_ns()}-{os.getpid()}")
         random.seed(time.time())
         data, w = [random.random() for _ in range(8)], 0.0
@@ -151,7 +152,8 @@ def test_each_rank_gets_its_own_readings(tmp_path):
             gradient = data[step]
             w -= 0.1 * gradient
             os.write(1, b'\\n@told {"w%s":%r}\\n' % (os.environ["RANK"].encode(), w))
-            time.sleep(0.02)
+            peer.sendall(b".")  # Keeps the ranks in step.
+            peer.recv(1)
             report.step(step)
     """
     folder = project(tmp_path, script)
