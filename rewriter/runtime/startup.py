@@ -32,7 +32,8 @@ def open_run(process: Process, launch: Launch, *, saves: bool = True, main: Fram
     """Choose a run for a new `Process`, seed it, and follow the script until `close_run`.
 
     `Launch(None)` says that the process must never be started again. Given the script's top-level frame as `main`,
-    the run ends when the interpreter exits. If opening fails, nothing stays installed.
+    the run ends when the interpreter exits. If opening fails, nothing stays installed. The cause is reported
+    first, since closing ends the other ranks, and their launcher then stops this one.
     """
     if Current.process:
         raise DetrainError("a run is open in this process already; close it first")
@@ -41,7 +42,13 @@ def open_run(process: Process, launch: Launch, *, saves: bool = True, main: Fram
     process.on_close(location.close_all)
     try:
         _open(process, launch, saves, main)
-    except BaseException:
+    except DetrainError as error:
+        stop = messages.stop(error)
+        close_run(process, ended_normally=False)
+        raise stop from None
+    except BaseException as error:
+        if process.ranks > 1 and isinstance(error, Exception):
+            messages.say(f"error: rank {process.rank} cannot start: {messages.told(error)}")
         close_run(process, ended_normally=False)
         raise
 

@@ -98,6 +98,28 @@ def test_another_number_of_ranks_is_told_and_loses_nothing(folder, whole):
     assert_goes_on(folder, whole, saved)
 
 
+SLOW_TO_SPEAK = """
+import os, runpy, time
+from rewriter import messages
+from rewriter.engine import selection
+
+say = messages.say
+messages.say = lambda text: (time.sleep(0.5 * (os.environ["RANK"] == "0")), say(text))
+if os.environ["BUG"]:
+    selection.RunSelector._create = lambda self: 1 / 0
+runpy.run_path("train.py", run_name="__main__")
+"""
+
+
+@pytest.mark.parametrize(
+    ("resume", "bug", "cause"), [("missing-run", "", "missing-run"), (None, "yes", "ZeroDivisionError")]
+)
+def test_a_rank_that_cannot_start_says_why_before_the_others_end_and_have_it_stopped(folder, resume, bug, cause):
+    (folder / "slow.py").write_text(SLOW_TO_SPEAK)
+    outcome = train(folder, command=(*THREE[:-1], "slow.py"), DETRAIN_RESUME=resume, BUG=bug, PYTHONHASHSEED=42)
+    assert outcome.status != 0 and cause in outcome.stderr.splitlines()[0], outcome.stderr
+
+
 def test_when_one_rank_cannot_resume_all_start_anew(folder):
     stopped(folder, 8)
     outcome = train(folder, command=THREE, FAULT="2 set-up data")
